@@ -1,0 +1,1 @@
+//! The plan format and the CPU back end.

@@ -1,0 +1,1 @@
+//! The CUDA and NCCL back end.

@@ -1,0 +1,1 @@
+//! Rewrites the collectives of multi-GPU tensor programs by checked rules.
