@@ -1,0 +1,43 @@
+//! Turns pest's errors into diagnostics.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use pest::RuleType;
+use pest::error::{ErrorVariant, InputLocation};
+
+use super::{Diagnostic, Source};
+
+/// `error` arose in the text that starts `offset` bytes into `source`. `describe` gives the words
+/// for a grammar rule that was expected.
+pub(crate) fn syntax_error<R: RuleType>(
+    source: &Arc<Source>,
+    offset: usize,
+    error: &pest::error::Error<R>,
+    describe: impl Fn(R) -> String,
+) -> Diagnostic {
+    let (InputLocation::Pos(start) | InputLocation::Span((start, _))) = error.location;
+    let start = offset + start;
+    let rest = &source.text[start..];
+    let word = rest.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(rest.len());
+    let token = &rest[..rest.ceil_char_boundary(word.max(1))];
+    let found = match token {
+        "" => "the end of the file".to_owned(),
+        "\n" | "\r" => "the end of the line".to_owned(),
+        _ => format!("`{}`", token.escape_debug()),
+    };
+    let message = match &error.variant {
+        ErrorVariant::CustomError { message } => message.clone(),
+        ErrorVariant::ParsingError { positives, .. } => {
+            let expected = positives.iter().map(|&rule| describe(rule)).unique().collect_vec();
+            match expected.split_last() {
+                None => format!("did not expect {found}"),
+                Some((only, [])) => format!("expected {only}, found {found}"),
+                Some((last, rest)) => {
+                    format!("expected {} or {last}, found {found}", rest.join(", "))
+                }
+            }
+        }
+    };
+    Diagnostic::error(message).at(source, start..start + token.trim_end().len())
+}

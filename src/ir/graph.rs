@@ -1,0 +1,222 @@
+//! A graph, well typed by construction.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Index;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::{Attr, Class, Group, Op, Operator, Replication, Type};
+
+/// A node's place in its graph's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct NodeId(pub usize);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    /// Unique in the graph. Empty for a literal, which is written where it is used.
+    pub name: Arc<str>,
+    pub operator: Operator,
+    pub operands: Vec<NodeId>,
+    pub ty: Type,
+    pub replication: Replication,
+    /// The line of the user's program that this came from, as `file.py:12`.
+    pub source: Option<Arc<str>>,
+}
+
+impl Node {
+    pub fn op(&self) -> Op {
+        self.operator.op()
+    }
+}
+
+/// An input that the program overwrites, and its value afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Update {
+    pub input: NodeId,
+    pub value: NodeId,
+}
+
+/// One program for all ranks. Nodes come after their operands, in the order in which they run.
+#[derive(Clone, Debug)]
+pub(crate) struct Graph {
+    world_size: usize,
+    nodes: Vec<Node>,
+    /// Every name in use, with the last suffix that was tried to make it unique.
+    names: HashMap<Arc<str>, usize>,
+    pub outputs: Vec<NodeId>,
+    pub updates: Vec<Update>,
+    /// Names for groups. The text format makes up those that are missing.
+    pub group_names: Vec<(String, Group)>,
+    /// The inputs whose values come with the graph: for each rank, row-major little-endian bytes.
+    pub stored: BTreeMap<String, Vec<Arc<[u8]>>>,
+    /// What import had to take on trust, in words for the user.
+    pub assumptions: Vec<String>,
+}
+
+impl Graph {
+    pub fn new(world_size: usize) -> Self {
+        Self {
+            world_size,
+            nodes: vec![],
+            names: HashMap::new(),
+            outputs: vec![],
+            updates: vec![],
+            group_names: vec![],
+            stored: BTreeMap::new(),
+            assumptions: vec![],
+        }
+    }
+
+    /// A graph for the same job, with no nodes yet.
+    pub fn emptied(&self) -> Self {
+        Self {
+            group_names: self.group_names.clone(),
+            stored: self.stored.clone(),
+            assumptions: self.assumptions.clone(),
+            ..Self::new(self.world_size)
+        }
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> + Clone {
+        self.nodes.iter().enumerate().map(|(index, node)| (NodeId(index), node))
+    }
+
+    /// The inputs in order, the stored ones included.
+    pub fn inputs(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes().filter(|(_, node)| node.op() == Op::Input)
+    }
+
+    /// The values that outlive the program: its outputs, then the new values of its inputs.
+    pub fn results(&self) -> impl Iterator<Item = NodeId> {
+        self.outputs.iter().copied().chain(self.updates.iter().map(|update| update.value))
+    }
+
+    pub fn add_input(
+        &mut self,
+        name: &str,
+        ty: Type,
+        replicated: Option<Group>,
+    ) -> Result<NodeId, String> {
+        if self.names.contains_key(name) {
+            return Err(format!("the name `{name}` is taken"));
+        }
+        if replicated.as_ref().is_some_and(|sets| !ty.shape().iter().all(|n| sets.agrees_on(n))) {
+            return Err(format!(
+                "`{name}` is said to be replicated on ranks where its shape differs"
+            ));
+        }
+        let replicated = replicated.map_or(Attr::None, Attr::Group);
+        let attrs = [("name", name.into()), ("result", ty.into()), ("replicated", replicated)];
+        self.add(name, Op::Input, &[], &attrs)
+    }
+
+    pub fn add_literal(&mut self, value: impl Into<Attr>) -> Result<NodeId, String> {
+        self.add("", Op::Literal, &[], &[("value", value.into())])
+    }
+
+    /// Appends a node, or says why it is ill typed. A suffix is added to `name` if it is taken,
+    /// and the operator's name stands in if it is empty.
+    pub fn add(
+        &mut self,
+        name: &str,
+        op: Op,
+        operands: &[NodeId],
+        attrs: &[(&str, Attr)],
+    ) -> Result<NodeId, String> {
+        let types = operands.iter().map(|&id| &self[id].ty).collect_vec();
+        let (operator, ty) = Operator::new(op, attrs, &types)?;
+        Ok(self.add_typed(name, operator, operands.to_vec(), ty))
+    }
+
+    /// Appends a node whose type is already known to follow from its operands'.
+    pub fn add_typed(
+        &mut self,
+        name: &str,
+        operator: Operator,
+        operands: Vec<NodeId>,
+        ty: Type,
+    ) -> NodeId {
+        let name = match (operator.op(), name) {
+            (Op::Literal, _) => "".into(),
+            (op, "") => self.claim(op.name()),
+            _ => self.claim(name),
+        };
+        let replication =
+            Replication::of(&operator, operands.iter().map(|&id| &self[id].replication));
+        self.nodes.push(Node { name, operator, operands, ty, replication, source: None });
+        NodeId(self.nodes.len() - 1)
+    }
+
+    /// Appends a node of another graph, on operands of the same types as its own.
+    pub fn add_copy(&mut self, node: &Node, operands: Vec<NodeId>) -> NodeId {
+        let id = self.add_typed(&node.name, node.operator.clone(), operands, node.ty.clone());
+        self.set_source(id, node.source.clone());
+        id
+    }
+
+    pub fn set_source(&mut self, id: NodeId, source: Option<Arc<str>>) {
+        self.nodes[id.0].source = source;
+    }
+
+    /// For each node, whether it is a barrier or something that lasts depends on it.
+    pub fn liveness(&self) -> Vec<bool> {
+        let mut live = self.nodes.iter().map(|node| node.operator.is_barrier()).collect_vec();
+        self.results().for_each(|id| live[id.0] = true);
+        for (id, node) in self.nodes().rev() {
+            if live[id.0] {
+                node.operands.iter().for_each(|operand| live[operand.0] = true);
+            }
+        }
+        live
+    }
+
+    /// The graph without its dead nodes. Inputs stay.
+    pub fn pruned(&self) -> Self {
+        let (live, mut graph) = (self.liveness(), self.emptied());
+        let mut moved = vec![NodeId(usize::MAX); self.len()];
+        for (id, node) in self.nodes().filter(|(id, node)| live[id.0] || node.op() == Op::Input) {
+            moved[id.0] = graph.add_copy(node, node.operands.iter().map(|o| moved[o.0]).collect());
+        }
+        graph.take_results(self, |id| moved[id.0]);
+        graph
+    }
+
+    /// Gives this graph the outputs and updates of `other`, whose nodes `moved` finds here.
+    pub fn take_results(&mut self, other: &Self, moved: impl Fn(NodeId) -> NodeId) {
+        self.outputs = other.outputs.iter().map(|&id| moved(id)).collect();
+        let update = |u: &Update| Update { input: moved(u.input), value: moved(u.value) };
+        self.updates = other.updates.iter().map(update).collect();
+    }
+
+    pub fn collectives(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes().filter(|(_, node)| node.op().is(Class::Collective))
+    }
+
+    fn claim(&mut self, wanted: &str) -> Arc<str> {
+        let mut name: Arc<str> = wanted.into();
+        while self.names.contains_key(&name) {
+            let suffix = self.names.entry(wanted.into()).or_default();
+            *suffix += 1;
+            name = format!("{wanted}_{suffix}").into();
+        }
+        self.names.insert(name.clone(), 0);
+        name
+    }
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}

@@ -1,0 +1,30 @@
+//! The graph: one typed program for all ranks. Knows nothing of files, rules or costs.
+//!
+//! A value is a tuple of tensors, one per rank. Collectives are pure operators on such tuples;
+//! waits and streams do not exist at this level.
+
+mod attr;
+mod dtype;
+mod graph;
+mod group;
+mod infer;
+mod int;
+mod op;
+mod operator;
+mod polynomial;
+mod replication;
+mod types;
+
+pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
+pub(crate) use dtype::DType;
+pub(crate) use graph::{Graph, Node, NodeId, Update};
+pub(crate) use group::Group;
+pub(crate) use int::Int;
+pub(crate) use op::{Arity, AttrSpec, Class, Op};
+pub(crate) use operator::Operator;
+pub(crate) use polynomial::Polynomial;
+pub(crate) use replication::Replication;
+pub(crate) use types::{TensorType, Type};
+
+/// The most ranks that a job may have.
+pub(crate) const MAX_WORLD_SIZE: usize = 1 << 20;

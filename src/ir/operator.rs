@@ -1,0 +1,188 @@
+//! An operator with its attributes, checked and in one canonical form.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::{Attr, AttrKind, AttrSpec, DType, Group, Int, Op, Purity, ReduceOp, Type};
+
+/// Only [`Operator::new`] makes one, so each attribute has the kind that the table declares and
+/// the typed accessors cannot fail on an attribute that the operator has.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Operator {
+    op: Op,
+    attrs: Arc<[Attr]>,
+}
+
+impl Operator {
+    /// Checks `op` against its operands' types and returns it with the type of its result.
+    /// Attributes are given by name; those with a default may be left out.
+    pub fn new(op: Op, given: &[(&str, Attr)], operands: &[&Type]) -> Result<(Self, Type), String> {
+        let info = op.info();
+        if !info.arity.allows(operands.len()) {
+            return Err(format!("`{}` takes {}, not {}", info.name, info.arity, operands.len()));
+        }
+        if let Some((name, _)) = given.iter().find(|g| info.attrs.iter().all(|s| s.name != g.0)) {
+            return Err(format!("`{}` has no attribute `{name}`", info.name));
+        }
+        let ndim = operands.first().map_or(0, |first| first.shape().len());
+        let group = given.iter().find_map(|(_, attr)| attr.as_group());
+        let attrs = info.attrs.iter().map(|spec| {
+            let value = given.iter().find(|(name, _)| *name == spec.name).map(|(_, v)| v.clone());
+            let value = value.or_else(|| spec.default.map(|default| default()));
+            let value = value.ok_or_else(|| format!("`{}` needs `{}=`", info.name, spec.name))?;
+            spec.canonical(value, ndim, group).map_err(|why| format!("`{}`: {why}", info.name))
+        });
+        let operator = Self { op, attrs: attrs.try_collect()? };
+        let ty = operator.result_type(operands)?;
+        Ok((operator, ty))
+    }
+
+    /// The type of the result, or why the operands do not fit.
+    pub fn result_type(&self, operands: &[&Type]) -> Result<Type, String> {
+        let name = self.op.name();
+        let ty = (self.op.info().type_rule)(self, operands).map_err(|why| match operands {
+            [] => format!("`{name}`: {why}"),
+            _ => format!("`{name}` of {}: {why}", operands.iter().format(", ")),
+        })?;
+        if ty.shape().iter().any(|size| size.somewhere_below(&Int::Const(0))) {
+            return Err(format!("`{name}` gives {ty}, which has a negative size"));
+        }
+        if ty.shape().iter().all(Int::is_static) && !fits_in_memory(&ty) {
+            return Err(format!("`{name}` gives {ty}, which has too many elements to address"));
+        }
+        Ok(ty)
+    }
+
+    pub fn op(&self) -> Op {
+        self.op
+    }
+
+    /// The attributes, in the order of the operator table.
+    pub fn attrs(&self) -> &[Attr] {
+        &self.attrs
+    }
+
+    /// The attributes that differ from their defaults, with their names.
+    pub fn named_attrs(&self) -> impl Iterator<Item = (&'static str, &Attr)> {
+        let all = self.op.info().attrs.iter().zip(self.attrs());
+        all.filter(|(spec, value)| spec.default.is_none_or(|default| default() != **value))
+            .map(|(spec, value)| (spec.name, value))
+    }
+
+    pub fn attr(&self, name: &str) -> &Attr {
+        let index = self.op.info().attrs.iter().position(|spec| spec.name == name);
+        &self.attrs[index.unwrap_or_else(|| self.misread(name))]
+    }
+
+    pub fn int(&self, name: &str) -> &Int {
+        self.attr(name).as_int().unwrap_or_else(|| self.misread(name))
+    }
+
+    pub fn ints(&self, name: &str) -> Vec<Int> {
+        let items = self.attr(name).as_list().unwrap_or_else(|| self.misread(name));
+        items.iter().filter_map(Attr::as_int).cloned().collect()
+    }
+
+    pub fn dim(&self, name: &str) -> usize {
+        self.int(name).as_const().unwrap_or_else(|| self.misread(name)) as usize
+    }
+
+    pub fn dims(&self, name: &str) -> Vec<usize> {
+        self.ints(name).iter().filter_map(Int::as_const).map(|dim| dim as usize).collect()
+    }
+
+    pub fn text(&self, name: &str) -> &str {
+        self.attr(name).as_text().unwrap_or_else(|| self.misread(name))
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        *self.attr(name) == Attr::Bool(true)
+    }
+
+    pub fn group(&self) -> &Group {
+        self.attr("group").as_group().unwrap_or_else(|| self.misread("group"))
+    }
+
+    pub fn dtype(&self) -> DType {
+        if let Attr::DType(dtype) = self.attr("dtype") { *dtype } else { self.misread("dtype") }
+    }
+
+    pub fn reduce_op(&self) -> ReduceOp {
+        ReduceOp::named(self.text("op")).unwrap_or_else(|| self.misread("op"))
+    }
+
+    /// Every operator but a `call` is pure.
+    pub fn purity(&self) -> Purity {
+        let declared = (self.op == Op::Call).then(|| Purity::named(self.text("purity")));
+        declared.flatten().unwrap_or(Purity::Pure)
+    }
+
+    /// Whether this must run exactly once and in its place. An `item` must, since the sizes that
+    /// use its symbol depend on it with no edge to say so.
+    pub fn is_barrier(&self) -> bool {
+        self.op == Op::Item || self.purity() == Purity::Effectful
+    }
+
+    fn misread(&self, name: &str) -> ! {
+        unreachable!("the table gives `{}` no such attribute as `{name}`", self.op.name())
+    }
+}
+
+/// Also without its empty dimensions, so that no product of some of the sizes overflows.
+fn fits_in_memory(ty: &Type) -> bool {
+    let largest = |size: &Int| size.values().into_iter().flatten().fold(1, |a, &b| b.max(a));
+    ty.shape().iter().map(largest).try_fold(64i64, i64::checked_mul).is_some()
+}
+
+impl AttrSpec {
+    /// `value` in the one form that operators store, for a first operand of `ndim` dimensions.
+    pub fn canonical(
+        &self,
+        value: Attr,
+        ndim: usize,
+        group: Option<&Group>,
+    ) -> Result<Attr, String> {
+        let wrong = || format!("`{}` must be {}, not {value}", self.name, self.kind.describe());
+        let dim = |attr: &Attr| {
+            let given = attr.as_int().and_then(Int::as_const).ok_or_else(wrong)?;
+            let dim = if given < 0 { given + ndim as i64 } else { given };
+            let outside = || format!("a tensor of {ndim} dimensions has no dimension {given}");
+            (0..ndim as i64).contains(&dim).then_some(dim).ok_or_else(outside)
+        };
+        let fits = match (self.kind, &value) {
+            (AttrKind::Dim, _) => return dim(&value).map(Attr::from),
+            (AttrKind::Dims, Attr::List(items)) => {
+                let dims: Vec<i64> = items.iter().map(dim).try_collect()?;
+                return Ok(Attr::list(dims.into_iter().sorted().dedup()));
+            }
+            (AttrKind::Permutation, Attr::List(items)) => {
+                let dims: Vec<i64> = items.iter().map(dim).try_collect()?;
+                if dims.len() != ndim || !dims.iter().all_unique() {
+                    return Err(format!("{value} is no order of {ndim} dimensions"));
+                }
+                return Ok(Attr::list(dims));
+            }
+            (AttrKind::Sizes, Attr::Int(sizes)) if group.is_none_or(|g| g.agrees_on(sizes)) => {
+                return Ok(Attr::None);
+            }
+            (AttrKind::Number, Attr::Real(real)) => {
+                return Ok(real.to_int().map_or_else(|| value.clone(), Attr::Int));
+            }
+            (AttrKind::Number, Attr::Bool(flag)) => return Ok(i64::from(*flag).into()),
+            (AttrKind::Ints, Attr::List(items)) => items.iter().all(|item| item.as_int().is_some()),
+            (AttrKind::ReduceOp, Attr::Text(name)) => ReduceOp::named(name).is_some(),
+            (AttrKind::Purity, Attr::Text(name)) => Purity::named(name).is_some(),
+            (AttrKind::Int | AttrKind::Sizes | AttrKind::Number, Attr::Int(_))
+            | (AttrKind::Sizes | AttrKind::OptionalGroup, Attr::None)
+            | (AttrKind::Group | AttrKind::OptionalGroup, Attr::Group(_))
+            | (AttrKind::Bool, Attr::Bool(_))
+            | (AttrKind::Text, Attr::Text(_))
+            | (AttrKind::DType, Attr::DType(_))
+            | (AttrKind::Type, Attr::Type(_))
+            | (AttrKind::Arguments, Attr::List(_)) => true,
+            _ => false,
+        };
+        if fits { Ok(value) } else { Err(wrong()) }
+    }
+}

@@ -1,0 +1,86 @@
+//! Sizes that are known only at run time, in a normal form so that equal sizes compare equal.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+/// Products of sums grow exponentially; past this many terms a size is simply unknown.
+const MAX_TERMS: usize = 4096;
+
+/// A polynomial in symbols. A symbol is a name such as `u0`, or the text of a function that is
+/// not polynomial, such as `max(1, u0)`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Polynomial(BTreeMap<Vec<Arc<str>>, i64>);
+
+impl Polynomial {
+    pub fn constant(value: i64) -> Self {
+        Self((value != 0).then_some((vec![], value)).into_iter().collect())
+    }
+
+    pub fn symbol(name: &str) -> Self {
+        Self([(vec![name.into()], 1)].into())
+    }
+
+    pub fn as_constant(&self) -> Option<i64> {
+        self.0.keys().all(Vec::is_empty).then(|| self.0.values().sum())
+    }
+
+    pub fn checked_add(&self, other: &Self) -> Option<Self> {
+        other.0.iter().try_fold(self.clone(), |sum, (symbols, &n)| sum.plus(symbols.clone(), n))
+    }
+
+    pub fn checked_mul(&self, other: &Self) -> Option<Self> {
+        self.0.iter().cartesian_product(&other.0).try_fold(Self::default(), |sum, (a, b)| {
+            sum.plus(a.0.iter().merge(b.0).cloned().collect(), a.1.checked_mul(*b.1)?)
+        })
+    }
+
+    /// The quotient, if `divisor` is a single term that divides every term.
+    pub fn exact_div(&self, divisor: &Self) -> Option<Self> {
+        let (factors, &by) = divisor.0.iter().exactly_one().ok()?;
+        self.0.iter().try_fold(Self::default(), |sum, (symbols, &n)| {
+            let mut left = symbols.clone();
+            for factor in factors {
+                left.remove(left.iter().position(|symbol| symbol == factor)?);
+            }
+            (n.checked_rem(by)? == 0).then(|| sum.plus(left, n / by))?
+        })
+    }
+
+    /// The value when every symbol is `guess`.
+    pub fn estimate(&self, guess: f64) -> f64 {
+        let term = |symbols: &[Arc<str>], n: i64| symbols.iter().fold(n as f64, |x, _| x * guess);
+        self.0.iter().map(|(symbols, &n)| term(symbols, n)).sum()
+    }
+
+    fn plus(mut self, symbols: Vec<Arc<str>>, n: i64) -> Option<Self> {
+        match self.0.get(&symbols).unwrap_or(&0).checked_add(n)? {
+            0 => self.0.remove(&symbols),
+            total => self.0.insert(symbols, total),
+        };
+        (self.0.len() <= MAX_TERMS).then_some(self)
+    }
+}
+
+impl fmt::Display for Polynomial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("0");
+        }
+        let constant_last = self.0.iter().sorted_by_key(|(symbols, _)| symbols.is_empty());
+        for (i, (symbols, &n)) in constant_last.enumerate() {
+            f.write_str(match (i, n < 0) {
+                (0, false) => "",
+                (0, true) => "-",
+                (_, false) => " + ",
+                (_, true) => " - ",
+            })?;
+            let size = n.unsigned_abs();
+            let factor = (size != 1 || symbols.is_empty()).then(|| size.to_string().into());
+            write!(f, "{}", factor.iter().chain(symbols).format("*"))?;
+        }
+        Ok(())
+    }
+}
