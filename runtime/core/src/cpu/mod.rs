@@ -1,0 +1,96 @@
+//! The CPU back end. It favours accuracy over speed, but works a block of elements at a time.
+
+mod arithmetic;
+mod collective;
+mod kernel;
+mod matmul;
+mod memory;
+mod rows;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use self::memory::Memory;
+use crate::dtype::Word;
+use crate::plan::{Plan, Work};
+use crate::{Backend, DType, Error, Outcome, Peers, Result, Tensor, Tensors};
+
+/// Runs a rank on the calling thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpu;
+
+impl Backend for Cpu {
+    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
+        let mut memory = load(plan, inputs, peers)?;
+        let collectives = execute(plan, &mut memory, peers)?;
+        let outputs = plan.outputs.iter().map(|(name, view)| {
+            let bytes = memory.bytes(view).to_vec();
+            Ok((name.clone(), Tensor::new(view.dtype, view.shape.clone(), bytes)?))
+        });
+        Ok(Outcome { outputs: outputs.collect::<Result<_>>()?, collectives })
+    }
+
+    fn time(
+        &mut self,
+        plan: &Plan,
+        inputs: &Tensors,
+        peers: &mut dyn Peers,
+        runs: usize,
+    ) -> Result<Vec<Duration>> {
+        let mut memory = load(plan, inputs, peers)?;
+        execute(plan, &mut memory, peers)?;
+        let timed = |_| {
+            peers.share(vec![])?;
+            let start = Instant::now();
+            execute(plan, &mut memory, peers).map(|_| start.elapsed())
+        };
+        (0..runs).map(timed).collect()
+    }
+}
+
+fn load<'a>(plan: &'a Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Memory<'a>> {
+    let tensors = plan.admit(inputs, peers)?;
+    let mut memory = Memory::new(plan)?;
+    for ((_, view), tensor) in plan.inputs.iter().zip(tensors) {
+        memory.bytes_mut(view).copy_from_slice(tensor.bytes());
+    }
+    Ok(memory)
+}
+
+/// Returns the collectives that were executed, counted by kind.
+fn execute(
+    plan: &Plan,
+    memory: &mut Memory,
+    peers: &mut dyn Peers,
+) -> Result<BTreeMap<&'static str, usize>> {
+    let mut collectives = BTreeMap::new();
+    for step in &plan.steps {
+        let bad_index = |bad: BadIndex| Error::index_out_of_range(&step.name, bad.index, bad.size);
+        match &step.work {
+            Work::Kernel(kernel) => kernel::run(kernel, memory).map_err(bad_index)?,
+            Work::Matmul(matmul) => matmul::run(matmul, memory),
+            Work::Cumsum { input, out } => rows::cumsum(input, out, memory),
+            Work::Argsort { input, descending, out } => {
+                rows::argsort(input, *descending, out, memory);
+            }
+            Work::Scatter(scatter) => rows::scatter(scatter, memory).map_err(bad_index)?,
+            Work::Collective(collective) => {
+                collective::run(collective, memory, peers)?;
+                *collectives.entry(collective.kind.name()).or_default() += 1;
+            }
+        }
+    }
+    Ok(collectives)
+}
+
+struct BadIndex {
+    index: i64,
+    size: usize,
+}
+
+/// The position that `index` names in a dimension of `size`.
+fn position(dtype: DType, index: Word, size: usize) -> std::result::Result<usize, BadIndex> {
+    let index = if dtype == DType::U64 { index.min(i64::MAX as Word) } else { index } as i64;
+    let wrapped = if index < 0 { index + size as i64 } else { index };
+    usize::try_from(wrapped).ok().filter(|&at| at < size).ok_or(BadIndex { index, size })
+}

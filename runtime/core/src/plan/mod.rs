@@ -1,0 +1,203 @@
+//! What one rank does: steps over buffers whose places in one arena are fixed ahead.
+//!
+//! A plan must not know which back end will run it.
+
+mod alone;
+mod kernel;
+mod validate;
+mod view;
+
+use std::ops::Range;
+
+pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
+pub use view::View;
+
+use crate::Number;
+
+/// Every buffer starts at a multiple of this many bytes, as vector loads and cuBLASLt prefer.
+pub const ALIGNMENT: usize = 256;
+
+/// The work of one rank.
+///
+/// All ranks' plans hold equally many collectives, and the n-th ones meet.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// The rank whose work this is.
+    pub rank: usize,
+    /// The byte range of each buffer in the arena. Those not live together may overlap.
+    pub buffers: Vec<Range<usize>>,
+    /// Contiguous views, filled before the first step. No step writes them, so a plan can repeat.
+    pub inputs: Vec<(String, View)>,
+    /// Contiguous views, read after the last step.
+    pub outputs: Vec<(String, View)>,
+    /// The work, in order.
+    pub steps: Vec<Step>,
+}
+
+/// An index into [`Plan::buffers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+/// One piece of work.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    /// What errors call the step.
+    pub name: String,
+    /// What it does.
+    pub work: Work,
+}
+
+/// The kinds of work.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Work {
+    Kernel(Kernel),
+    Matmul(Box<Matmul>),
+    /// Running sums along the last dimension.
+    Cumsum {
+        input: View,
+        out: View,
+    },
+    /// The positions, as `i64`, that sort the last dimension stably. NaN is the largest value.
+    Argsort {
+        input: View,
+        descending: bool,
+        out: View,
+    },
+    Scatter(Box<Scatter>),
+    Collective(Collective),
+}
+
+/// `out = alpha * a @ b + beta * c`, rounded once. All views have the same batch dimensions.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Matmul {
+    pub a: View,
+    pub b: View,
+    pub alpha: Number,
+    /// `beta` and `c`.
+    pub addend: Option<(Number, View)>,
+    pub out: View,
+}
+
+/// `out` is `base`, with row `i` of `source` put at row `index[i]`, in order of `i`.
+///
+/// A row is a position along the first dimension. Indices wrap and fail as in [`Op::Gather`].
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Scatter {
+    pub base: View,
+    pub index: View,
+    pub source: View,
+    /// Whether rows are added, with one rounding at the end, or replace what is there.
+    pub accumulate: bool,
+    pub out: View,
+}
+
+/// Communication between contiguous views. A reduction over all ranks may be in place.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Collective {
+    /// The ranks that this one meets, itself included, in the group's order.
+    pub members: Vec<usize>,
+    pub kind: CollectiveKind,
+    pub input: View,
+    pub out: View,
+}
+
+/// What a collective does. Its parts follow each other in the order of the members.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum CollectiveKind {
+    AllGather,
+    AllReduce(Combine),
+    ReduceScatter(Combine),
+    /// The member at position `from` sends `counts[from][to]` elements to the one at `to`.
+    AllToAll {
+        counts: Vec<Vec<usize>>,
+    },
+    /// `root` is a position among the members.
+    Broadcast {
+        root: usize,
+    },
+}
+
+/// How a collective combines the members' elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Combine {
+    Reduce(Reduce),
+    /// The sum of floats over the number of members.
+    Average,
+}
+
+impl Plan {
+    /// The size of the arena.
+    pub fn arena_bytes(&self) -> usize {
+        self.buffers.iter().map(|buffer| buffer.end).max().unwrap_or(0)
+    }
+
+    /// The bytes of the arena that a contiguous view covers.
+    pub fn bytes_of(&self, view: &View) -> Range<usize> {
+        if view.is_empty() {
+            return 0..0;
+        }
+        let start = self.buffers[view.buffer.0].start + view.offset as usize * view.dtype.size();
+        start..start + view.len() * view.dtype.size()
+    }
+
+    /// The collectives, in order.
+    pub fn collectives(&self) -> impl Iterator<Item = &Collective> {
+        self.steps.iter().filter_map(|step| match &step.work {
+            Work::Collective(collective) => Some(collective),
+            _ => None,
+        })
+    }
+}
+
+impl Work {
+    /// The views that the work reads.
+    pub fn reads(&self) -> Vec<&View> {
+        match self {
+            Self::Kernel(kernel) => kernel.loads().collect(),
+            Self::Matmul(matmul) => {
+                let addend = matmul.addend.iter().map(|(_, c)| c);
+                [&matmul.a, &matmul.b].into_iter().chain(addend).collect()
+            }
+            Self::Cumsum { input, .. } | Self::Argsort { input, .. } => vec![input],
+            Self::Scatter(scatter) => vec![&scatter.base, &scatter.index, &scatter.source],
+            Self::Collective(collective) => vec![&collective.input],
+        }
+    }
+
+    /// The views that the work writes.
+    pub fn writes(&self) -> Vec<&View> {
+        match self {
+            Self::Kernel(kernel) => kernel.stores.iter().map(|store| &store.to).collect(),
+            Self::Matmul(matmul) => vec![&matmul.out],
+            Self::Cumsum { out, .. } | Self::Argsort { out, .. } => vec![out],
+            Self::Scatter(scatter) => vec![&scatter.out],
+            Self::Collective(collective) => vec![&collective.out],
+        }
+    }
+}
+
+impl Collective {
+    /// Where `rank` stands among the members.
+    pub fn position(&self, rank: usize) -> Option<usize> {
+        self.members.iter().position(|&member| member == rank)
+    }
+}
+
+impl CollectiveKind {
+    /// The name under which reports count it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::AllGather => "all_gather",
+            Self::AllReduce(_) => "all_reduce",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllToAll { .. } => "all_to_all",
+            Self::Broadcast { .. } => "broadcast",
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One GPU, with one stream on which all work is ordered.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use commsat_runtime::{Error, Result};
+use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{
+    CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError,
+    LaunchConfig, PushKernelArg, result,
+};
+use cudarc::nvrtc::Ptx;
+
+/// A GPU's name and compute capability, as in 90 for `sm_90`.
+pub(crate) type Model = (String, u32);
+
+/// Memory on the GPU.
+pub(crate) struct Allocation {
+    bytes: CudaSlice<u8>,
+    pub address: u64,
+}
+
+pub(crate) struct Gpu {
+    stream: Arc<CudaStream>,
+}
+
+fn failed(error: DriverError) -> Error {
+    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+    Error::Failed(format!("CUDA: {text} ({:?})", error.0))
+}
+
+/// The newest CUDA that the driver supports. Succeeds only if the driver can be used.
+pub(crate) fn version() -> Result<(i32, i32)> {
+    let unusable = |why: &str| {
+        Error::Input(format!(
+            "{why}. Install an NVIDIA driver for CUDA 12 or newer (in a container, pass the GPUs \
+             through), or use `--backend cpu`"
+        ))
+    };
+    // SAFETY: loading the driver's library asks nothing of this process.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(unusable("no GPU driver: found no libcuda.so.1"));
+    }
+    let mut version = 0;
+    // SAFETY: the library is present, and the call writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().ok();
+    match (version / 1000, version % 1000 / 10) {
+        (..12, _) => Err(unusable("the GPU driver is too old")),
+        version => Ok(version),
+    }
+}
+
+/// The GPUs that this process may use; at least one.
+pub(crate) fn models() -> Result<Vec<Model>> {
+    version()?;
+    let none = |why: String| {
+        Error::Input(format!("no usable GPU ({why}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"))
+    };
+    let count = CudaContext::device_count().map_err(|error| none(failed(error).to_string()))?;
+    let model = |ordinal| {
+        use sys::CUdevice_attribute::*;
+        let device = result::device::get(ordinal)?;
+        // SAFETY: the driver has just returned `device`.
+        let get = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+        let major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok((result::device::get_name(device)?, (major * 10 + minor) as u32))
+    };
+    match count {
+        0 => Err(none("the driver lists none".into())),
+        _ => (0..count).map(|ordinal| model(ordinal).map_err(failed)).collect(),
+    }
+}
+
+impl Gpu {
+    /// Opens a GPU that [`models`] listed, and makes it the current one of this thread.
+    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+        let context = CudaContext::new(ordinal).map_err(failed)?;
+        // SAFETY: all work goes to one stream, which orders it without events.
+        unsafe { context.disable_event_tracking() };
+        Ok(Self { stream: context.new_stream().map_err(failed)? })
+    }
+
+    pub(crate) fn make_current(&self) -> Result<()> {
+        self.stream.context().bind_to_thread().map_err(failed)
+    }
+
+    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
+        Ok(self.stream.context().uuid().map_err(failed)?.bytes.map(|byte| byte as u8))
+    }
+
+    pub(super) fn raw_stream(&self) -> sys::CUstream {
+        self.stream.cu_stream()
+    }
+
+    /// Zeroed memory.
+    pub(crate) fn allocate(&self, len: usize) -> Result<Allocation> {
+        let (free, _) = self.stream.context().mem_get_info().map_err(failed)?;
+        let bytes = self.stream.alloc_zeros(len.max(1)).map_err(|error| {
+            Error::Failed(format!("{len} bytes are needed and {free} are free: {}", failed(error)))
+        })?;
+        let address = bytes.device_ptr(&self.stream).0;
+        Ok(Allocation { bytes, address })
+    }
+
+    pub(crate) fn clear(&self, memory: &mut Allocation) -> Result<()> {
+        self.stream.memset_zeros(&mut memory.bytes).map_err(failed)
+    }
+
+    pub(crate) fn upload(&self, from: &[u8], to: &mut Allocation, start: usize) -> Result<()> {
+        let mut to = to.bytes.slice_mut(start..start + from.len());
+        self.stream.memcpy_htod(from, &mut to).map_err(failed)?;
+        self.synchronize()
+    }
+
+    pub(crate) fn download(
+        &self,
+        from: &Allocation,
+        range: std::ops::Range<usize>,
+    ) -> Result<Vec<u8>> {
+        let bytes = self.stream.clone_dtoh(&from.bytes.slice(range)).map_err(failed)?;
+        self.synchronize().map(|()| bytes)
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().map_err(failed)
+    }
+
+    /// Loads machine code, and looks up its kernels.
+    pub(crate) fn load(
+        &self,
+        cubin: Vec<u8>,
+        names: impl Iterator<Item = String>,
+    ) -> Result<Vec<CudaFunction>> {
+        let module = self.stream.context().load_module(Ptx::from_binary(cubin)).map_err(failed)?;
+        names.map(|name| module.load_function(&name).map_err(failed)).collect()
+    }
+
+    /// # Safety
+    /// The kernel must take exactly these 64-bit arguments, and touch only memory that stays
+    /// allocated until it has run.
+    pub(crate) unsafe fn launch(
+        &self,
+        kernel: &CudaFunction,
+        blocks: u32,
+        threads: u32,
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut launch = self.stream.launch_builder(kernel);
+        for argument in arguments {
+            launch.arg(argument);
+        }
+        let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
+        // SAFETY: by the caller's promise.
+        unsafe { launch.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }
+            .map(drop)
+            .map_err(failed)
+    }
+
+    /// Records what `enqueue` launches instead of running it.
+    pub(crate) fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Replay> {
+        // NCCL and cuBLASLt set themselves up on first use, which only this mode permits.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        self.stream.begin_capture(mode).map_err(failed)?;
+        let enqueued = enqueue();
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = self.stream.end_capture(flags);
+        enqueued?;
+        Ok(Replay(graph.map_err(failed)?))
+    }
+
+    /// Marks this point of the stream, for [`elapsed`].
+    pub(crate) fn mark(&self) -> Result<CudaEvent> {
+        self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).map_err(failed)
+    }
+}
+
+/// A CUDA graph.
+pub(crate) struct Replay(Option<CudaGraph>);
+
+impl Replay {
+    /// # Safety
+    /// All that the captured launches used must still exist.
+    pub(crate) unsafe fn launch(&self) -> Result<()> {
+        self.0.iter().try_for_each(|graph| graph.launch().map_err(failed))
+    }
+}
+
+/// The time between two marks that the stream has passed.
+pub(crate) fn elapsed(start: &CudaEvent, end: &CudaEvent) -> Result<Duration> {
+    type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+    // SAFETY: events exist, so the library does, and this is the signature in `cuda.h`. cudarc's
+    // own wrapper needs a symbol that drivers before 12.8 lack.
+    let function = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") }
+        .map_err(|error| Error::Failed(format!("CUDA: {error}")))?;
+    let mut milliseconds = 0.0;
+    // SAFETY: both events are alive, and the call writes one float.
+    unsafe { function(&mut milliseconds, start.cu_event(), end.cu_event()) }
+        .result()
+        .map_err(failed)?;
+    Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+}

@@ -1,0 +1,48 @@
+//! NVIDIA's libraries in three layers: raw functions, `Result`s, and types that own a handle.
+//! Must not know what a plan is.
+//!
+//! The driver is called through cudarc. The others borrow cudarc's types but are opened here,
+//! because cudarc cannot be given a path and panics when a library or symbol is missing.
+
+pub(crate) mod blas;
+pub(crate) mod discover;
+pub(crate) mod driver;
+pub(crate) mod nccl;
+pub(crate) mod nvrtc;
+
+/// Declares `Api`, a table of a library's C functions, and `api()`, which loads it once.
+macro_rules! bind {
+    ($wanted:expr; $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)*) => {
+        #[allow(non_snake_case)]
+        struct Api {
+            path: std::path::PathBuf,
+            $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        fn api() -> commsat_runtime::Result<&'static Api> {
+            static API: std::sync::OnceLock<commsat_runtime::Result<Api>> = std::sync::OnceLock::new();
+            let load = || {
+                let opened = $wanted.open()?;
+                Ok(Api {
+                    // SAFETY: each signature is the one in the library's header.
+                    $($name: unsafe { opened.function(stringify!($name)) }?,)*
+                    path: opened.path,
+                })
+            };
+            API.get_or_init(load).as_ref().map_err(Clone::clone)
+        }
+    };
+}
+use bind;
+
+/// Copies a string that a library owns.
+///
+/// # Safety
+/// `text` must be null, or point to a string that ends in a zero byte.
+unsafe fn owned(text: *const std::ffi::c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: by the caller's promise.
+    unsafe { std::ffi::CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
