@@ -7,7 +7,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use syntax::syntax_error;
+pub(crate) use syntax::{check_nesting, syntax_error};
 
 /// A range of bytes in a [`Source`].
 pub(crate) type Span = Range<usize>;

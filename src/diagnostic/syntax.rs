@@ -41,3 +41,33 @@ pub(crate) fn syntax_error<R: RuleType>(
     };
     Diagnostic::error(message).at(source, start..start + token.trim_end().len())
 }
+
+/// Deeper than anyone writes, and shallow enough for the parsers' recursion.
+const MAX_NESTING: usize = 64;
+
+/// Refuses brackets nested past [`MAX_NESTING`], with the offset of the first that is too deep.
+pub(crate) fn check_nesting(text: &str) -> Result<(), (usize, String)> {
+    let (mut depth, mut line_start) = (0usize, 0);
+    for line in text.split_inclusive('\n') {
+        let (mut quoted, mut bytes) = (false, line.bytes().enumerate());
+        while let Some((column, byte)) = bytes.next() {
+            match byte {
+                b'"' => quoted = !quoted,
+                b'\\' if quoted => drop(bytes.next()),
+                _ if quoted => {}
+                b'/' if line[column..].starts_with("//") => break,
+                b'(' | b'[' | b'{' => depth += 1,
+                b')' | b']' | b'}' => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            if depth > MAX_NESTING {
+                return Err((
+                    line_start + column,
+                    format!("brackets nest more than {MAX_NESTING} deep"),
+                ));
+            }
+        }
+        line_start += line.len();
+    }
+    Ok(())
+}

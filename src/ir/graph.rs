@@ -163,6 +163,18 @@ impl Graph {
         id
     }
 
+    pub fn add_update(&mut self, update: Update) -> Result<(), String> {
+        let (input, value) = (&self[update.input], &self[update.value]);
+        if input.op() != Op::Input || self.updates.iter().any(|u| u.input == update.input) {
+            return Err(format!("`{}` is not an input, or is updated twice", input.name));
+        }
+        if input.ty != value.ty {
+            return Err(format!("`{}` is {}, not {}", input.name, input.ty, value.ty));
+        }
+        self.updates.push(update);
+        Ok(())
+    }
+
     pub fn set_source(&mut self, id: NodeId, source: Option<Arc<str>>) {
         self.nodes[id.0].source = source;
     }

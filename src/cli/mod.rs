@@ -1,0 +1,55 @@
+//! The command line: the only part of the crate that opens files or prints.
+
+mod files;
+mod input;
+mod show;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::Error;
+
+/// Rewrites the collectives of multi-GPU tensor programs by checked rules.
+#[derive(Parser)]
+#[command(name = "commsat", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a job as one graph, in the .graph text format
+    Show(show::Arguments),
+}
+
+/// Why a command did not succeed.
+enum Failure {
+    /// A check failed: an unsound rule, a mismatch, a failed rank. Exit status 1.
+    Check(Error),
+    /// Bad usage or input. Exit status 2.
+    Input(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Input(error)
+    }
+}
+
+type Outcome = Result<(), Failure>;
+
+/// Runs the `commsat` command on this process's arguments.
+pub fn run_command_line() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Show(arguments) => show::run(&arguments),
+    };
+    let (error, status) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Check(error)) => (error, 1),
+        Err(Failure::Input(error)) => (error, 2),
+    };
+    eprintln!("{error}");
+    ExitCode::from(status)
+}

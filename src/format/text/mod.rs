@@ -1,0 +1,63 @@
+//! The `.graph` text format, which `grammar/graph.pest` defines.
+
+mod parse;
+mod print;
+mod value;
+
+pub(crate) use parse::{is_graph, parse, parse_within};
+pub(crate) use print::{GroupNames, print, print_body};
+pub(super) use value::{Scope, is_name, parse_attr};
+
+use crate::ir::MAX_WORLD_SIZE;
+
+/// The version that this release writes, in text and in JSON.
+pub(super) const VERSION: u64 = 1;
+
+#[derive(pest_derive::Parser)]
+#[grammar = "../grammar/graph.pest"]
+struct Grammar;
+
+type Pair<'a> = pest::iterators::Pair<'a, Rule>;
+
+pub(super) fn check_version(version: u64) -> Result<(), String> {
+    let refusal = || format!("this commsat reads graphs of version {VERSION}, not {version}");
+    (version == VERSION).then_some(()).ok_or_else(refusal)
+}
+
+pub(super) fn check_world_size(size: usize) -> Result<(), String> {
+    let refusal = || format!("the world size must be from 1 to {MAX_WORLD_SIZE}");
+    (1..=MAX_WORLD_SIZE).contains(&size).then_some(()).ok_or_else(refusal)
+}
+
+/// What a syntax error calls a grammar rule.
+fn describe(rule: Rule) -> String {
+    match rule {
+        Rule::version => "`commsat graph 1`",
+        Rule::world => "`world` and the number of ranks",
+        Rule::natural => "a whole number",
+        Rule::string => "a string",
+        Rule::name => "a name",
+        Rule::equals => "`=`",
+        Rule::comma => "`,`",
+        Rule::close => "`)`",
+        Rule::close_list => "`]`",
+        Rule::parts | Rule::part => "lists of ranks",
+        Rule::number | Rule::table | Rule::unknown | Rule::minus | Rule::product | Rule::sum => {
+            "a number"
+        }
+        Rule::EOI | Rule::group | Rule::weights | Rule::assume | Rule::input | Rule::stored => {
+            "a statement"
+        }
+        Rule::definition | Rule::update | Rule::output | Rule::replicated | Rule::source => {
+            "a statement"
+        }
+        _ => "a value",
+    }
+    .to_owned()
+}
+
+/// The children of `pair`, without its punctuation.
+fn children(pair: Pair<'_>) -> impl Iterator<Item = Pair<'_>> {
+    let punctuation = [Rule::comma, Rule::close, Rule::close_list, Rule::equals];
+    pair.into_inner().filter(move |child| !punctuation.contains(&child.as_rule()))
+}

@@ -1,0 +1,120 @@
+//! Groups a graph's nodes into launches. Pricing and lowering share this one decision.
+
+use itertools::Itertools;
+
+use crate::ir::{Class, Graph, Int, NodeId, Op};
+
+/// Keeps a generated kernel's parameters and registers within bounds.
+const MAX_FUSED_NODES: usize = 48;
+
+/// One kernel or collective. Inputs, views and generators belong to no launch: whoever uses one
+/// reads it in place or computes it on the spot.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    /// In graph order. Either one node of any kind, or pointwise nodes of one shape together with
+    /// reductions of that shape over one set of dimensions, whose results no member uses.
+    pub nodes: Vec<NodeId>,
+    /// The members' operands that are not members, each once.
+    pub reads: Vec<NodeId>,
+    /// The members whose values are needed outside the launch.
+    pub writes: Vec<NodeId>,
+}
+
+/// The launches of `graph` in an order in which they can run: each stands where its last member does.
+pub(crate) fn launches(graph: &Graph) -> Vec<Launch> {
+    let mut fuser =
+        Fuser { graph, kernels: vec![], kernel_of: vec![None; graph.len()], first_open: 0 };
+    for (id, _) in graph.nodes().filter(|(_, node)| is_launched(node.op())) {
+        fuser.place(id);
+    }
+
+    let mut needed_outside = vec![false; graph.len()];
+    graph.results().for_each(|id| needed_outside[id.0] = true);
+    for (id, node) in graph.nodes() {
+        for operand in &node.operands {
+            needed_outside[operand.0] |= fuser.kernel_of[operand.0] != fuser.kernel_of[id.0];
+        }
+    }
+    let kernels = fuser.kernels.into_iter().filter(|kernel| !kernel.nodes.is_empty());
+    let launches = kernels.map(|Kernel { nodes, .. }| {
+        let operands = nodes.iter().flat_map(|&id| &graph[id].operands).copied();
+        let reads = operands.filter(|id| !nodes.contains(id)).unique().collect();
+        let writes =
+            nodes.iter().copied().filter(|id| nodes.len() == 1 || needed_outside[id.0]).collect();
+        Launch { nodes, reads, writes }
+    });
+    launches.sorted_by_key(|launch| launch.nodes.last().copied()).collect()
+}
+
+fn is_launched(op: Op) -> bool {
+    op != Op::Input && !op.is(Class::View) && !op.is(Class::Generator)
+}
+
+struct Kernel {
+    nodes: Vec<NodeId>,
+    /// The dimensions that its reductions fold.
+    reduced: Option<Vec<usize>>,
+    /// It can take members, and so move later, only until another launch needs one of its values.
+    open: bool,
+}
+
+struct Fuser<'a> {
+    graph: &'a Graph,
+    kernels: Vec<Kernel>,
+    kernel_of: Vec<Option<usize>>,
+    /// Kernels before this one precede a barrier.
+    first_open: usize,
+}
+
+impl Fuser<'_> {
+    fn place(&mut self, id: NodeId) {
+        let (graph, node) = (self.graph, &self.graph[id]);
+        let reduces = node.op().is(Class::Reduction);
+        let fusible = reduces || node.op().is(Class::Pointwise);
+        let shape: &[Int] =
+            if reduces { graph[node.operands[0]].ty.shape() } else { node.ty.shape() };
+        let streams = |operand: &NodeId| {
+            let operand = &graph[*operand];
+            fusible
+                && operand.op().is(Class::Pointwise)
+                && operand.ty.shape() == shape
+                && !shape.contains(&Int::Unknown)
+        };
+        node.operands
+            .iter()
+            .filter(|operand| !streams(operand))
+            .for_each(|&operand| self.close(operand));
+
+        let reduced = reduces.then(|| node.operator.dims("dims"));
+        let mut joined = Kernel { nodes: vec![id], reduced, open: fusible };
+        let producers =
+            node.operands.iter().filter(|o| streams(o)).filter_map(|o| self.kernel_of[o.0]);
+        for index in producers.unique().collect_vec() {
+            let kernel = &mut self.kernels[index];
+            let agree = kernel.reduced.iter().chain(&joined.reduced).all_equal();
+            let fits = kernel.nodes.len() + joined.nodes.len() <= MAX_FUSED_NODES;
+            if kernel.open && index >= self.first_open && agree && fits {
+                joined.nodes.append(&mut kernel.nodes);
+                joined.reduced = joined.reduced.or(kernel.reduced.take());
+            }
+            kernel.open = false;
+        }
+        joined.nodes.sort();
+        joined.nodes.iter().for_each(|member| self.kernel_of[member.0] = Some(self.kernels.len()));
+        self.kernels.push(joined);
+        if node.operator.is_barrier() {
+            self.first_open = self.kernels.len();
+        }
+    }
+
+    /// Fixes the place of the kernels that hold `value`, which may be a view.
+    fn close(&mut self, value: NodeId) {
+        let mut pending = vec![value];
+        while let Some(id) = pending.pop() {
+            match self.kernel_of[id.0] {
+                Some(index) => self.kernels[index].open = false,
+                None => pending.extend(self.graph[id].operands.iter().dedup()),
+            }
+        }
+    }
+}

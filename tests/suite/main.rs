@@ -1,0 +1,4 @@
+//! The tests that drive commsat as its users do, a module for each area.
+
+mod graphs;
+mod support;
