@@ -4,6 +4,8 @@ mod cli;
 mod diagnostic;
 mod format;
 mod ir;
+mod lower;
+mod pipeline;
 mod schedule;
 
 pub use cli::run_command_line;

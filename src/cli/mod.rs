@@ -1,7 +1,11 @@
 //! The command line: the only part of the crate that opens files or prints.
 
+mod bench;
+mod doctor;
 mod files;
 mod input;
+mod job;
+mod run;
 mod show;
 
 use std::process::ExitCode;
@@ -22,6 +26,12 @@ struct Arguments {
 enum Command {
     /// Print a job as one graph, in the .graph text format
     Show(show::Arguments),
+    /// Execute a job as it stands, with no rewriting
+    Run(run::Arguments),
+    /// Time a job's optimized plan against the job itself
+    Bench(bench::Arguments),
+    /// Say which GPUs and libraries were found
+    Doctor(doctor::Arguments),
 }
 
 /// Why a command did not succeed.
@@ -44,6 +54,9 @@ type Outcome = Result<(), Failure>;
 pub fn run_command_line() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Show(arguments) => show::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
     };
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

@@ -1,4 +1,7 @@
 //! The tests that drive commsat as its users do, a module for each area.
 
+mod gpu;
 mod graphs;
+mod jobs;
+mod run;
 mod support;

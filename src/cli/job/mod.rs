@@ -1,0 +1,131 @@
+//! Starts the ranks of a job, or joins one that a launcher started. Must not know what they do.
+//!
+//! Ranks in separate processes each keep a `link` to a `hub`, which passes their messages and ends
+//! them all when one fails or falls silent.
+
+mod children;
+mod environment;
+mod frame;
+mod hub;
+mod link;
+
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use commsat_cuda::Cuda;
+use commsat_runtime::{Backend, Cpu, Error, Peers, Result, on_threads};
+
+use self::environment::Membership;
+use self::link::Link;
+use super::Failure;
+
+#[derive(Args, Clone, Copy, Debug)]
+pub(super) struct Options {
+    /// Where the ranks run
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    backend: Device,
+    /// End a job of several processes that makes no progress for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Device {
+    /// A thread for each rank
+    Cpu,
+    /// A process for each rank, with NCCL between them
+    Cuda,
+}
+
+/// One rank, as its work sees it.
+pub(super) struct Rank<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub peers: &'a mut dyn Peers,
+    /// What the rank runs on, in words.
+    pub hardware: String,
+}
+
+pub(super) struct Job {
+    pub options: Options,
+    pub world_size: usize,
+    /// Of all that the ranks must agree on. They compare it before they start.
+    pub fingerprint: u64,
+    /// Whether CUDA ranks run through a captured graph.
+    pub replay: bool,
+}
+
+impl Job {
+    /// Does `work` on every rank that this process is responsible for.
+    pub(super) fn run(&self, work: impl Fn(Rank) -> Result<()> + Sync) -> Result<()> {
+        let timeout = Duration::from_secs(self.options.timeout.into());
+        match (Membership::from_environment(self.world_size)?, self.options.backend) {
+            (Some(membership), _) => Link::with(&membership, timeout, |link| {
+                self.compare_fingerprints(link)?;
+                self.run_rank(membership.local_rank, link, &work)
+            }),
+            (None, Device::Cuda) if self.world_size > 1 => {
+                Cuda::require_driver()?;
+                children::run(self.world_size, timeout)
+            }
+            (None, _) => self.run_here(work),
+        }
+    }
+
+    /// Does `work` on all ranks as threads of this process, whatever launched it.
+    pub(super) fn run_here(&self, work: impl Fn(Rank) -> Result<()> + Sync) -> Result<()> {
+        on_threads(self.world_size, |peers| self.run_rank(0, peers, &work)).map(drop)
+    }
+
+    fn compare_fingerprints(&self, peers: &mut dyn Peers) -> Result<()> {
+        let all = peers.share(
+            [self.fingerprint.to_le_bytes(), (self.options.backend as u64).to_le_bytes()].concat(),
+        )?;
+        let differs = Error::Input("its graph or its options differ from those of rank 0".into());
+        all.iter()
+            .position(|theirs| *theirs != all[0])
+            .map_or(Ok(()), |rank| Err(differs.on_rank(rank)))
+    }
+
+    fn run_rank(
+        &self,
+        local_rank: usize,
+        peers: &mut dyn Peers,
+        work: impl Fn(Rank) -> Result<()>,
+    ) -> Result<()> {
+        if self.options.backend == Device::Cpu {
+            return work(Rank { backend: &mut Cpu, peers, hardware: "CPU".into() });
+        }
+        let mut cuda = Cuda::open(local_rank, peers)?;
+        cuda.replay = self.replay;
+        let mut hardware = cuda.name().to_owned();
+        if cuda.is_shared() {
+            hardware += ", shared by several ranks";
+            if peers.rank() == 0 {
+                eprintln!(
+                    "note: there are fewer GPUs than the {} ranks, so they take turns. Results \
+                     are right, but times mean nothing.",
+                    self.world_size
+                );
+            }
+        }
+        work(Rank { backend: &mut cuda, peers, hardware })
+    }
+}
+
+/// A hash that every process of one build computes alike.
+pub(super) fn fingerprint(value: impl std::hash::Hash) -> u64 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// A failure to write a result, as the error of the rank that met it.
+pub(super) fn unwritable(error: crate::Error) -> Error {
+    Error::Input(error.0.into_iter().map(|diagnostic| diagnostic.message).collect())
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        if error.is_bad_input() { Self::Input(error.into()) } else { Self::Check(error.into()) }
+    }
+}

@@ -1,0 +1,76 @@
+//! Gives each buffer its place in the arena, reusing the memory of those that are dead.
+
+use std::collections::BTreeMap;
+
+use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, Plan, Work};
+
+const FOREVER: usize = usize::MAX;
+
+/// Moves the plan's buffers, which all start at 0, so that those live together lie apart.
+pub(super) fn place(plan: &mut Plan) {
+    let Plan { buffers, inputs, outputs, steps, .. } = plan;
+    let mut last_use = vec![0; buffers.len()];
+    for (index, step) in steps.iter().enumerate() {
+        for view in step.work.reads().into_iter().chain(step.work.writes()) {
+            last_use[view.buffer.0] = index;
+        }
+    }
+    inputs.iter().chain(&*outputs).for_each(|(_, view)| last_use[view.buffer.0] = FOREVER);
+
+    let mut arena = Arena::default();
+    let mut starts = vec![None; buffers.len()];
+    for (_, view) in &*inputs {
+        starts[view.buffer.0] = Some(arena.claim(buffers[view.buffer.0].len(), FOREVER));
+    }
+    for (index, step) in steps.iter().enumerate() {
+        arena.live.retain(|_, claim| claim.last_use >= index);
+        // An all_reduce overwrites an operand that nothing else needs.
+        if let Work::Collective(Collective {
+            kind: CollectiveKind::AllReduce(_), input, out, ..
+        }) = &step.work
+            && let (from, to) = (input.buffer.0, out.buffer.0)
+            && last_use[from] == index
+            && buffers[from] == buffers[to]
+            && !input.is_empty()
+            && let Some(claim) = starts[from].and_then(|start| arena.live.get_mut(&start))
+        {
+            claim.last_use = last_use[to];
+            starts[to] = starts[from];
+        }
+        for buffer in step.work.writes().into_iter().map(|view| view.buffer.0) {
+            starts[buffer]
+                .get_or_insert_with(|| arena.claim(buffers[buffer].len(), last_use[buffer]));
+        }
+    }
+    for (buffer, start) in buffers.iter_mut().zip(starts) {
+        let start = start.unwrap_or(0);
+        *buffer = start..start.saturating_add(buffer.len());
+    }
+}
+
+#[derive(Default)]
+struct Arena {
+    /// By where they start.
+    live: BTreeMap<usize, Claim>,
+}
+
+struct Claim {
+    end: usize,
+    last_use: usize,
+}
+
+impl Arena {
+    /// Takes the tightest gap that is large enough, or else extends the arena.
+    fn claim(&mut self, bytes: usize, last_use: usize) -> usize {
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let mut end = 0;
+        let gaps =
+            self.live.iter().map(|(&start, claim)| std::mem::replace(&mut end, claim.end)..start);
+        let tightest = gaps.filter(|gap| gap.len() >= bytes).min_by_key(|gap| gap.len());
+        let start = tightest.map_or(end, |gap| gap.start);
+        if bytes > 0 {
+            self.live.insert(start, Claim { end: start.saturating_add(bytes), last_use });
+        }
+        start
+    }
+}

@@ -1,0 +1,188 @@
+//! The state of one rank's lowering: its values so far, and the steps that made them.
+
+use commsat_runtime::plan::{Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, Step, View, Work};
+use commsat_runtime::{DType, Number};
+
+use super::layout::Layouts;
+use super::{arena, vocabulary};
+use crate::ir::{Class, Graph, NodeId, Op};
+
+/// A tensor that kernels can read. Views apply to it alike, wherever its elements come from.
+#[derive(Clone)]
+pub(super) struct Value {
+    pub view: View,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Memory,
+    /// One number everywhere.
+    Constant(Number),
+    /// As if the buffer held 0, 1, 2, ...
+    Counter,
+}
+
+impl From<View> for Value {
+    fn from(view: View) -> Self {
+        Self { view, source: Source::Memory }
+    }
+}
+
+impl Value {
+    pub fn generated(source: Source, dtype: DType, shape: &[usize]) -> Self {
+        let view = View::row_major(BufferId(usize::MAX), dtype, shape);
+        let uniform = View { strides: vec![0; shape.len()], ..view.clone() };
+        Self { view: if matches!(source, Source::Counter) { view } else { uniform }, source }
+    }
+
+    /// The value's element at each point of `kernel`.
+    pub fn read(&self, kernel: &mut Kernel) -> ExprId {
+        match self.source {
+            Source::Memory => kernel.load(&self.view),
+            Source::Constant(number) => kernel.constant(self.view.dtype, number),
+            Source::Counter => {
+                let weights = self.view.broadcast(&kernel.shape).strides;
+                let steps = kernel.push(DType::I64, Expr::Coordinate(weights));
+                let start = kernel.constant(DType::I64, Number::Int(self.view.offset as i64));
+                kernel.binary(Binary::Add, start, steps)
+            }
+        }
+    }
+}
+
+pub(super) struct Builder<'a> {
+    pub graph: &'a Graph,
+    pub layouts: &'a Layouts,
+    pub rank: usize,
+    values: Vec<Option<Value>>,
+    /// Its buffers all start at 0 until the arena is laid out.
+    plan: Plan,
+    /// The node being lowered, after which new steps are named.
+    current: NodeId,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(graph: &'a Graph, layouts: &'a Layouts, rank: usize) -> Self {
+        let (values, plan) = (vec![None; graph.len()], Plan { rank, ..Plan::default() });
+        Self { graph, layouts, rank, values, plan, current: NodeId(0) }
+    }
+
+    pub fn passive(&mut self, id: NodeId) {
+        self.current = id;
+        let node = &self.graph[id];
+        let (dtype, shape) = (vocabulary::dtype(&node.ty), self.shape(id));
+        self.values[id.0] = Some(match node.op() {
+            Op::Input => {
+                let view = self.allocate(id);
+                self.plan.inputs.push((node.name.to_string(), view.clone()));
+                view.into()
+            }
+            Op::Iota => Value::generated(Source::Counter, dtype, &shape),
+            Op::Literal | Op::Full => self.filled(id, &shape),
+            _ => self.view(id),
+        });
+    }
+
+    /// Lowers the members of one launch that this rank needs.
+    pub fn launch(&mut self, nodes: &[NodeId], writes: &[NodeId]) {
+        let Some(&id) = nodes.last() else { return };
+        self.current = id;
+        let op = self.graph[id].op();
+        if op.is(Class::Pointwise) || op.is(Class::Reduction) {
+            self.fused(nodes, writes);
+        } else {
+            let view = if op.is(Class::Collective) { self.collective(id) } else { self.single(id) };
+            self.define(id, view);
+        }
+    }
+
+    pub fn finish(mut self, results: impl Iterator<Item = (String, NodeId)>) -> Plan {
+        for (name, id) in results {
+            self.current = id;
+            let value = self.value(id);
+            let view = self.dense(&value, &Vec::from_iter(0..value.view.shape.len()));
+            self.plan.outputs.push((name, view));
+        }
+        arena::place(&mut self.plan);
+        self.plan
+    }
+
+    pub fn shape(&self, id: NodeId) -> Vec<usize> {
+        vocabulary::shape(&self.graph[id], self.rank)
+    }
+
+    /// The integer attribute `name` of the node.
+    pub fn size(&self, id: NodeId, name: &str) -> usize {
+        vocabulary::size(self.graph[id].operator.int(name), self.rank)
+    }
+
+    /// A tensor of the node's dtype that holds its attribute `value` everywhere.
+    pub fn filled(&self, id: NodeId, shape: &[usize]) -> Value {
+        let node = &self.graph[id];
+        let number = vocabulary::number(node.operator.attr("value"), self.rank);
+        Value::generated(Source::Constant(number), vocabulary::dtype(&node.ty), shape)
+    }
+
+    pub fn value(&self, id: NodeId) -> Value {
+        self.values[id.0].clone().expect("a value is lowered before its uses")
+    }
+
+    pub fn define(&mut self, id: NodeId, view: View) {
+        self.values[id.0] = Some(view.into());
+    }
+
+    /// The node's value in memory, where a generated one is put only now.
+    pub fn stored(&mut self, id: NodeId) -> View {
+        let value = self.value(id);
+        if matches!(value.source, Source::Memory) {
+            return value.view;
+        }
+        let view = self.dense(&value, &self.layouts[id]);
+        self.define(id, view.clone());
+        view
+    }
+
+    /// New memory for the node's result, in its layout.
+    pub fn allocate(&mut self, id: NodeId) -> View {
+        self.buffer(vocabulary::dtype(&self.graph[id].ty), &self.shape(id), &self.layouts[id])
+    }
+
+    pub fn buffer(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> View {
+        let view = View::dense(BufferId(self.plan.buffers.len()), dtype, shape, order);
+        self.plan.buffers.push(0..view.len() * dtype.size());
+        view
+    }
+
+    /// The value with no gaps and its dimensions nested in `order`: itself if it is so, or a copy.
+    pub fn dense(&mut self, value: &Value, order: &[usize]) -> View {
+        if matches!(value.source, Source::Memory) && value.view.permute(order).is_contiguous() {
+            return value.view.clone();
+        }
+        let copy = self.buffer(value.view.dtype, &value.view.shape, order);
+        self.copy(value, &copy);
+        copy
+    }
+
+    pub fn copy(&mut self, from: &Value, to: &View) {
+        let mut kernel = Kernel::new(&to.shape);
+        let element = from.read(&mut kernel);
+        kernel.store(element, to);
+        if !to.is_empty() {
+            self.step(Work::Kernel(kernel));
+        }
+    }
+
+    /// Copies `parts` into `to`, one after another along `dim`.
+    pub fn join(&mut self, parts: &[Value], dim: usize, to: &View) {
+        let mut start = 0;
+        for part in parts {
+            self.copy(part, &to.slice(dim, start, part.view.shape[dim], 1));
+            start += part.view.shape[dim];
+        }
+    }
+
+    pub fn step(&mut self, work: Work) {
+        self.plan.steps.push(Step { name: self.graph[self.current].name.to_string(), work });
+    }
+}

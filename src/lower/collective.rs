@@ -1,0 +1,95 @@
+//! Collectives on any dimension and layout, as one exchange of contiguous memory each.
+//!
+//! The dimension along which the ranks' parts follow each other is the outermost of the node's
+//! layout. An operand that already lies so is sent as it is.
+
+use commsat_runtime::plan::{Collective, CollectiveKind, View, Work};
+
+use super::builder::{Builder, Value};
+use super::vocabulary;
+use crate::ir::{NodeId, Op};
+
+impl Builder<'_> {
+    pub(super) fn collective(&mut self, id: NodeId) -> View {
+        let node = &self.graph[id];
+        let (operator, operand) = (&node.operator, self.value(node.operands[0]));
+        let members = operator.group().peers(self.rank);
+        let kind = match node.op() {
+            Op::AllGather => return self.all_gather(id, &operand),
+            Op::AllToAll => return self.all_to_all(id),
+            Op::AllReduce => CollectiveKind::AllReduce(vocabulary::combine(operator.reduce_op())),
+            Op::ReduceScatter => {
+                CollectiveKind::ReduceScatter(vocabulary::combine(operator.reduce_op()))
+            }
+            Op::Broadcast => CollectiveKind::Broadcast { root: self.size(id, "root") },
+            Op::AllToAllV => {
+                let (rows, width) =
+                    (operator.ints("send"), operand.view.shape[1..].iter().product::<usize>());
+                let sent = |&from: &usize| {
+                    rows.iter().map(|rows| vocabulary::size(rows, from) * width).collect()
+                };
+                CollectiveKind::AllToAll { counts: members.iter().map(sent).collect() }
+            }
+            op => unreachable!("`{}` is not a collective", op.name()),
+        };
+        let order = &self.layouts[id];
+        let (input, out) = (self.dense(&operand, order), self.allocate(id));
+        self.exchange(id, kind, input.permute(order), &out);
+        out
+    }
+
+    /// `out` is in the node's layout.
+    fn exchange(&mut self, id: NodeId, kind: CollectiveKind, input: View, out: &View) {
+        let members = self.graph[id].operator.group().peers(self.rank).to_vec();
+        let out = out.permute(&self.layouts[id]);
+        self.step(Work::Collective(Collective { members, kind, input, out }));
+    }
+
+    /// Shorter parts are sent at the length of the longest, and trimmed on arrival.
+    fn all_gather(&mut self, id: NodeId, operand: &Value) -> View {
+        let (node, order) = (&self.graph[id], &self.layouts[id]);
+        let (dim, members) = (order[0], node.operator.group().peers(self.rank));
+        let size = &self.graph[node.operands[0]].ty.shape()[dim];
+        let sizes = Vec::from_iter(members.iter().map(|&rank| vocabulary::size(size, rank)));
+        let (own, longest) = (operand.view.shape[dim], sizes.iter().copied().max().unwrap_or(0));
+        let with_size = |size| operand.view.slice(dim, 0, size, 1).shape;
+
+        let input = if own == longest {
+            self.dense(operand, order)
+        } else {
+            let padded = self.buffer(operand.view.dtype, &with_size(longest), order);
+            self.copy(operand, &padded.slice(dim, 0, own, 1));
+            padded
+        };
+        let gathered = self.buffer(input.dtype, &with_size(longest * sizes.len()), order);
+        self.exchange(id, CollectiveKind::AllGather, input.permute(order), &gathered);
+
+        // As `torch.chunk` cuts, all the padding is at the end, and trimming it is a view.
+        if sizes.iter().skip_while(|&&size| size == longest).skip(1).all(|&size| size == 0) {
+            return gathered.slice(dim, 0, sizes.iter().sum(), 1);
+        }
+        let part = |(position, &size)| gathered.slice(dim, position * longest, size, 1).into();
+        let out = self.allocate(id);
+        self.join(&Vec::from_iter((0_usize..).zip(&sizes).map(part)), dim, &out);
+        out
+    }
+
+    /// Lays the shares out one after another, each in the layout of the result.
+    fn all_to_all(&mut self, id: NodeId) -> View {
+        let node = &self.graph[id];
+        let (dim, count) =
+            (node.operator.dim("split_dim"), node.operator.group().peers(self.rank).len());
+        let mut shares = self.value(node.operands[0]);
+        let share = shares.view.shape[dim] / count;
+        let between = shares.view.strides[dim] * share as isize;
+        shares.view = shares.view.slice(dim, 0, share, 1).repeat(0, count);
+        shares.view.strides[0] = between;
+
+        let order =
+            Vec::from_iter([0].into_iter().chain(self.layouts[id].iter().map(|dim| dim + 1)));
+        let (input, out) = (self.dense(&shares, &order), self.allocate(id));
+        let counts = vec![vec![input.len() / count; count]; count];
+        self.exchange(id, CollectiveKind::AllToAll { counts }, input.permute(&order), &out);
+        out
+    }
+}

@@ -1,0 +1,209 @@
+//! The CUDA back end. A test that lacks a GPU or NVRTC says that it was skipped.
+
+use std::io::Write;
+use std::sync::LazyLock;
+
+use commsat_runtime::{DType, Number, Tensor};
+
+use crate::jobs::{Job, finish, mismatch};
+use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE};
+use crate::support::{cases, commsat};
+
+const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
+
+static DOCTOR: LazyLock<String> = LazyLock::new(|| commsat(["doctor"]).succeeded());
+
+/// Whether a line of `doctor` that starts with `part` reports it missing.
+fn missing(part: &str) -> bool {
+    DOCTOR.lines().any(|line| line.starts_with(part) && line.contains("missing:"))
+}
+
+fn skipped_without(part: &str) -> bool {
+    let test = std::thread::current();
+    // Unlike `eprintln!`, this is not captured.
+    missing(part)
+        && writeln!(std::io::stderr(), "skipped {}: see `commsat doctor`", test.name().unwrap())
+            .is_ok()
+}
+
+const EVERYTHING: &str = "";
+
+#[test]
+fn with_no_driver_the_error_says_what_to_install() {
+    if missing("driver") {
+        assert!(Job::new(BAD_INDEX).run(&CUDA).failed(2).contains("Install an NVIDIA driver"));
+    }
+}
+
+#[test]
+fn kernels_compile() {
+    if skipped_without("NVRTC") {
+        return;
+    }
+    let sweeps = DType::ALL.map(every_operator).into_iter().chain([every_tiling()]);
+    let jobs = cases("tests/cases/run").into_iter().map(|case| Job::from_case(&case));
+    for job in jobs.chain(sweeps.map(|text| with_random_inputs(&text))) {
+        let report = job.commsat(&["doctor", "--compile", "job.graph", "--sm", "80"]);
+        assert!(report.succeeded().ends_with("bytes of code for sm_80\n"));
+    }
+}
+
+#[test]
+fn every_operator_gives_its_values() {
+    if skipped_without(EVERYTHING) {
+        return;
+    }
+    for case in cases("tests/cases/run") {
+        for replay in [&[][..], &["--replay"]] {
+            let job = Job::from_case(&case);
+            job.run(&[&CUDA, replay].concat()).succeeded();
+            job.assert_outputs();
+        }
+    }
+}
+
+#[test]
+fn a_bad_index_ends_the_job_and_leaves_no_output() {
+    if skipped_without(EVERYTHING) {
+        return;
+    }
+    let job = Job::new(BAD_INDEX);
+    assert!(job.run(&CUDA).failed(1).ends_with(BAD_INDEX_MESSAGE));
+    for (status, message) in [0, 1].map(|rank| job.start_rank(rank, &CUDA)).map(finish) {
+        assert!(status == Some(1) && message.ends_with(BAD_INDEX_MESSAGE), "{status:?}: {message}");
+    }
+    assert!(!job.path("out").exists());
+}
+
+#[test]
+fn every_dtype_agrees_with_the_cpu() {
+    if !skipped_without(EVERYTHING) {
+        std::thread::scope(|scope| {
+            for dtype in DType::ALL {
+                scope.spawn(move || assert_agrees(&every_operator(dtype)));
+            }
+        });
+    }
+}
+
+#[test]
+fn every_tiling_agrees_with_the_cpu() {
+    if !skipped_without(EVERYTHING) {
+        assert_agrees(&every_tiling());
+    }
+}
+
+/// Applies each operator that takes `dtype` to wild elements, and those that add up to tame ones.
+fn every_operator(dtype: DType) -> String {
+    let mut text = format!(
+        "commsat graph 1\nworld 2\ninput x: {dtype}[48, 64] // wild\ninput y: {dtype}[48, 64] // wild
+        input a: {dtype}[48, 64]\ninput at: i32[48]\n"
+    );
+    let mut each = |ops: &str, operands: &str, comment: &str| {
+        ops.split(' ').for_each(|op| text += &format!("output {op}({operands}) // {comment}\n"));
+    };
+    DType::ALL.iter().for_each(|to| each("cast", &format!("x, dtype={to}"), ""));
+    each("eq ne lt le gt ge maximum minimum", "x, y", "");
+    each("where", "lt(x, y), x, 1", "");
+    each("amax amin", "x, dims=[0]", "");
+    each("argsort argmax argmin", "x, dim=1", "");
+    each("index_select", "x, at, dim=1", "");
+    each("index_copy", "x, at, y, dim=0", "");
+    each("all_gather", "x, dim=1, group=world", "");
+    each("all_reduce", "x, op=\"max\", group=world", "");
+    each("reduce_scatter", "x, op=\"min\", dim=1, group=world", "");
+    if dtype != DType::Bool {
+        each("neg abs sign relu", "x", "");
+        each("add sub mul trunc_div remainder fmod", "x, y", "");
+        each("floor_div pow", "x, y", "~");
+        each("sum", "a, dims=[1]", "");
+        each("cumsum", "a, dim=0", "");
+        each("index_add", "a, at, a, dim=0", "");
+        each("matmul", "a, transpose(a, perm=[1, 0])", "");
+        each("all_reduce", "a, op=\"sum\", group=world", "");
+        each("all_reduce", "a, op=\"prod\", group=world", "");
+    }
+    if dtype.is_float() {
+        each("round floor ceil trunc sqrt reciprocal", "x", "");
+        each("rsqrt exp expm1 log log1p erf sin cos tanh sigmoid", "x", "~");
+        each("div", "x, y", "");
+        each("all_reduce", "a, op=\"avg\", group=world", "");
+    } else {
+        each("not", "x", "");
+        each("and or xor", "x, y", "");
+    }
+    text
+}
+
+/// Shapes and strides that take each path through the kernel generator and cuBLASLt.
+fn every_tiling() -> String {
+    let mut text = "commsat graph 1\nworld 1\n".to_owned();
+    let shapes =
+        [[1, 1, 1], [1, 3, 70001], [2, 1024, 512], [3, 40000, 2], [37, 33, 31], [600, 8, 24]];
+    for (i, [batch, rows, columns]) in shapes.into_iter().enumerate() {
+        let dtype = ["f32", "bf16"][i % 2];
+        text += &format!("input x{i}: {dtype}[{batch}, {rows}, {columns}]\n");
+        text += &format!("t{i} = transpose(x{i}, perm=[0, 2, 1])\n");
+        text += &format!("s{i} = slice(x{i}, dim=2, start=1, end={columns})\n");
+        for view in
+            [format!("x{i}"), format!("t{i}"), format!("s{i}"), format!("flip(x{i}, dim=2)")]
+        {
+            for dims in ["0", "1", "2", "0, 2", "0, 1, 2"] {
+                text += &format!("output sum(add({view}, 1), dims=[{dims}]) //\n");
+            }
+            text += &format!("output mul({view}, amax({view}, dims=[1])) //\n");
+            text += &format!("output cumsum({view}, dim=2), argsort({view}, dim=1) // //\n");
+        }
+        let (a, b) = if rows < columns { ("x", "t") } else { ("t", "x") };
+        text += &format!("g{i} = sign(matmul({a}{i}, {b}{i}))\n");
+        text += &format!(
+            "output matmul({a}{i}, {b}{i}), neg(addmm({a}{i}, g{i}, {a}{i}, alpha=2, beta=3)) // //\n"
+        );
+        text += &format!("output matmul(slice(g{i}, dim=0, start=0, end=1), {a}{i}) //\n");
+    }
+    text
+}
+
+/// Tame elements are small whole numbers, whose sums are exact in any order. Wild ones also take
+/// any bits at all.
+fn with_random_inputs(text: &str) -> Job {
+    let mut random = fastrand::Rng::with_seed(7);
+    Job::with_inputs(text, |_, dtype, shape, comment| {
+        let tame = Tensor::from_fn(dtype, shape, |_| Number::Int(random.i64(-4..=4)));
+        let mut bytes = tame.bytes().to_vec();
+        if comment.contains("wild") && dtype != DType::Bool {
+            bytes.iter_mut().skip(tame.bytes().len() / 4).for_each(|byte| *byte = random.u8(..));
+        }
+        Tensor::new(dtype, shape.to_vec(), bytes).unwrap()
+    })
+}
+
+fn assert_agrees(text: &str) {
+    let job = with_random_inputs(text);
+    let outputs = |options: &[&str]| {
+        job.run(options).succeeded();
+        Vec::from_iter((0..job.world_size).map(|rank| job.outputs(rank)))
+    };
+    let mut mismatches = Vec::new();
+    for (cpu, gpu) in outputs(&[]).iter().zip(outputs(&CUDA)) {
+        for (index, (line, comment)) in job.output_comments().enumerate() {
+            let (want, got) = (&cpu[&format!("out{index}")], &gpu[&format!("out{index}")]);
+            let (relative, absolute) =
+                if comment.contains('~') { slack(want.dtype()) } else { (0.0, 0.0) };
+            let found = mismatch(got, want, |want| relative * want.abs() + absolute);
+            mismatches.extend(found.map(|found| format!("{line} {}: {found}", want.dtype())));
+        }
+    }
+    assert!(mismatches.is_empty(), "{}", mismatches.join("\n"));
+}
+
+/// The relative and absolute error of a few units in the last place of f32 and f64, or else of one.
+fn slack(dtype: DType) -> (f64, f64) {
+    match dtype {
+        DType::F64 => (1e-15, 1e-307),
+        DType::F32 => (1e-6, 1e-37),
+        DType::F16 => (1e-3, 6e-8),
+        DType::BF16 => (8e-3, 1e-37),
+        _ => (0.25, 2e-3),
+    }
+}
