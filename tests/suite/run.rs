@@ -204,3 +204,32 @@ fn doctor_accounts_for_every_part() {
         assert_eq!(line.contains("missing"), line.to_lowercase().contains("install "), "{line}");
     }
 }
+
+/// Starts both ranks, and returns once rank 1 has joined and is stuck reading its inputs.
+#[cfg(unix)]
+fn with_rank_1_stuck(job: &Job, options: &[&str]) -> ([std::process::Child; 2], fs::File) {
+    let pipe = job.path("in/rank1.safetensors");
+    fs::remove_file(&pipe).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    ([0, 1].map(|rank| job.start_rank(rank, options)), fs::File::create(pipe).unwrap())
+}
+
+#[test]
+#[cfg(unix)]
+fn a_rank_that_dies_is_named() {
+    let job = Job::new(STEP);
+    let ([first, mut second], _pipe) = with_rank_1_stuck(&job, &[]);
+    second.kill().and_then(|()| second.wait()).unwrap();
+    assert_eq!(finish(first), (Some(1), "error: rank 1: its process ended unexpectedly\n".into()));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_rank_that_stalls_is_named_and_ends_too() {
+    let job = Job::new(STEP);
+    let (ranks, _pipe) = with_rank_1_stuck(&job, &["--timeout", "5"]);
+    for (status, message) in ranks.map(finish) {
+        assert_eq!(message, "error: no progress for 5 s (see --timeout): rank 1 did not finish\n");
+        assert_eq!(status, Some(1));
+    }
+}
