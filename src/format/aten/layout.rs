@@ -1,0 +1,161 @@
+//! Operators that copy, join, pad and rearrange.
+
+use itertools::Itertools;
+
+use super::Translator;
+use super::build::{Builder, ONE, ZERO};
+use super::memory::View;
+use super::promote::element;
+use super::value::{Call, Outcome, Stop, Value, supported};
+use super::view::{from_start, python_slice};
+use crate::ir::{Int, NodeId, Op};
+
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+    let result = match call.name {
+        "clone" => t.read(&call.bind(["self"])?[0])?,
+        "_to_copy" => {
+            let [x, dtype] = call.bind(["self", "dtype"])?;
+            t.read_as(&x, dtype.dtype()?.unwrap_or(t.type_of(&x)?.dtype))?
+        }
+        "copy" => {
+            let [target, source, _] = call.bind(["self", "src", "non_blocking"])?;
+            let ty = t.type_of(&target)?;
+            let source = t.materialize(&source, ty.dtype)?;
+            t.b.expand(source, &ty.shape)?
+        }
+        "cat" | "concat" | "concatenate" | "stack" => {
+            let [parts, dim] = call.bind(["tensors", "dim"])?;
+            join(t, parts.items()?, &dim.or(0), call.name == "stack")?
+        }
+        "constant_pad_nd" => pad(t, call.bind(["self", "pad", "value"])?)?,
+        "pad" => {
+            let [x, widths, mode, value] = call.bind(["self", "pad", "mode", "value"])?;
+            supported(mode.is_none() || mode.text()? == "constant")?;
+            pad(t, [x, widths, value])?
+        }
+        "flip" | "rev" => {
+            let [x, dims] = call.bind(["self", "dims"])?;
+            let x = t.read(&x)?;
+            let dims = if dims.ints()?.is_empty() { vec![] } else { dims.dims(t.b.ndim(x))? };
+            dims.into_iter().try_fold(x, |x, dim| t.b.along(Op::Flip, &[x], dim))?
+        }
+        "roll" => roll(t, call)?,
+        "repeat" => {
+            let [x, repeats] = call.bind(["self", "repeats"])?;
+            let (x, repeats) = (t.read(&x)?, repeats.ints()?);
+            let added = repeats.len().checked_sub(t.b.ndim(x)).ok_or(Stop::Unsupported)?;
+            let sizes = [vec![ONE; added], t.b.shape(x)].concat();
+            let spread = sizes.iter().flat_map(|size| [ONE, size.clone()]).collect_vec();
+            let copies = repeats.iter().interleave(&sizes).cloned().collect_vec();
+            let shape = repeats.iter().zip(&sizes).map(|(n, size)| n * size).collect_vec();
+            replicate(&mut t.b, x, [&spread, &copies, &shape])?
+        }
+        "repeat_interleave" if call.overload == "self_int" => {
+            let [x, count, dim, _] = call.bind(["self", "repeats", "dim", "output_size"])?;
+            let (x, count) = (t.read(&x)?, count.int()?);
+            let x = if dim.is_none() { t.b.flatten(x)? } else { x };
+            let dim = dim.or(0).dim(t.b.ndim(x))?;
+            let (sizes, size) = (t.b.shape(x), t.b.size(x, dim)?);
+            let with = |middle: &[Int]| [&sizes[..dim], middle, &sizes[dim + 1..]].concat();
+            let (shape, copies) = (with(&[&size * &count]), with(&[size.clone(), count]));
+            replicate(&mut t.b, x, [&with(&[size, ONE]), &copies, &shape])?
+        }
+        "tril" | "triu" => {
+            let [x, diagonal] = call.bind(["self", "diagonal"])?;
+            let x = t.read(&x)?;
+            let op = if call.name == "tril" { Op::Le } else { Op::Ge };
+            let shape = t.b.shape(x);
+            let mask = triangle(&mut t.b, op, &shape, diagonal.or(0).int()?)?;
+            t.b.keep(mask, x, 0i64)?
+        }
+        "slice_scatter" => {
+            let [x, part, dim, start, end, step] =
+                call.bind(["self", "src", "dim", "start", "end", "step"])?;
+            let ty = t.type_of(&x)?;
+            let (x, part) = (t.read(&x)?, t.read_as(&part, ty.dtype)?);
+            python_slice(&ty, [&dim, &start, &end, &step])?.put(&mut t.b, x, part)?
+        }
+        "select_scatter" => {
+            let [x, part, dim, index] = call.bind(["self", "src", "dim", "index"])?;
+            let ty = t.type_of(&x)?;
+            let (x, part, dim) = (t.read(&x)?, t.read_as(&part, ty.dtype)?, dim.dim(ty.ndim())?);
+            let start = from_start(&index.int()?, &t.b.size(x, dim)?);
+            let part = t.b.reshape(part, &ty.with_size(dim, ONE).shape)?;
+            View::Slice { dim, end: &start + &ONE, start, step: 1 }.put(&mut t.b, x, part)?
+        }
+        _ => return Err(Stop::Unknown),
+    };
+    Ok(t.fresh(result))
+}
+
+/// Compares each element's column, less its row, with `diagonal`, in a matrix that ends `shape`.
+pub(super) fn triangle(b: &mut Builder, op: Op, shape: &[Int], diagonal: Int) -> Outcome<NodeId> {
+    let [.., rows, columns] = shape else { return Err(Stop::Unsupported) };
+    let (row, column) = (b.iota(rows, 1)?, b.iota(columns, 0)?);
+    let row = if diagonal == ZERO { row } else { b.with(Op::Add, row, diagonal)? };
+    b.binary(op, column, row)
+}
+
+/// Reshapes `x`, broadcasts it, and reshapes it again.
+pub(super) fn replicate(
+    b: &mut Builder,
+    x: NodeId,
+    [spread, copies, shape]: [&[Int]; 3],
+) -> Outcome<NodeId> {
+    let x = b.reshape(x, spread)?;
+    let x = b.expand(x, copies)?;
+    b.reshape(x, shape)
+}
+
+fn join(t: &mut Translator, parts: &[Value], dim: &Value, stack: bool) -> Outcome<NodeId> {
+    let dtype = t.promoted(&parts.iter().collect_vec())?;
+    let mut parts: Vec<NodeId> = parts.iter().map(|part| t.read_as(part, dtype)).try_collect()?;
+    let ndim = parts.iter().map(|&part| t.b.ndim(part)).max().unwrap_or(0);
+    let dim = dim.dim(ndim + usize::from(stack))?;
+    // `cat` skips an empty vector among tensors of any shape.
+    parts.retain(|&part| t.b.ndim(part) == ndim || t.b.shape(part) != [ZERO]);
+    for part in parts.iter_mut().filter(|_| stack) {
+        let mut shape = t.b.shape(*part);
+        shape.insert(dim.min(shape.len()), ONE);
+        *part = t.b.reshape(*part, &shape)?;
+    }
+    t.b.concat(&parts, dim)
+}
+
+/// `widths` has a pair for each dimension, from the last; a negative one cuts.
+fn pad(t: &mut Translator, [x, widths, value]: [Value; 3]) -> Outcome<NodeId> {
+    let (mut x, widths) = (t.read(&x)?, widths.ints()?);
+    supported(widths.len() % 2 == 0 && widths.len() <= 2 * t.b.ndim(x))?;
+    let value = element(&value.or(0), t.b.dtype(x)?)?;
+    for (dim, (before, after)) in (0..t.b.ndim(x)).rev().zip(widths.iter().tuples()) {
+        let cut = |width: &Int| if width.somewhere_below(&ZERO) { &ZERO - width } else { ZERO };
+        x = t.b.slice(x, dim, &cut(before), &(&t.b.size(x, dim)? - &cut(after)))?;
+        let (before, after) = (before + &cut(before), after + &cut(after));
+        if before != ZERO || after != ZERO {
+            let (before, after) = (("before", before.into()), ("after", after.into()));
+            x = t.b.add(
+                Op::Pad,
+                &[x],
+                &[("dim", dim.into()), before, after, ("value", value.clone())],
+            )?;
+        }
+    }
+    Ok(x)
+}
+
+fn roll(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+    let [x, shifts, dims] = call.bind(["self", "shifts", "dims"])?;
+    let (original, mut dims) = (t.read(&x)?, dims.or(Value::list([])).ints()?);
+    let mut x = original;
+    if dims.is_empty() {
+        (x, dims) = (t.b.flatten(x)?, vec![ZERO]);
+    }
+    for (shift, dim) in shifts.ints()?.iter().zip(dims) {
+        let dim = Value::Int(dim).dim(t.b.ndim(x))?;
+        let size = t.b.size(x, dim)?;
+        let cut = if size == ZERO { ZERO } else { &size - &shift.modulo(&size) };
+        let halves = [t.b.slice(x, dim, &cut, &size)?, t.b.slice(x, dim, &ZERO, &cut)?];
+        x = t.b.concat(&halves, dim)?;
+    }
+    t.b.reshape(x, &t.b.shape(original))
+}

@@ -1,0 +1,246 @@
+//! The composite operators of neural networks: softmax, normalization, losses and attention.
+
+use itertools::Itertools;
+
+use super::Translator;
+use super::build::{ONE, ZERO, computed_in};
+use super::layout::{replicate, triangle};
+use super::reduction::{finite_peak, widened};
+use super::value::{Call, Outcome, Stop, Value, supported};
+use crate::ir::{DType, NodeId, Op};
+
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+    let result = match call.name {
+        "softmax" | "log_softmax" | "_softmax" | "_log_softmax" => {
+            let third = if call.name.starts_with('_') { "half_to_float" } else { "dtype" };
+            let [x, dim, dtype] = call.bind(["self", "dim", third])?;
+            let dtype = match dtype {
+                Value::Bool(to_float) => to_float.then_some(DType::F32),
+                _ => dtype.dtype()?,
+            };
+            let x = t.read_as(&x, dtype.unwrap_or(t.type_of(&x)?.dtype))?;
+            softmax(t, x, &dim.dims(t.b.ndim(x))?, call.name.contains("log"))?
+        }
+        "rms_norm" | "layer_norm" | "native_layer_norm" => return normalize(t, call),
+        "cross_entropy_loss" | "nll_loss" | "nll_loss_nd" => class_loss(t, call)?,
+        "mse_loss" => {
+            let [x, target, reduction] = call.bind(["self", "target", "reduction"])?;
+            super::pointwise::fused(t, &[x, target], |t, [x, target]| {
+                let error = t.b.binary(Op::Sub, x, target)?;
+                let losses = t.b.binary(Op::Mul, error, error)?;
+                let count = t.b.literal(t.b.ty(losses)?.numel())?;
+                reduce_losses(t, losses, &reduction, count)
+            })?
+        }
+        "_scaled_dot_product_flash_attention_for_cpu" => {
+            let [q, k, v, dropout, causal, mask, scale] = call.bind([
+                "query",
+                "key",
+                "value",
+                "dropout_p",
+                "is_causal",
+                "attn_mask",
+                "scale",
+            ])?;
+            supported(dropout.or(0).equals(0.0))?;
+            let results = attention(t, [q, k, v], &mask, causal.flag()?, &scale)?;
+            return Ok(Value::list(results.map(|result| t.fresh(result))));
+        }
+        "scaled_dot_product_attention" => {
+            let [q, k, v, mask, dropout, causal, scale, _] = call.bind([
+                "query",
+                "key",
+                "value",
+                "attn_mask",
+                "dropout_p",
+                "is_causal",
+                "scale",
+                "enable_gqa",
+            ])?;
+            // On a GPU this is one kernel that never stores the scores.
+            let on_cpu = call.recorded.layout().is_some_and(|l| l.device.as_deref() == Some("cpu"));
+            supported(on_cpu && dropout.or(0).equals(0.0))?;
+            attention(t, [q, k, v], &mask, causal.flag()?, &scale)?[0]
+        }
+        _ => return Err(Stop::Unknown),
+    };
+    Ok(t.fresh(result))
+}
+
+fn softmax(t: &mut Translator, x: NodeId, dims: &[usize], logarithm: bool) -> Outcome<NodeId> {
+    widened(t, x, |t, x| {
+        let peak = t.b.reduce(Op::Amax, x, dims)?;
+        let shifted = t.b.binary(Op::Sub, x, peak)?;
+        let exp = t.b.unary(Op::Exp, shifted)?;
+        let sum = t.b.reduce(Op::Sum, exp, dims)?;
+        if logarithm {
+            let log = t.b.unary(Op::Log, sum)?;
+            t.b.binary(Op::Sub, shifted, log)
+        } else {
+            t.b.binary(Op::Div, exp, sum)
+        }
+    })
+}
+
+fn normalize(t: &mut Translator, call: &Call) -> Outcome<Value> {
+    let centered = call.name != "rms_norm";
+    let [x, shape, weight, bias, epsilon, _] = if centered {
+        call.bind(["input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable"])?
+    } else {
+        let [x, shape, weight, epsilon] =
+            call.bind(["input", "normalized_shape", "weight", "eps"])?;
+        [x, shape, weight, Value::None, epsilon, Value::None]
+    };
+    let ty = t.type_of(&x)?;
+    let wide = computed_in(ty.dtype);
+    let default = match wide {
+        _ if centered => 1e-5,
+        DType::F64 => f64::EPSILON,
+        _ => f32::EPSILON.into(),
+    };
+    let dims = (ty.ndim().saturating_sub(shape.ints()?.len())..ty.ndim()).collect_vec();
+    let x = t.read_as(&x, wide)?;
+    let mean = t.b.mean(x, &dims)?;
+    let x = if centered { t.b.binary(Op::Sub, x, mean)? } else { x };
+    let square = t.b.binary(Op::Mul, x, x)?;
+    let variance = t.b.mean(square, &dims)?;
+    let variance = t.b.with(Op::Add, variance, epsilon.or(default).float()?)?;
+    let factor = t.b.unary(Op::Rsqrt, variance)?;
+    let mut result = t.b.binary(Op::Mul, x, factor)?;
+    for (op, parameter) in [(Op::Mul, weight), (Op::Add, bias)] {
+        if !parameter.is_none() {
+            let parameter = t.read_as(&parameter, wide)?;
+            result = t.b.binary(op, result, parameter)?;
+        }
+    }
+    let result = t.b.cast(result, ty.dtype)?;
+    if call.name != "native_layer_norm" {
+        return Ok(t.fresh(result));
+    }
+    // The dtype of the statistics depends on the device.
+    supported(wide == ty.dtype)?;
+    Ok(Value::list([result, mean, factor].map(|result| t.fresh(result))))
+}
+
+/// The negative log-likelihood of classes that are given by index.
+fn class_loss(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+    let [x, target, weight, reduction, ignored, smoothing] =
+        call.bind(["self", "target", "weight", "reduction", "ignore_index", "label_smoothing"])?;
+    let (mut x, target) = (t.read(&x)?, t.read(&target)?);
+    supported(t.b.dtype(target)? == DType::I64 && t.b.ndim(x) > 0)?;
+    let (dim, smoothing) = (usize::from(t.b.ndim(x) > 1), smoothing.or(0).float()?);
+    supported(weight.is_none() || smoothing == 0.0)?;
+    if call.name == "cross_entropy_loss" {
+        x = softmax(t, x, &[dim], true)?;
+    }
+    widened(t, x, |t, x| {
+        let ty = t.b.ty(x)?;
+        let column = t.b.reshape(target, &ty.with_size(dim, ONE).shape)?;
+        let counted = t.b.with(Op::Ne, column, ignored.or(-100).int()?)?;
+        let class = t.b.keep(counted, column, 0i64)?;
+        let mut likelihood = t.b.along(Op::TakeAlong, &[x, class], dim)?;
+        let mut weights = t.b.cast(counted, ty.dtype)?;
+        if smoothing != 0.0 {
+            let uniform = t.b.mean(x, &[dim])?;
+            let uniform = t.b.with(Op::Mul, uniform, smoothing)?;
+            let sharp = t.b.with(Op::Mul, likelihood, 1.0 - smoothing)?;
+            likelihood = t.b.binary(Op::Add, sharp, uniform)?;
+        } else if !weight.is_none() {
+            let (table, classes) = (t.read_as(&weight, ty.dtype)?, t.b.flatten(class)?);
+            let chosen = t.b.along(Op::IndexSelect, &[table, classes], 0)?;
+            let chosen = t.b.reshape(chosen, &t.b.shape(class))?;
+            weights = t.b.keep(counted, chosen, 0i64)?;
+            likelihood = t.b.binary(Op::Mul, likelihood, chosen)?;
+        }
+        let losses = t.b.unary(Op::Neg, likelihood)?;
+        let losses = t.b.keep(counted, losses, 0i64)?;
+        let (losses, count) = (t.b.squeeze(losses, &[dim])?, total(t, weights)?);
+        reduce_losses(t, losses, &reduction, count)
+    })
+}
+
+fn total(t: &mut Translator, x: NodeId) -> Outcome<NodeId> {
+    let sum = t.b.reduce(Op::Sum, x, &(0..t.b.ndim(x)).collect_vec())?;
+    t.b.reshape(sum, &[])
+}
+
+/// `reduction` is 0 for none, 1 for the mean over `count` and 2 for the sum.
+fn reduce_losses(
+    t: &mut Translator,
+    losses: NodeId,
+    reduction: &Value,
+    count: NodeId,
+) -> Outcome<NodeId> {
+    match reduction.or(1).constant()? {
+        0 => Ok(losses),
+        1 => total(t, losses).and_then(|sum| t.b.binary(Op::Div, sum, count)),
+        2 => total(t, losses),
+        _ => Err(Stop::Unsupported),
+    }
+}
+
+/// The result, and each query's log-sum-exp. A query whose keys are all masked gives zeros.
+fn attention(
+    t: &mut Translator,
+    [q, k, v]: [Value; 3],
+    mask: &Value,
+    causal: bool,
+    scale: &Value,
+) -> Outcome<[NodeId; 2]> {
+    let ty = t.type_of(&q)?;
+    let (wide, last) = (computed_in(ty.dtype), ty.ndim().saturating_sub(1));
+    let q = t.read_as(&q, wide)?;
+    let (k, v) = (for_each_head(t, &k, q)?, for_each_head(t, &v, q)?);
+    let depth = || Value::Int(t.b.size(q, last)?).float();
+    let scale = if scale.is_none() { depth()?.sqrt().recip() } else { scale.float()? };
+    let k = t.b.transpose_matrix(k)?;
+    let scores = t.b.binary(Op::Matmul, q, k)?;
+    let mut scores = t.b.with(Op::Mul, scores, scale)?;
+    if causal {
+        let shape = t.b.shape(scores);
+        let visible = triangle(&mut t.b, Op::Le, &shape, ZERO)?;
+        scores = t.b.keep(visible, scores, f64::NEG_INFINITY)?;
+    }
+    if !mask.is_none() {
+        scores = match t.type_of(mask)?.dtype {
+            DType::Bool => {
+                t.read(mask).and_then(|mask| t.b.keep(mask, scores, f64::NEG_INFINITY))?
+            }
+            _ => t.read_as(mask, wide).and_then(|mask| t.b.binary(Op::Add, scores, mask))?,
+        };
+    }
+    let dims = [t.b.ndim(scores) - 1];
+    let peak = if mask.is_none() {
+        t.b.reduce(Op::Amax, scores, &dims)?
+    } else {
+        finite_peak(t, scores, &dims)?
+    };
+    let shifted = t.b.binary(Op::Sub, scores, peak)?;
+    let exp = t.b.unary(Op::Exp, shifted)?;
+    let mut sum = t.b.reduce(Op::Sum, exp, &dims)?;
+    if !mask.is_none() {
+        let attends = t.b.with(Op::Ne, sum, 0i64)?;
+        sum = t.b.keep(attends, sum, 1i64)?;
+    }
+    let weights = t.b.binary(Op::Div, exp, sum)?;
+    let mixed = t.b.binary(Op::Matmul, weights, v)?;
+    let log = t.b.unary(Op::Log, sum)?;
+    let logsumexp = t.b.binary(Op::Add, log, peak)?;
+    Ok([t.b.cast(mixed, ty.dtype)?, t.b.squeeze(logsumexp, &dims)?])
+}
+
+/// Keys or values, in the dtype of the queries `q`, with a head that several share repeated.
+fn for_each_head(t: &mut Translator, x: &Value, q: NodeId) -> Outcome<NodeId> {
+    let x = t.read_as(x, t.b.dtype(q)?)?;
+    let (own, queries) = (t.b.shape(x), t.b.shape(q));
+    let ([batch @ .., heads, length, depth], [.., wanted, _, _]) = (&*own, &*queries) else {
+        return Ok(x);
+    };
+    if *heads == ONE || !heads.somewhere_below(wanted) {
+        return Ok(x);
+    }
+    let with = |middle: &[_]| [batch, middle, &[length.clone(), depth.clone()]].concat();
+    let (spread, copies) =
+        (with(&[heads.clone(), ONE]), with(&[heads.clone(), wanted.floor_div(heads)]));
+    replicate(&mut t.b, x, [&spread, &copies, &with(std::slice::from_ref(wanted))])
+}

@@ -1,0 +1,251 @@
+//! Python expressions, and the sizes and types that they spell. Knows nothing of statements.
+
+use std::sync::{Arc, LazyLock};
+
+use itertools::Itertools;
+use pest::Parser;
+use pest::pratt_parser::{Assoc, Op, PrattParser};
+
+use crate::format::program::{Layout, Recorded};
+use crate::ir::{DType, Int, TensorType};
+
+#[derive(pest_derive::Parser)]
+#[grammar = "../grammar/fx.pest"]
+pub(super) struct Grammar;
+
+pub(super) type Pair<'a> = pest::iterators::Pair<'a, Rule>;
+
+/// Operators nest without brackets, and every pass over an expression recurses.
+const MAX_OPERATORS: usize = 4096;
+const MAX_NESTING: usize = 64;
+
+#[derive(Debug)]
+pub(super) enum Expression<'a> {
+    Int(i64),
+    Float(f64),
+    Text(String),
+    /// A name, which may have dots.
+    Path(&'a str),
+    List(Vec<Self>),
+    Dict(Vec<(Self, Self)>),
+    /// Operators are calls too, of the functions in Python's `_operator`.
+    Call(&'a str, Vec<(Option<&'a str>, Self)>),
+}
+
+static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
+    let left = [Rule::comparison, Rule::logic, Rule::sum, Rule::product];
+    left.into_iter()
+        .fold(PrattParser::new(), |parser, rule| parser.op(Op::infix(rule, Assoc::Left)))
+        .op(Op::prefix(Rule::negate))
+        .op(Op::infix(Rule::power, Assoc::Right))
+        .op(Op::postfix(Rule::call) | Op::postfix(Rule::index))
+});
+
+impl<'a> Expression<'a> {
+    /// `tokens` are the operands and operators of one expression.
+    pub fn read(tokens: impl Iterator<Item = Pair<'a>>) -> Result<Self, String> {
+        let tokens = tokens.collect_vec();
+        if tokens.len() > 2 * MAX_OPERATORS {
+            return Err(format!("an expression has more than {MAX_OPERATORS} operators"));
+        }
+        PRECEDENCE
+            .map_primary(Self::operand)
+            .map_prefix(|_, operand| Ok(Self::apply("_operator.neg", [operand?])))
+            .map_infix(|a, infix, b| Ok(Self::apply(function(infix.as_str()), [a?, b?])))
+            .map_postfix(|operand, postfix| match (operand?, postfix.as_rule()) {
+                (Self::Path(target), Rule::call) => {
+                    Ok(Self::Call(target, Self::arguments(postfix)?))
+                }
+                (operand, _) => {
+                    let index = Self::read(contents(postfix))?;
+                    Ok(Self::apply("_operator.getitem", [operand, index]))
+                }
+            })
+            .parse(tokens.into_iter())
+    }
+
+    fn apply<const N: usize>(function: &'a str, operands: [Self; N]) -> Self {
+        Self::Call(function, operands.into_iter().map(|operand| (None, operand)).collect())
+    }
+
+    fn operand(pair: Pair<'a>) -> Result<Self, String> {
+        let text = pair.as_str();
+        Ok(match pair.as_rule() {
+            Rule::number => match text.parse() {
+                Ok(whole) => Self::Int(whole),
+                Err(_) => Self::Float(text.parse().map_err(|_| format!("`{text}` is no number"))?),
+            },
+            Rule::string => Self::Text(unquote(text)),
+            Rule::path => Self::Path(text),
+            Rule::dict => {
+                let entries = pair.into_inner().filter(|entry| entry.as_rule() == Rule::entry);
+                let entries = entries.map(|entry| {
+                    let mut tokens = entry.into_inner();
+                    let key = tokens.by_ref().take_while(|token| token.as_rule() != Rule::colon);
+                    Ok::<_, String>((Self::read(key)?, Self::read(tokens)?))
+                });
+                Self::Dict(entries.try_collect()?)
+            }
+            rule => {
+                let has_comma = contents(pair.clone()).any(|token| token.as_rule() == Rule::comma);
+                let items = Self::arguments(pair)?.into_iter().map(|(_, item)| item);
+                match items.exactly_one() {
+                    Ok(only) if rule == Rule::tuple && !has_comma => only,
+                    Ok(only) => Self::List(vec![only]),
+                    Err(items) => Self::List(items.collect()),
+                }
+            }
+        })
+    }
+
+    /// What stands between the commas of a call or a list.
+    fn arguments(pair: Pair<'a>) -> Result<Vec<(Option<&'a str>, Self)>, String> {
+        let (mut tokens, mut arguments) = (contents(pair).peekable(), vec![]);
+        while tokens.peek().is_some() {
+            let keyword = tokens.next_if(|token| token.as_rule() == Rule::keyword);
+            let keyword = keyword.map(|keyword| keyword.as_str().trim_end_matches([' ', '=']));
+            let value = tokens.by_ref().take_while(|token| token.as_rule() != Rule::comma);
+            arguments.push((keyword, Self::read(value)?));
+        }
+        Ok(arguments)
+    }
+
+    /// The size that this spells, in Python's operators or in SymPy's constructors.
+    fn size(&self) -> Int {
+        let (function, arguments) = match self {
+            Self::Int(value) => return Int::Const(*value),
+            Self::Path(name) if is_symbol(name) => return Int::symbol(name),
+            Self::Text(name) if is_symbol(name) => return Int::symbol(name),
+            Self::Call(function, arguments) => {
+                (function.trim_start_matches("_operator."), arguments)
+            }
+            _ => return Int::Unknown,
+        };
+        let positional = arguments.iter().filter(|(keyword, _)| keyword.is_none());
+        let sizes = positional.map(|(_, argument)| argument.size()).collect_vec();
+        match (function, sizes.as_slice()) {
+            ("Symbol" | "Integer", [only]) => only.clone(),
+            ("add" | "Add", terms) => Int::total(terms),
+            ("mul" | "Mul", factors) => Int::product(factors),
+            ("neg", [a]) => &Int::Const(0) - a,
+            ("sub", [a, b]) => a - b,
+            ("pow" | "Pow", [a, Int::Const(n @ 0..=8)]) => Int::product((0..*n).map(|_| a)),
+            ("floordiv" | "FloorDiv" | "CleanDiv", [a, b]) => a.floor_div(b),
+            ("mod" | "Mod" | "PythonMod", [a, b]) => a.modulo(b),
+            ("Max", [first, rest @ ..]) => rest.iter().fold(first.clone(), |a, b| a.larger(b)),
+            ("Min", [first, rest @ ..]) => rest.iter().fold(first.clone(), |a, b| a.smaller(b)),
+            _ => Int::Unknown,
+        }
+    }
+}
+
+/// The size that `text` spells, which is unknown if it is no expression in integers and symbols.
+pub(in crate::format) fn parse_size(text: &str) -> Int {
+    let tokens = parse(Rule::lone_expression, text);
+    tokens.and_then(|tokens| Expression::read(tokens).ok()).map_or(Int::Unknown, |e| e.size())
+}
+
+/// What an annotation such as `f32[8, 16][16, 1]cpu` or `Sym(u0)` records.
+pub(super) fn parse_annotation(text: &str) -> Option<Recorded> {
+    let Some(annotation) = parse(Rule::annotation, text).and_then(|mut pairs| pairs.next()) else {
+        let dtype = text.split_once('[').and_then(|(dtype, _)| annotated_dtype(dtype));
+        return dtype.is_none().then_some(Recorded::Foreign);
+    };
+    if annotation.as_rule() == Rule::symbolic {
+        return Some(Recorded::Integer(Expression::read(contents(annotation)).ok()?.size()));
+    }
+    let mut parts = annotation.into_inner().peekable();
+    let Some(dtype) = annotated_dtype(parts.next()?.as_str()) else {
+        return Some(Recorded::Foreign);
+    };
+    let mut sizes = || {
+        let items = Expression::arguments(parts.next_if(|part| part.as_rule() == Rule::list)?);
+        Some(items.ok()?.iter().map(|(_, item)| item.size()).collect_vec())
+    };
+    let ty = TensorType::new(dtype, sizes()?);
+    let strides = sizes().filter(|strides| strides.len() == ty.ndim());
+    let device = parts.next().and_then(|device| device.as_str().split(':').next()).map(Arc::from);
+    Some(Recorded::Tensor(Arc::new(Layout { ty, strides, device })))
+}
+
+/// The parser recurses, so this is checked first.
+pub(super) fn check_nesting(text: &str) -> Result<(), String> {
+    let deeper = |depth: usize, byte| match byte {
+        b'(' | b'[' | b'{' => (depth < MAX_NESTING).then_some(depth + 1),
+        b')' | b']' | b'}' => Some(depth.saturating_sub(1)),
+        _ => Some(depth),
+    };
+    let depth = text.bytes().try_fold(0, deeper);
+    depth.map(drop).ok_or_else(|| format!("brackets nest more than {MAX_NESTING} deep"))
+}
+
+fn parse(rule: Rule, text: &str) -> Option<impl Iterator<Item = Pair<'_>>> {
+    check_nesting(text).ok()?;
+    Some(Grammar::parse(rule, text).ok()?.filter(|pair| pair.as_rule() != Rule::EOI))
+}
+
+fn annotated_dtype(name: &str) -> Option<DType> {
+    if name == "b8" { Some(DType::Bool) } else { DType::named(name) }
+}
+
+fn is_symbol(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.ends_with(|c: char| c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// What stands between a pair of brackets.
+fn contents(pair: Pair<'_>) -> impl Iterator<Item = Pair<'_>> {
+    pair.into_inner().filter(|token| !matches!(token.as_rule(), Rule::close | Rule::close_list))
+}
+
+fn function(infix: &str) -> &'static str {
+    match infix {
+        "**" => "_operator.pow",
+        "*" => "_operator.mul",
+        "//" => "_operator.floordiv",
+        "/" => "_operator.truediv",
+        "%" => "_operator.mod",
+        "+" => "_operator.add",
+        "-" => "_operator.sub",
+        "==" => "_operator.eq",
+        "!=" => "_operator.ne",
+        "<=" => "_operator.le",
+        ">=" => "_operator.ge",
+        "<" => "_operator.lt",
+        ">" => "_operator.gt",
+        "&" => "_operator.and_",
+        _ => "_operator.or_",
+    }
+}
+
+fn unquote(literal: &str) -> String {
+    let (mut text, mut rest) = (String::new(), literal[1..literal.len() - 1].chars());
+    while let Some(c) = rest.next() {
+        match if c == '\\' { rest.next() } else { None } {
+            None => text.push(c),
+            Some('n') => text.push('\n'),
+            Some('t') => text.push('\t'),
+            Some(quoted @ ('\\' | '\'' | '"')) => text.push(quoted),
+            Some(other) => text.extend([c, other]),
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_spellings_of_a_size_agree() {
+        let python = parse_size("Max(1, s2*(u0 + u1)) - 2*u0**2 + (u1//2)");
+        let sympy = parse_size(
+            "Add(Max(Integer(1), Mul(Symbol('s2', integer=True), Add(Symbol('u0'), Symbol('u1')))), \
+             Mul(Integer(-2), Pow(Symbol('u0'), Integer(2))), FloorDiv(Symbol('u1'), Integer(2)))",
+        );
+        assert_eq!(python.to_string(), "<div(u1, 2) + max(1, s2*u0 + s2*u1) - 2*u0*u0>");
+        assert_eq!(python, sympy);
+        assert_eq!(parse_size("u0 >= 0"), Int::Unknown);
+    }
+}

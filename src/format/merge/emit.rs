@@ -1,0 +1,287 @@
+//! Makes the nodes of the merged graph, with tables where the ranks' numbers differ.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::align::{Aligned, Form};
+use super::likeness::{Tuple, members};
+use super::world::{Guess, World};
+use crate::diagnostic::{Diagnostic, Result};
+use crate::format::trace::{Step, Trace};
+use crate::ir::{Attr, Class, Graph, Group, Int, NodeId, Op, Type};
+
+/// These are sizes. A last shard is short without the others shrinking, so they follow no line.
+const SIZES: &[&str] = &["result", "shape", "size", "before", "after", "send", "receive"];
+
+type Attrs = Vec<(&'static str, Attr)>;
+
+pub(super) struct Emitter<'a> {
+    pub traces: &'a [Trace],
+    pub world: World<'a>,
+    pub graph: Graph,
+    /// The groups in which a rank may have picked its chunk, from the likeliest.
+    axes: Vec<Group>,
+    /// What was assumed, and of which nodes.
+    guesses: Vec<(String, Vec<Arc<str>>)>,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(traces: &'a [Trace], mut world: World<'a>, meetings: &[Tuple]) -> Self {
+        let called =
+            meetings.iter().filter_map(|calls| world.partition(group_names(traces, calls)).ok());
+        let called = called.collect_vec();
+        let axes = called.into_iter().chain([Group::world(world.size())]).chain(world.mesh_axes());
+        let axes = axes.unique().filter(|axis| axis.parts().len() < world.size()).collect();
+        Self { traces, graph: Graph::new(world.size()), world, axes, guesses: vec![] }
+    }
+
+    /// The graph, with what was assumed of its nodes.
+    pub fn finish(mut self) -> Graph {
+        for (guess, nodes) in self.guesses {
+            let others = match nodes.len() - 1 {
+                0 => String::new(),
+                1 => format!(" and `{}`", nodes[1]),
+                count => format!(" and {count} other nodes"),
+            };
+            self.graph.assumptions.push(format!("in `{}`{others}, {guess}", nodes[0]));
+        }
+        self.graph
+    }
+
+    pub fn assume(&mut self, node: &Arc<str>, guess: String) {
+        match self.guesses.iter_mut().find(|(known, _)| *known == guess) {
+            Some((_, nodes)) => nodes.push(node.clone()),
+            None => self.guesses.push((guess, vec![node.clone()])),
+        }
+    }
+
+    pub fn emit(&mut self, node: &Aligned, operands: &[NodeId]) -> Result<NodeId> {
+        let steps = if let Form::Operator(steps) = &node.form { steps } else { &node.values };
+        let (index, id) = members(steps).next().expect("a node has a value on some rank");
+        let (trace, step) = (&self.traces[index], &self.traces[index][id]);
+        let added = match &node.form {
+            Form::Operator(steps) => self.operator(step, steps, &node.values, operands),
+            Form::ByRank(picks) => self.by_rank(step, picks, operands),
+        };
+        let added = added.map_err(|why| {
+            let error = Diagnostic::error(format!("the ranks do not fit together: {why}"));
+            let error = error.note(format!("on rank {} this is {}", trace.rank, trace.place(id)));
+            let help =
+                "the ranks without a graph were inferred; give the graph of each that differs";
+            if self.world.is_complete() { error } else { error.help(help) }
+        })?;
+        self.graph.set_source(added, step.source.clone());
+        Ok(added)
+    }
+
+    fn by_rank(
+        &mut self,
+        step: &Step,
+        picks: &[Option<usize>],
+        operands: &[NodeId],
+    ) -> Result<NodeId, String> {
+        let pick =
+            Int::per_rank(self.world.model.iter().map(|&trace| picks[trace].unwrap_or(0) as i64));
+        let name: Arc<str> = format!("{}_by_rank", step.name).into();
+        self.note(&name, Guess::Nearest, None);
+        self.graph.add(&name, Op::ByRank, operands, &[("pick", pick.into())])
+    }
+
+    fn operator(
+        &mut self,
+        model: &'a Step,
+        steps: &Tuple,
+        values: &Tuple,
+        operands: &[NodeId],
+    ) -> Result<NodeId, String> {
+        let each = self.traces.iter().zip(steps.iter().zip(values)).map(|(trace, ids)| match ids {
+            (Some(step), _) => trace[*step].attrs.clone(),
+            (None, Some(value)) => identity(model, &trace[*value].ty),
+            (None, None) => model.attrs.clone(),
+        });
+        let each = each.collect_vec();
+        let group = match model.op.is(Class::Collective) {
+            true => Some(self.world.partition(group_names(self.traces, steps))?),
+            false => None,
+        };
+        let everywhere = values.iter().all(Option::is_some);
+        if model.op == Op::Slice
+            && everywhere
+            && let Some(shard) = self.shard(model, &each, operands[0])
+        {
+            return Ok(shard);
+        }
+        let added = self.add(model, &each, group.as_ref(), operands).or_else(|why| {
+            if everywhere {
+                return Err(why);
+            }
+            let operands = self.padded_out(steps, operands)?;
+            self.add(model, &each, group.as_ref(), &operands)
+        })?;
+        // A rank most often cuts along the group that it last used.
+        if let Some(latest) = self.axes.iter().position(|axis| Some(axis) == group.as_ref()) {
+            self.axes[..=latest].rotate_right(1);
+        }
+        Ok(added)
+    }
+
+    /// Adds the operator with each trace's attributes, continued along the first axis that fits.
+    fn add(
+        &mut self,
+        model: &Step,
+        each: &[Vec<Attr>],
+        group: Option<&Group>,
+        operands: &[NodeId],
+    ) -> Result<NodeId, String> {
+        if model.op == Op::AllToAllV
+            && let Some(group) = group
+            && each.iter().all(|attrs| splits_evenly(attrs))
+        {
+            let attrs = [
+                ("split_dim", 0i64.into()),
+                ("concat_dim", 0i64.into()),
+                ("group", group.clone().into()),
+            ];
+            return self.graph.add(&model.name, Op::AllToAll, operands, &attrs);
+        }
+        let must_guess = !self.world.is_complete() && !each.iter().all_equal();
+        for axis in if must_guess { self.axes.clone() } else { vec![] } {
+            let (attrs, guess) = self.spread(model, each, group, Some(&axis));
+            if guess == Guess::Linear
+                && let Ok(id) = self.graph.add(&model.name, model.op, operands, &attrs)
+            {
+                self.note(&model.name, guess, Some(&axis));
+                return Ok(id);
+            }
+        }
+        let (attrs, guess) = self.spread(model, each, group, None);
+        self.note(&model.name, guess, None);
+        self.graph.add(&model.name, model.op, operands, &attrs)
+    }
+
+    fn spread(
+        &self,
+        model: &Step,
+        each: &[Vec<Attr>],
+        group: Option<&Group>,
+        axis: Option<&Group>,
+    ) -> (Attrs, Guess) {
+        let mut guess = Guess::None;
+        let attrs = model.named_attrs().enumerate().map(|(index, (name, _))| {
+            let column = each.iter().map(|attrs| &attrs[index]).collect_vec();
+            match group.filter(|_| name == "group") {
+                Some(group) => (name, group.clone().into()),
+                None => (
+                    name,
+                    self.world.spread(&column, axis.filter(|_| !SIZES.contains(&name)), &mut guess),
+                ),
+            }
+        });
+        (attrs.collect(), guess)
+    }
+
+    pub fn note(&mut self, node: &Arc<str>, guess: Guess, axis: Option<&Group>) {
+        let guess = match (guess, axis) {
+            _ if self.world.is_complete() => return,
+            (Guess::None, _) => return,
+            (Guess::Linear, Some(axis)) => {
+                format!("each rank has a constant that is linear in {}", position_in(axis))
+            }
+            _ => "a rank without a graph is like the nearest lower rank that has one".to_owned(),
+        };
+        self.assume(node, guess);
+    }
+
+    /// The operands, with zeros of a shape that fits on the ranks that do not need the result.
+    fn padded_out(&mut self, steps: &Tuple, operands: &[NodeId]) -> Result<Vec<NodeId>, String> {
+        let (index, id) = members(steps).next().expect("a node has a value on some rank");
+        let (trace, idle) =
+            (&self.traces[index], self.world.model.iter().map(|&t| i64::from(steps[t].is_none())));
+        let pick = [("pick", Attr::from(Int::per_rank(idle)))];
+        let padded = operands.iter().zip(&trace[id].operands).map(|(&operand, &own)| {
+            let Type::Tensor(ty) = &trace[own].ty else { return Ok(operand) };
+            let shape = ("shape", Attr::list(ty.shape.to_vec()));
+            let zeros = self.graph.add(
+                "",
+                Op::Full,
+                &[],
+                &[("value", 0i64.into()), shape, ("dtype", ty.dtype.into())],
+            )?;
+            self.graph.add("", Op::ByRank, &[operand, zeros], &pick)
+        });
+        padded.collect()
+    }
+
+    /// A `shard`, if each trace's slice is the chunk at its rank's position in some group.
+    fn shard(&mut self, model: &Step, each: &[Vec<Attr>], x: NodeId) -> Option<NodeId> {
+        let numbers = |attrs: &Vec<Attr>| {
+            attrs.iter().map(|a| a.as_int()?.as_const()).collect::<Option<Vec<_>>>()
+        };
+        let bounds = each.iter().map(|attrs| match *numbers(attrs)? {
+            [_, start, end, 1] => Some((start, end)),
+            _ => None,
+        });
+        let bounds: Vec<(i64, i64)> = bounds.collect::<Option<_>>()?;
+        let dim = model.attrs[0].clone();
+        let total = self.graph[x].ty.shape()[dim.as_int()?.as_const()? as usize].clone();
+        let mut fitting = self.axes.iter().filter_map(|axis| {
+            let sizes = match self.world.is_complete() {
+                true => Int::per_rank(bounds.iter().map(|(start, end)| end - start)),
+                false => chunk_sizes(&total, axis),
+            };
+            let starts = axis.offsets(&sizes);
+            let own = |&rank: &usize| Some((starts.at(rank)?, starts.at(rank)? + sizes.at(rank)?));
+            let fits = self.world.traced.iter().map(own).eq(bounds.iter().copied().map(Some));
+            (fits && axis.total(&sizes).same_as(&total)).then(|| (axis.clone(), sizes))
+        });
+        let (axis, sizes) = fitting.next()?;
+        let position = position_in(&axis);
+        if self.world.traced.iter().map(|&rank| axis.position(rank)).all_equal() {
+            let guess = format!(
+                "all ranks take the same chunk; a second graph could show that it follows {position}"
+            );
+            self.assume(&model.name, guess);
+            return None;
+        }
+        if !self.world.is_complete() {
+            self.assume(&model.name, format!("every rank takes the chunk at {position}"));
+        }
+        let attrs = [("dim", dim), ("group", axis.into()), ("sizes", sizes.into())];
+        self.graph.add(&model.name, Op::Shard, &[x], &attrs).ok()
+    }
+}
+
+fn group_names<'a>(traces: &'a [Trace], calls: &Tuple) -> Vec<Option<&'a str>> {
+    traces.iter().zip(calls).map(|(trace, call)| trace[(*call)?].group()).collect()
+}
+
+/// The attributes with which the operator of `model` leaves a value of type `ty` as it is.
+fn identity(model: &Step, ty: &Type) -> Vec<Attr> {
+    let dim = model.attr("dim").and_then(|dim| dim.as_int()?.as_const()).unwrap_or(0) as usize;
+    let attrs = model.named_attrs().map(|(name, attr)| match name {
+        "start" | "before" | "after" => 0i64.into(),
+        "step" => 1i64.into(),
+        "end" => ty.shape()[dim].clone().into(),
+        "shape" => Attr::list(ty.shape().to_vec()),
+        _ => attr.clone(),
+    });
+    attrs.collect()
+}
+
+fn splits_evenly(all_to_all_v: &[Attr]) -> bool {
+    all_to_all_v.iter().filter_map(Attr::as_list).flatten().all_equal()
+}
+
+/// How `torch.chunk` divides `total` among the ranks of `axis`.
+fn chunk_sizes(total: &Int, axis: &Group) -> Int {
+    let piece = (&(total + axis.size()) - &Int::Const(1)).floor_div(axis.size());
+    (total - &(&piece * &axis.positions())).smaller(&piece).larger(&Int::Const(0))
+}
+
+fn position_in(axis: &Group) -> String {
+    match axis.parts() {
+        _ if axis.is_world() => "its rank".to_owned(),
+        parts => format!("its position in groups like {:?}", parts[0]),
+    }
+}

@@ -1,0 +1,136 @@
+//! One rank's program as PyTorch recorded it. Knows neither the form of the file that it came from
+//! nor what its operators mean.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::diagnostic::Diagnostic;
+use crate::ir::{DType, Int, TensorType};
+
+/// The target of a statement that picks one of several results.
+pub(super) const GETITEM: &str = "_operator.getitem";
+
+pub(super) struct Program {
+    pub file: Arc<str>,
+    pub body: Body,
+    /// The values that came with the program, by the name of their input.
+    pub stored: BTreeMap<Arc<str>, Stored>,
+    /// What the reader had to take on trust, in words for the user.
+    pub assumptions: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Stored {
+    /// Row-major and little-endian.
+    pub bytes: Arc<[u8]>,
+    /// Part of the program's text, unlike a parameter or a buffer, which training changes.
+    pub is_constant: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Body {
+    pub inputs: Vec<(Arc<str>, Recorded)>,
+    pub statements: Vec<Statement>,
+    pub outputs: Vec<Argument>,
+}
+
+/// `name = target(arguments, keywords)`.
+#[derive(Debug)]
+pub(super) struct Statement {
+    pub name: Arc<str>,
+    /// Without a leading `torch.ops.`, as in `aten.add.Tensor`.
+    pub target: Arc<str>,
+    pub arguments: Vec<Argument>,
+    pub keywords: Vec<(Arc<str>, Argument)>,
+    pub recorded: Recorded,
+    /// The line of the user's program, as `file.py:12`.
+    pub source: Option<Arc<str>>,
+    /// The line of the file that was read, if it is text.
+    pub line: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Argument {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(Arc<str>),
+    DType(DType),
+    /// The kind of device. Its index says only which rank this is.
+    Device(Arc<str>),
+    /// Any other object that has a global name, such as `torch.strided`.
+    Global(Arc<str>),
+    /// An input or the result of an earlier statement.
+    Variable(Arc<str>),
+    List(Vec<Argument>),
+    Dict(Vec<(Argument, Argument)>),
+    Subgraph(Arc<Body>),
+}
+
+/// What the file says of a value.
+#[derive(Clone, Debug)]
+pub(super) enum Recorded {
+    Nothing,
+    Tensor(Arc<Layout>),
+    /// A host integer or truth value.
+    Integer(Int),
+    /// A value that graphs have no type for, such as a complex tensor.
+    Foreign,
+}
+
+#[derive(Debug)]
+pub(super) struct Layout {
+    pub ty: TensorType,
+    pub strides: Option<Vec<Int>>,
+    pub device: Option<Arc<str>>,
+}
+
+impl Recorded {
+    pub fn layout(&self) -> Option<&Arc<Layout>> {
+        if let Self::Tensor(layout) = self { Some(layout) } else { None }
+    }
+}
+
+impl Statement {
+    pub fn new(name: Arc<str>, target: &str, arguments: Vec<Argument>) -> Self {
+        let target = target.strip_prefix("torch.ops.").unwrap_or(target).into();
+        let recorded = Recorded::Nothing;
+        Self { name, target, arguments, keywords: vec![], recorded, source: None, line: None }
+    }
+
+    /// Every argument, and every item of those that are lists or dictionaries.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Argument)) {
+        let keywords = self.keywords.iter().map(|(_, value)| value);
+        self.arguments.iter().chain(keywords).for_each(|argument| argument.walk(visit));
+    }
+
+    pub fn error(&self, file: &str, why: &str) -> Diagnostic {
+        let line = self.line.map_or(String::new(), |line| format!(":{line}"));
+        let error = Diagnostic::error(format!(
+            "{file}{line}: node `{}` ({}): {why}",
+            self.name, self.target
+        ));
+        match &self.source {
+            Some(source) => error.note(format!("it was traced from {source}")),
+            None => error,
+        }
+    }
+}
+
+impl Argument {
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
+        visit(self);
+        match self {
+            Self::List(items) => items.iter().for_each(|item| item.walk(visit)),
+            Self::Dict(entries) => entries.iter().for_each(|(_, value)| value.walk(visit)),
+            _ => {}
+        }
+    }
+}
+
+/// `file.py:12` for a line of the file at `path`.
+pub(super) fn source_line(path: &str, line: &str) -> Option<Arc<str>> {
+    let file = path.rsplit(['/', '\\']).next().filter(|file| !file.starts_with('<'))?;
+    Some(format!("{file}:{}", line.parse::<u32>().ok()?).into())
+}
