@@ -2,6 +2,7 @@
 
 mod cli;
 mod diagnostic;
+mod dsl;
 mod format;
 mod ir;
 mod lower;

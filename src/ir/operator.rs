@@ -112,6 +112,11 @@ impl Operator {
         ReduceOp::named(self.text("op")).unwrap_or_else(|| self.misread("op"))
     }
 
+    /// The value of a literal.
+    pub fn literal(&self) -> Option<&Attr> {
+        (self.op == Op::Literal).then(|| &self.attrs[0])
+    }
+
     /// Every operator but a `call` is pure.
     pub fn purity(&self) -> Purity {
         let declared = (self.op == Op::Call).then(|| Purity::named(self.text("purity")));

@@ -1,0 +1,217 @@
+//! Checks a call of an operator, a function or a `let`.
+
+use itertools::Itertools;
+
+use super::all;
+use super::term::{Place, Scope};
+use crate::diagnostic::Span;
+use crate::dsl::class::is_nameable;
+use crate::dsl::syntax::{Argument, Name};
+use crate::dsl::{Application, Function, Head, Sort, Term};
+use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Op, Purity, ReduceOp};
+
+/// What a head takes.
+struct Signature {
+    /// A call must fit one of these.
+    arities: Vec<Arity>,
+    /// Each attribute's name and kind, and whether it must be given.
+    attrs: Vec<(String, AttrKind, bool)>,
+}
+
+impl<'a> Scope<'a, '_, '_> {
+    pub(super) fn call(
+        &mut self,
+        span: &Span,
+        callee: &Name,
+        arguments: &'a [Argument],
+        hint: Option<Sort>,
+        place: Place,
+    ) -> Option<(Term, Sort)> {
+        let name = callee.text.as_str();
+        let head = self.head(name);
+        let (binding, function) = (self.binding(name), Function::named(name));
+        // `not` is both, and its operand says which is meant.
+        let function =
+            function.filter(|_| head.is_none() || (name == "not" && hint == Some(Sort::Condition)));
+        if binding.is_some() || function.is_some() {
+            if let Some(odd) =
+                arguments.iter().find(|argument| argument.spread || argument.label.is_some())
+            {
+                return self.checker.refuse(
+                    &odd.value.span,
+                    format!("`{name}` takes plain arguments, with no name or `...`"),
+                );
+            }
+            let values = arguments.iter().map(|argument| &argument.value);
+            let Some(binding) = binding else { return self.function(function?, span, values) };
+            let values = all(values.map(|value| self.term(value, Some(Sort::Tensor), place)))?;
+            return self.expand(binding, span, values, hint, place);
+        }
+        let Some(head) = head else { return self.unknown(callee, arguments, place) };
+        if matches!(&head, Head::Declared(declaration) if declaration.purity == Purity::Effectful) {
+            let problem = self
+                .checker
+                .error(&callee.span, format!("`{name}` is effectful, so no rule may move it"));
+            return self
+                .checker
+                .report(problem.help("declare it `purity pure` if it has no effect"));
+        }
+        let signature = self.signature(&head);
+        let (named, unnamed): (Vec<_>, Vec<_>) =
+            arguments.iter().partition(|argument| argument.label.is_some());
+        let operands =
+            all(unnamed.iter().map(|argument| self.unnamed(argument, Some(Sort::Tensor), place)));
+        let attrs = all(named.iter().map(|argument| self.named(name, &signature, argument, place)));
+
+        let fixed = unnamed.iter().filter(|argument| !argument.spread).count();
+        let counts = fixed..=if fixed == unnamed.len() { fixed } else { fixed + 3 };
+        if !signature
+            .arities
+            .iter()
+            .cartesian_product(counts)
+            .any(|(arity, count)| arity.allows(count))
+        {
+            let takes = signature.arities.iter().map(Arity::to_string).unique().join(" or ");
+            return self.checker.refuse(span, format!("`{name}` takes {takes}, not {fixed}"));
+        }
+        let labels = named.iter().filter_map(|argument| argument.label.as_ref());
+        if let Some(twice) = labels.duplicates_by(|label| &label.text).next() {
+            return self.checker.refuse(&twice.span, format!("`{}` is given twice", twice.text));
+        }
+        let mut attrs = attrs?;
+        let lacking = signature.attrs.iter().filter(|(name, _, required)| {
+            *required && attrs.iter().all(|(given, _)| given != name)
+        });
+        let lacking = lacking.map(|(name, ..)| format!("`{name}=`")).join(" and ");
+        if !lacking.is_empty() {
+            return self.checker.refuse(span, format!("`{name}` needs {lacking}"));
+        }
+        attrs.sort_by(|a, b| a.0.cmp(&b.0));
+        let attrs = attrs.into_iter().map(|(name, term)| (name.into(), term)).collect();
+        Some((Term::Apply(Application { head, operands: operands?, attrs }), Sort::Tensor))
+    }
+
+    /// A user's names come first, so that a later release's operators cannot break a pack.
+    fn head(&self, name: &str) -> Option<Head> {
+        let variable = self.slot(name).filter(|&slot| self.variables[slot].sort == Sort::Operator);
+        let declared = || self.checker.declaration(name).map(Head::Declared);
+        let built_in = || Op::named(name).filter(|&op| is_nameable(op)).map(Head::Op);
+        variable.map(Head::Variable).or_else(declared).or_else(built_in)
+    }
+
+    fn signature(&self, head: &Head) -> Signature {
+        let ops = match head {
+            Head::Op(op) => std::slice::from_ref(op),
+            Head::Variable(slot) => &self.variables[*slot].members,
+            Head::Declared(declaration) => {
+                let all = &declaration.parameters;
+                let attrs = all
+                    .iter()
+                    .filter_map(|p| Some((p.name.clone(), p.kind?, p.default.is_none())))
+                    .collect_vec();
+                return Signature { arities: vec![Arity::Exactly(all.len() - attrs.len())], attrs };
+            }
+        };
+        let has = |op: &Op, spec: &AttrSpec| {
+            op.info().attrs.iter().any(|s| (s.name, s.kind) == (spec.name, spec.kind))
+        };
+        let shared = ops
+            .iter()
+            .take(1)
+            .flat_map(|op| op.info().attrs)
+            .filter(|spec| ops.iter().all(|op| has(op, spec)));
+        let required = |spec: &AttrSpec| matches!(head, Head::Op(_)) && spec.default.is_none();
+        Signature {
+            arities: ops.iter().map(|op| op.info().arity).collect(),
+            attrs: shared.map(|spec| (spec.name.to_owned(), spec.kind, required(spec))).collect(),
+        }
+    }
+
+    fn named(
+        &mut self,
+        callee: &str,
+        signature: &Signature,
+        argument: &'a Argument,
+        place: Place,
+    ) -> Option<(String, Term)> {
+        let (label, value) = (argument.label.as_ref()?, &argument.value);
+        let Some((name, kind, _)) = signature.attrs.iter().find(|(name, ..)| *name == label.text)
+        else {
+            let known = signature.attrs.iter().map(|(name, ..)| name.as_str());
+            let problem = self
+                .checker
+                .error(&label.span, format!("`{callee}` has no attribute `{}`", label.text));
+            let problem = match known.clone().join("`, `") {
+                none if none.is_empty() => problem,
+                some => problem.note(format!("it has `{some}`")),
+            };
+            return self.checker.report(problem.suggest(&label.text, known));
+        };
+        if argument.spread {
+            return self.checker.refuse(&value.span, "`...` cannot follow an attribute");
+        }
+        let term = self.expect(value, Sort::of(*kind), place)?;
+        self.fits(*kind, name, &term, &value.span)?;
+        if let (AttrKind::ReduceOp, Term::Variable(slot)) = (kind, &term) {
+            self.reductions.push(self.variables[*slot].name.clone());
+        }
+        Some((name.clone(), term))
+    }
+
+    /// Refuses a constant that can be no attribute of `kind`, whatever the operands.
+    pub(super) fn fits(
+        &mut self,
+        kind: AttrKind,
+        name: &str,
+        term: &Term,
+        span: &Span,
+    ) -> Option<()> {
+        let Term::Constant(value) = term else { return Some(()) };
+        let loose = match kind {
+            AttrKind::Dim => AttrKind::Int,
+            AttrKind::Dims | AttrKind::Permutation => AttrKind::Ints,
+            _ => kind,
+        };
+        if (AttrSpec { name: "", kind: loose, default: None })
+            .canonical(value.clone(), 0, None)
+            .is_ok()
+        {
+            return Some(());
+        }
+        let problem = self.checker.error(span, format!("`{name}` must be {}", kind.describe()));
+        let problem = match value {
+            Attr::Text(text) => problem.suggest(text, ReduceOp::NAMES.iter().copied()),
+            _ => problem,
+        };
+        self.checker.report(problem)
+    }
+
+    fn unknown(
+        &mut self,
+        callee: &Name,
+        arguments: &'a [Argument],
+        place: Place,
+    ) -> Option<(Term, Sort)> {
+        for argument in
+            arguments.iter().filter(|argument| argument.label.is_none() && !argument.spread)
+        {
+            self.term(&argument.value, Some(Sort::Tensor), place);
+        }
+        // Its declaration has a mistake, which is reported there.
+        if self.checker.defined.contains_key(&("operator", callee.text.clone())) {
+            return None;
+        }
+        let operators = Op::ALL.iter().filter(|&&op| is_nameable(op)).map(|op| op.name());
+        let declared =
+            self.checker.visible().flat_map(|pack| &pack.operators).map(|d| d.name.as_str());
+        let known = operators
+            .chain(Function::all().iter().map(|f| f.name))
+            .chain(declared)
+            .chain(self.local_names());
+        let problem = self
+            .checker
+            .error(&callee.span, format!("unknown operator or function `{}`", callee.text));
+        let problem = problem.suggest(&callee.text, known);
+        self.checker.report(problem)
+    }
+}

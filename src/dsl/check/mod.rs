@@ -1,0 +1,215 @@
+//! Checks a parsed file and turns it into a pack. What is wrong is reported and left out.
+
+mod call;
+mod operator;
+mod rule;
+mod term;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::class::is_nameable;
+use super::syntax::{self, File, ItemKind, Name};
+use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, Pack, Rule, Test};
+use crate::diagnostic::{Diagnostic, Span};
+use crate::ir::Op;
+
+/// Adds the items of `file` to `pack`, whose `uses` index `loaded`.
+pub(super) fn fill(
+    pack: Pack,
+    file: &File,
+    loaded: &[Pack],
+    problems: &mut Vec<Diagnostic>,
+) -> Pack {
+    let mut checker = Checker { pack, loaded, problems, defined: HashMap::new() };
+    // Classes and operators first, so that a rule may stand above them.
+    for item in &file.items {
+        match &item.kind {
+            ItemKind::Class { name, members } => checker.class(name, &item.doc, members),
+            ItemKind::Operator(operator) => checker.operator(operator, &item.doc),
+            _ => {}
+        }
+    }
+    for item in &file.items {
+        if let ItemKind::Rule(rule) = &item.kind {
+            checker.rule(rule, &item.doc);
+        }
+    }
+    for item in &file.items {
+        if let ItemKind::Test(test) = &item.kind {
+            checker.test(test);
+        }
+    }
+    let docs = file.items.iter().filter(|item| matches!(item.kind, ItemKind::PackDoc));
+    Pack { doc: docs.map(|item| &item.doc).join("\n"), ..checker.pack }
+}
+
+struct Checker<'a> {
+    pack: Pack,
+    loaded: &'a [Pack],
+    problems: &'a mut Vec<Diagnostic>,
+    /// The items of this file by kind and name, the faulty ones too.
+    defined: HashMap<(&'static str, String), Span>,
+}
+
+impl Checker<'_> {
+    fn error(&self, span: &Span, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::error(message).at(&self.pack.source, span.clone())
+    }
+
+    /// Records `problem`. Returns `None` so that a check can end on it.
+    fn report<T>(&mut self, problem: Diagnostic) -> Option<T> {
+        self.problems.push(problem);
+        None
+    }
+
+    fn refuse<T>(&mut self, span: &Span, message: impl Into<String>) -> Option<T> {
+        self.report(self.error(span, message))
+    }
+
+    /// This pack, then those that it uses.
+    fn visible(&self) -> impl Iterator<Item = &Pack> + Clone {
+        std::iter::once(&self.pack).chain(self.pack.uses.iter().map(|&index| &self.loaded[index]))
+    }
+
+    fn declaration(&self, name: &str) -> Option<Arc<Declaration>> {
+        self.visible()
+            .flat_map(|pack| &pack.operators)
+            .find(|operator| operator.name == name)
+            .cloned()
+    }
+
+    fn define(&mut self, kind: &'static str, name: &Name) {
+        if let Some(first) = self.defined.insert((kind, name.text.clone()), name.span.clone()) {
+            let problem =
+                self.error(&name.span, format!("{kind} `{}` is defined twice", name.text));
+            self.problems.push(problem.label(&self.pack.source, first, "first defined here"));
+        }
+    }
+
+    /// The option that the clause `keyword`, which may be given once, chooses.
+    fn choice<T: Copy>(
+        &mut self,
+        keyword: &str,
+        given: &[Name],
+        options: &[(&str, T)],
+    ) -> Option<T> {
+        if let Some(second) = given.get(1) {
+            return self.refuse(&second.span, format!("`{keyword}` is given twice"));
+        }
+        let (name, names) = (given.first()?, options.iter().map(|(name, _)| *name));
+        options.iter().find(|(option, _)| *option == name.text).map(|(_, value)| *value).or_else(
+            || {
+                let problem = self.error(&name.span, format!("unknown {keyword} `{}`", name.text));
+                self.report(
+                    problem
+                        .note(format!("it can be {}", names.clone().join(", ")))
+                        .suggest(&name.text, names),
+                )
+            },
+        )
+    }
+
+    fn numerics(&mut self, given: &[Name]) -> Numerics {
+        self.choice("numerics", given, &Numerics::ALL.map(|class| (class.name(), class)))
+            .unwrap_or_default()
+    }
+
+    /// The operators that a union of classes and operators stands for.
+    fn members(&mut self, names: &[Name]) -> Option<Vec<Op>> {
+        let resolved = names.iter().map(|Name { text, span }| {
+            let own = self
+                .visible()
+                .flat_map(|pack| &pack.classes)
+                .map(|c| (c.name.clone(), c.members.clone()));
+            let built_in =
+                BUILT_IN_CLASSES.iter().map(|class| (class.name.to_owned(), class.members()));
+            let single = Op::ALL
+                .iter()
+                .filter(|&&op| is_nameable(op))
+                .map(|&op| (op.name().to_owned(), vec![op]));
+            let known = own.chain(built_in).chain(single).collect_vec();
+            known.iter().find(|(name, _)| name == text).map(|(_, members)| members.clone()).or_else(
+                || {
+                    let problem =
+                        self.error(span, format!("unknown class or built-in operator `{text}`"));
+                    self.report(problem.suggest(text, known.iter().map(|(name, _)| name.as_str())))
+                },
+            )
+        });
+        let members: Vec<Vec<Op>> = all(resolved)?;
+        Some(members.into_iter().flatten().sorted().dedup().collect())
+    }
+
+    fn class(&mut self, name: &Name, doc: &str, members: &[Name]) {
+        self.define("class", name);
+        if let Some(members) = self.members(members) {
+            let (span, doc) = (name.span.clone(), doc.to_owned());
+            self.pack.classes.push(NamedClass { name: name.text.clone(), doc, span, members });
+        }
+    }
+
+    fn add_rule(&mut self, rule: Rule) {
+        let essence = |rule: &Rule| {
+            let members =
+                rule.variables.iter().map(|variable| variable.members.clone()).collect_vec();
+            let guards = rule.guards.iter().map(|guard| guard.condition.clone()).collect_vec();
+            (rule.left.clone(), rule.right.clone(), guards, members)
+        };
+        match self
+            .pack
+            .rules
+            .iter()
+            .find(|earlier| earlier.left == rule.left && essence(earlier) == essence(&rule))
+        {
+            // A symmetric rule is its own reverse.
+            Some(earlier) if earlier.name == rule.name => {}
+            Some(earlier) => {
+                let problem = self
+                    .error(&rule.span, format!("rule `{}` repeats `{}`", rule.name, earlier.name));
+                self.problems.push(problem.label(
+                    &earlier.source,
+                    earlier.span.clone(),
+                    "the same rewrite",
+                ));
+            }
+            None => self.pack.rules.push(Arc::new(rule)),
+        }
+    }
+
+    fn test(&mut self, test: &syntax::Test) {
+        self.define("test", &test.name);
+        let checked = self.visible().flat_map(|pack| &pack.rules).map(|rule| rule.name.clone());
+        let written =
+            self.defined.keys().filter(|(kind, _)| *kind == "rule").map(|(_, name)| name.clone());
+        let known = checked.chain(written).collect_vec();
+        for Name { text, span } in test.fires.iter().chain(&test.silent) {
+            if !known.contains(text) {
+                let problem = self.error(span, format!("unknown rule `{text}`"));
+                self.problems.push(problem.suggest(text, known.iter().map(String::as_str)));
+            }
+        }
+        let texts = |names: &[Name]| names.iter().map(|name| name.text.clone()).collect();
+        let checked = Test {
+            name: test.name.text.clone(),
+            span: test.name.span.clone(),
+            fires: texts(&test.fires),
+            silent: texts(&test.silent),
+            numerics: self.numerics(&test.numerics),
+            for_time: self.choice(
+                "objective",
+                &test.objective,
+                &[("bytes", false), ("time", true)],
+            ) == Some(true),
+            graph: test.graph.clone(),
+        };
+        self.pack.tests.push(checked);
+    }
+}
+
+/// Like collecting into an `Option`, but goes on past a `None` so that every mistake is reported.
+fn all<T>(items: impl Iterator<Item = Option<T>>) -> Option<Vec<T>> {
+    items.collect_vec().into_iter().collect()
+}

@@ -1,0 +1,160 @@
+//! Checks the declaration of a user's operator.
+
+use std::sync::Arc;
+
+use super::term::{Place, Scope};
+use super::{Checker, all};
+use crate::dsl::declared::full_target;
+use crate::dsl::syntax;
+use crate::dsl::{Application, Declaration, Head, Numerics, Parameter, Rule, Sort, Term, Variable};
+use crate::ir::{AttrKind, AttrSpec, Purity};
+
+const KINDS: [(&str, AttrKind); 6] = [
+    ("integer", AttrKind::Int),
+    ("integers", AttrKind::Ints),
+    ("number", AttrKind::Number),
+    ("bool", AttrKind::Bool),
+    ("string", AttrKind::Text),
+    ("dtype", AttrKind::DType),
+];
+
+impl Checker<'_> {
+    pub(super) fn operator(&mut self, operator: &syntax::Operator, doc: &str) {
+        self.define("operator", &operator.name);
+        let numerics = self.numerics(&operator.numerics);
+        if let Some((declaration, variables)) = self.declare(operator, doc) {
+            let declaration = Arc::new(declaration);
+            self.pack
+                .rules
+                .extend(definition_rule(&declaration, variables, numerics).map(Arc::new));
+            self.pack.operators.push(declaration);
+        }
+    }
+
+    fn declare(
+        &mut self,
+        operator: &syntax::Operator,
+        doc: &str,
+    ) -> Option<(Declaration, Vec<Variable>)> {
+        let (name, span) = (&operator.name.text, &operator.name.span);
+        let purities = [Purity::Pure, Purity::Nondeterministic, Purity::Effectful];
+        let purity = self.choice("purity", &operator.purity, &purities.map(|p| (p.name(), p)));
+        let target = self.target(operator);
+        if let Some(second) = operator.result.get(1).or(operator.definition.get(1)) {
+            return self.refuse(&second.span, "this clause is given twice");
+        }
+        let mut scope = Scope::new(self, &[]);
+        let parameters =
+            all(operator.parameters.iter().map(|parameter| scope.parameter(parameter)))?;
+        let definition =
+            operator.definition.first().map(|expr| scope.expect(expr, Sort::Tensor, Place::Value));
+        let result =
+            operator.result.first().map(|expr| match scope.term(expr, None, Place::Value)? {
+                (term, Sort::Tensor | Sort::Type) => Some(term),
+                _ => {
+                    scope.checker.refuse(&expr.span, "expected a tensor, or `tensor(dtype, shape)`")
+                }
+            });
+        let (variables, _) = scope.finish();
+        let definition = definition.map_or(Some(None), |term| term.map(Some))?;
+        let Some(result) = result.or(definition.clone().map(Some)) else {
+            return self.refuse(span, format!("operator `{name}` needs a `type` or an `equals`"));
+        };
+        // What equals an expression is pure; of anything else the least is assumed.
+        let purity =
+            purity.unwrap_or(if definition.is_some() { Purity::Pure } else { Purity::Effectful });
+        if purity == Purity::Effectful && definition.is_some() {
+            return self.refuse(span, "an effectful operator cannot equal an expression");
+        }
+        let declaration = Declaration {
+            name: name.clone(),
+            doc: doc.to_owned(),
+            source: self.pack.source.clone(),
+            span: span.clone(),
+            target: target?,
+            parameters,
+            purity,
+            result: result?,
+            definition,
+        };
+        Some((declaration, variables))
+    }
+
+    fn target(&mut self, operator: &syntax::Operator) -> Option<String> {
+        let [name] = operator.torch.as_slice() else {
+            return self.refuse(
+                &operator.name.span,
+                "an operator needs one PyTorch name, as `torch \"vllm.all_reduce\"`",
+            );
+        };
+        let target = full_target(&name.text);
+        let earlier = self
+            .loaded
+            .iter()
+            .chain([&self.pack])
+            .flat_map(|pack| &pack.operators)
+            .find(|other| other.target == target)
+            .cloned();
+        match earlier {
+            None => Some(target),
+            Some(other) => {
+                let problem = self.error(&name.span, format!("`{target}` is declared twice"));
+                let problem =
+                    problem.label(&other.source, other.span.clone(), "first declared here");
+                self.report(problem)
+            }
+        }
+    }
+}
+
+impl<'a> Scope<'a, '_, '_> {
+    fn parameter(&mut self, parameter: &'a syntax::Parameter) -> Option<Parameter> {
+        let kind = match &parameter.kind {
+            Some(kind) => Some(self.checker.choice("kind", std::slice::from_ref(kind), &KINDS)?),
+            None => None,
+        };
+        let mut default = None;
+        if let Some((expr, kind)) = parameter.default.as_ref().zip(kind) {
+            let Term::Constant(value) = self.expect(expr, Sort::of(kind), Place::Value)? else {
+                return self.checker.refuse(&expr.span, "a default must be a constant");
+            };
+            let value =
+                AttrSpec { name: "the default", kind, default: None }.canonical(value, 0, None);
+            default = Some(value.map_or_else(|why| self.checker.refuse(&expr.span, why), Some)?);
+        }
+        self.declare(&parameter.name, kind.map_or(Sort::Tensor, Sort::of), vec![])?;
+        Some(Parameter { name: parameter.name.text.clone(), kind, default })
+    }
+}
+
+/// The rule that opens a call, so that other rules see what it equals.
+fn definition_rule(
+    declaration: &Arc<Declaration>,
+    variables: Vec<Variable>,
+    numerics: Numerics,
+) -> Option<Rule> {
+    let (mut operands, mut attrs) = (vec![], vec![]);
+    for (slot, parameter) in declaration.parameters.iter().enumerate() {
+        match parameter.kind {
+            None => operands.push(Term::Variable(slot)),
+            Some(_) => attrs.push((parameter.name.as_str().into(), Term::Variable(slot))),
+        }
+    }
+    Some(Rule {
+        name: format!("{}_definition", declaration.name),
+        doc: declaration.doc.clone(),
+        source: declaration.source.clone(),
+        span: declaration.span.clone(),
+        variables,
+        left: vec![Term::Apply(Application {
+            head: Head::Declared(declaration.clone()),
+            operands,
+            attrs,
+        })],
+        right: vec![declaration.definition.clone()?],
+        guards: vec![],
+        numerics,
+        reversed: false,
+        is_definition: true,
+    })
+}

@@ -1,0 +1,137 @@
+//! Checks a rule.
+
+use itertools::Itertools;
+
+use super::term::{Place, Scope};
+use super::{Checker, all};
+use crate::diagnostic::Diagnostic;
+use crate::dsl::syntax::{self, Expr};
+use crate::dsl::{Guard, Numerics, Rule, Sort, Term};
+
+impl Checker<'_> {
+    pub(super) fn rule(&mut self, rule: &syntax::Rule, doc: &str) {
+        self.define("rule", &rule.name);
+        let numerics = self.numerics(&rule.numerics);
+        if rule.left.len() != rule.right.len() {
+            let (left, right) = (rule.left.len(), rule.right.len());
+            let message = format!("the left side has {left} roots and the right side {right}");
+            self.problems.push(self.error(&rule.name.span, message));
+        }
+        for reversed in [false, true].into_iter().take(if rule.two_way { 2 } else { 1 }) {
+            if let Some(checked) = self.direction(rule, doc, numerics, reversed) {
+                self.add_rule(checked);
+            }
+        }
+    }
+
+    fn direction(
+        &mut self,
+        rule: &syntax::Rule,
+        doc: &str,
+        numerics: Numerics,
+        reversed: bool,
+    ) -> Option<Rule> {
+        let (from, to) =
+            if reversed { (&rule.right, &rule.left) } else { (&rule.left, &rule.right) };
+        let mut scope = Scope::new(self, &rule.bindings);
+        let generics = rule.generics.iter().map(|(name, members)| {
+            let members = scope.checker.members(members);
+            scope.declare(name, Sort::Operator, members.clone().unwrap_or_default()).and(members)
+        });
+        all(generics)?;
+        // A first pass declares the variables, so that a pattern may compute from a later one.
+        let known = scope.checker.problems.len();
+        from.iter().for_each(|root| drop(scope.expect(root, Sort::Tensor, Place::Pattern)));
+        scope.checker.problems.truncate(known);
+        scope.forget_wildcards();
+
+        let left = all(from.iter().map(|root| scope.root(root)));
+        // A faulty left side binds too little, which would make every other variable look unbound.
+        scope.lenient = left.is_none();
+        let right = all(to.iter().map(|root| scope.expect(root, Sort::Tensor, Place::Value)));
+        let conditions =
+            rule.guards.iter().map(|g| (g, false)).chain(rule.limits.iter().map(|g| (g, true)));
+        let guards = all(conditions.map(|(argument, only_limits)| {
+            let condition = scope.unnamed(argument, Some(Sort::Condition), Place::Value)?;
+            Some(Guard { condition, span: argument.value.span.clone(), only_limits })
+        }));
+        let (variables, unused_bindings) = scope.finish();
+        let checked = Rule {
+            name: rule.name.text.clone(),
+            doc: doc.to_owned(),
+            source: self.pack.source.clone(),
+            span: rule.name.span.clone(),
+            variables,
+            left: left?,
+            right: right?,
+            guards: guards?,
+            numerics,
+            reversed,
+            is_definition: false,
+        };
+        for name in unused_bindings {
+            self.problems.push(
+                Diagnostic::warning(format!("`{}` is never used", name.text))
+                    .at(&self.pack.source, name.span),
+            );
+        }
+        self.variables(&checked)?;
+        self.connected(&checked, from)?;
+        if checked.left == checked.right {
+            return self.refuse(&rule.name.span, "the two sides are the same");
+        }
+        (checked.left.len() == checked.right.len()).then_some(checked)
+    }
+
+    /// Every variable must be bound, and should be used.
+    fn variables(&mut self, rule: &Rule) -> Option<()> {
+        let bound = rule.left.iter().flat_map(Term::bound_slots).collect_vec();
+        let conditions = rule.guards.iter().map(|guard| &guard.condition);
+        let uses =
+            rule.left.iter().chain(&rule.right).chain(conditions).flat_map(Term::slots).counts();
+        let checked = rule.variables.iter().enumerate().map(|(slot, variable)| {
+            let name = &variable.name;
+            if !bound.contains(&slot) {
+                return self.refuse(
+                    &variable.span,
+                    format!("`{name}` does not occur on the side that is matched"),
+                );
+            }
+            if uses[&slot] == 1 && variable.sort != Sort::Operator && !name.starts_with('_') {
+                let warning = Diagnostic::warning(format!("`{name}` is never used"))
+                    .at(&rule.source, variable.span.clone());
+                self.problems.push(warning.help("write `_` for a value that does not matter"));
+            }
+            Some(())
+        });
+        all(checked).map(drop)
+    }
+
+    /// Unrelated roots would match in every combination.
+    fn connected(&mut self, rule: &Rule, written: &[Expr]) -> Option<()> {
+        let tensors = |root: &Term| {
+            let slots = root.bound_slots().into_iter();
+            slots.filter(|&slot| rule.variables[slot].sort == Sort::Tensor).collect_vec()
+        };
+        let apart = (1..rule.left.len()).find(|&i| {
+            !rule.left[..i]
+                .iter()
+                .flat_map(tensors)
+                .any(|slot| tensors(&rule.left[i]).contains(&slot))
+        });
+        apart.map_or(Some(()), |i| {
+            self.refuse(&written[i].span, "this root shares no tensor with those before it")
+        })
+    }
+}
+
+impl<'a> Scope<'a, '_, '_> {
+    fn root(&mut self, root: &'a Expr) -> Option<Term> {
+        match self.expect(root, Sort::Tensor, Place::Pattern)? {
+            term @ Term::Apply(_) => Some(term),
+            _ => self
+                .checker
+                .refuse(&root.span, "the side that is matched must start with an operator"),
+        }
+    }
+}

@@ -1,0 +1,382 @@
+//! Turns expressions into terms: resolves names, expands `let`s and checks sorts.
+
+use itertools::Itertools;
+
+use super::{Checker, all};
+use crate::diagnostic::Span;
+use crate::dsl::function::Given;
+use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
+use crate::dsl::{Function, Slot, Sort, Term, Variable};
+use crate::ir::{Attr, AttrKind, DType, Op};
+
+/// `let`s that use each other twice grow exponentially.
+const MAX_TERMS: usize = 10_000;
+const MAX_DEPTH: usize = 200;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// Is matched, so a new name declares a variable.
+    Pattern,
+    /// Is computed.
+    Value,
+}
+
+/// The names of one rule or operator.
+pub(super) struct Scope<'a, 'c, 'p> {
+    pub checker: &'c mut Checker<'p>,
+    pub variables: Vec<Variable>,
+    /// Whether to keep quiet about unknown names.
+    pub lenient: bool,
+    /// The variables that stand for a collective's `op`.
+    pub reductions: Vec<String>,
+    bindings: &'a [Binding],
+    used_bindings: Vec<bool>,
+    /// The `let`s being expanded, each with the values of its parameters.
+    expanding: Vec<(usize, Vec<(Term, Sort)>)>,
+    /// Inside a `...`: the variadic variables met so far.
+    unpacking: Option<Vec<Slot>>,
+    terms: usize,
+    depth: usize,
+}
+
+impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
+    pub fn new(checker: &'c mut Checker<'p>, bindings: &'a [Binding]) -> Self {
+        for Binding { name, .. } in bindings.iter().duplicates_by(|binding| &binding.name.text) {
+            checker.refuse::<()>(&name.span, format!("`{}` is defined twice", name.text));
+        }
+        let used_bindings = vec![false; bindings.len()];
+        let (variables, expanding) = (vec![], vec![]);
+        Self {
+            checker,
+            variables,
+            lenient: false,
+            reductions: vec![],
+            bindings,
+            used_bindings,
+            expanding,
+            unpacking: None,
+            terms: 0,
+            depth: 0,
+        }
+    }
+
+    /// The variables, and the names of the `let`s that nothing used.
+    pub fn finish(self) -> (Vec<Variable>, Vec<Name>) {
+        let unused = self.bindings.iter().zip(self.used_bindings).filter(|(_, used)| !used);
+        (self.variables, unused.map(|(binding, _)| binding.name.clone()).collect())
+    }
+
+    pub fn forget_wildcards(&mut self) {
+        self.variables.retain(|variable| variable.name != "_");
+    }
+
+    pub fn declare(&mut self, name: &Name, sort: Sort, members: Vec<Op>) -> Option<Slot> {
+        if self.slot(&name.text).is_some() || constant(&name.text).is_some() {
+            return self.checker.refuse(&name.span, format!("the name `{}` is taken", name.text));
+        }
+        self.variables.push(Variable {
+            name: name.text.clone(),
+            span: name.span.clone(),
+            sort,
+            members,
+        });
+        Some(self.variables.len() - 1)
+    }
+
+    pub fn slot(&self, name: &str) -> Option<Slot> {
+        self.variables.iter().position(|variable| variable.name == name && name != "_")
+    }
+
+    pub fn binding(&self, name: &str) -> Option<usize> {
+        self.bindings.iter().position(|binding| binding.name.text == name)
+    }
+
+    pub fn local_names(&self) -> impl Iterator<Item = &str> {
+        let bindings = self.bindings.iter().map(|binding| binding.name.text.as_str());
+        self.variables.iter().map(|variable| variable.name.as_str()).chain(bindings)
+    }
+
+    pub fn expect(&mut self, expr: &'a Expr, wanted: Sort, place: Place) -> Option<Term> {
+        let (term, found) = self.term(expr, Some(wanted), place)?;
+        if found == wanted {
+            return Some(term);
+        }
+        let problem = self.checker.error(
+            &expr.span,
+            format!("expected {}, found {}", wanted.describe(), found.describe()),
+        );
+        let problem = match (&term, wanted, found) {
+            (_, Sort::Number, Sort::Tensor) => problem.help("`value(x)` is the number that an operand is; tensors are combined by `add`, `mul` and the like"),
+            (Term::Variable(slot), ..) if self.variables[*slot].span != expr.span => {
+                let first = self.variables[*slot].span.clone();
+                problem.label(&self.checker.pack.source, first, format!("{} here", found.describe()))
+            }
+            _ => problem,
+        };
+        self.checker.report(problem)
+    }
+
+    /// An operand, which may also be a plain number.
+    pub fn operand(&mut self, expr: &'a Expr, place: Place) -> Option<Term> {
+        match self.term(expr, Some(Sort::Tensor), place)? {
+            (term, Sort::Tensor | Sort::Number) => Some(term),
+            _ => self.expect(expr, Sort::Tensor, place),
+        }
+    }
+
+    /// An item of a list, a guard or an operand: it has no name, and may be unpacked with `...`.
+    pub fn unnamed(
+        &mut self,
+        argument: &'a Argument,
+        wanted: Option<Sort>,
+        place: Place,
+    ) -> Option<Term> {
+        let Argument { label, value, spread } = argument;
+        if let Some(label) = label {
+            return self.checker.refuse(&label.span, "no attribute can stand here; `==` compares");
+        }
+        let single = |scope: &mut Self| match wanted {
+            Some(Sort::Tensor) => scope.operand(value, place),
+            Some(sort) => scope.expect(value, sort, place),
+            None => scope.attribute(value, place),
+        };
+        if !spread {
+            return single(self);
+        }
+        let outer = self.unpacking.replace(vec![]);
+        let term = single(self);
+        let slots = std::mem::replace(&mut self.unpacking, outer).unwrap_or_default();
+        match (term?, slots.into_iter().unique().exactly_one()) {
+            (term, Ok(slot)) if place == Place::Value || term == Term::Variable(slot) => {
+                Some(Term::Each(slot, term.into()))
+            }
+            (_, Ok(_)) => self
+                .checker
+                .refuse(&value.span, "in a pattern only a variable can stand before `...`"),
+            (_, Err(_)) => self
+                .checker
+                .refuse(&value.span, "`...` needs exactly one variadic variable before it"),
+        }
+    }
+
+    /// An attribute of any sort.
+    pub fn attribute(&mut self, expr: &'a Expr, place: Place) -> Option<Term> {
+        match self.term(expr, Some(Sort::Number), place)? {
+            (_, sort @ (Sort::Tensor | Sort::Operator)) => self
+                .checker
+                .refuse(&expr.span, format!("expected an attribute, found {}", sort.describe())),
+            (term, _) => Some(term),
+        }
+    }
+
+    /// `hint` is the sort that a new variable gets.
+    pub fn term(
+        &mut self,
+        expr: &'a Expr,
+        hint: Option<Sort>,
+        place: Place,
+    ) -> Option<(Term, Sort)> {
+        self.terms += 1;
+        if self.terms > MAX_TERMS || self.depth > MAX_DEPTH {
+            return self
+                .checker
+                .refuse(&expr.span, "this rule is too large once its `let`s are expanded");
+        }
+        self.depth += 1;
+        let result = self.term_within_limits(expr, hint, place);
+        self.depth -= 1;
+        result
+    }
+
+    fn term_within_limits(
+        &mut self,
+        expr: &'a Expr,
+        hint: Option<Sort>,
+        place: Place,
+    ) -> Option<(Term, Sort)> {
+        match &expr.kind {
+            ExprKind::Name(text) => {
+                self.name(&Name { text: text.clone(), span: expr.span.clone() }, hint, place)
+            }
+            ExprKind::Constant(text @ Attr::Text(_)) => {
+                Some((Term::Constant(text.clone()), Sort::Text))
+            }
+            ExprKind::Constant(number) => Some((Term::Constant(number.clone()), Sort::Number)),
+            ExprKind::Call(callee, arguments) => {
+                self.call(&expr.span, callee, arguments, hint, place)
+            }
+            ExprKind::Operation(symbol, operands) => self.operation(symbol, operands),
+            ExprKind::List(items) => {
+                let items = all(items.iter().map(|item| self.unnamed(item, None, place)))?;
+                let folded = constants(&items)
+                    .map(|items| Term::Constant(Attr::list(items.into_iter().cloned())));
+                Some((folded.unwrap_or(Term::List(items)), Sort::List))
+            }
+            ExprKind::If(parts) => {
+                let condition = self.expect(&parts[0], Sort::Condition, Place::Value);
+                let (then, sort) = self.term(&parts[1], hint, Place::Value)?;
+                if place == Place::Pattern && sort == Sort::Tensor {
+                    return self
+                        .checker
+                        .refuse(&expr.span, "a choice between tensors cannot be matched");
+                }
+                let otherwise = self.expect(&parts[2], sort, Place::Value)?;
+                Some((Term::If(Box::new([condition?, then, otherwise])), sort))
+            }
+        }
+    }
+
+    fn name(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Option<(Term, Sort)> {
+        let text = name.text.as_str();
+        if let Some((binding, values)) = self.expanding.last()
+            && let Some(index) =
+                self.bindings[*binding].parameters.iter().position(|p| p.text == text)
+        {
+            return Some(values[index].clone());
+        }
+        if let Some(binding) = self.binding(text) {
+            return self.expand(binding, &name.span, vec![], hint, place);
+        }
+        if let Some(constant) = constant(text) {
+            return Some(constant);
+        }
+        let slot = match (self.slot(text), hint) {
+            (Some(slot), _) => slot,
+            (None, Some(Sort::Tensor)) if place == Place::Pattern && self.unpacking.is_some() => {
+                self.declare(name, Sort::Tensors, vec![])?
+            }
+            (None, Some(sort)) if place == Place::Pattern => self.declare(name, sort, vec![])?,
+            _ if self.lenient => return None,
+            _ => {
+                let problem = self.checker.error(&name.span, format!("`{text}` is not bound"));
+                let problem =
+                    problem.note("a variable is bound by standing on the side that is matched");
+                let known = self.local_names().chain(DType::ALL.map(DType::name)).chain(["world"]);
+                return self.checker.report(problem.suggest(text, known.collect_vec()));
+            }
+        };
+        match (self.variables[slot].sort, &mut self.unpacking) {
+            (Sort::Tensors, Some(slots)) => slots.push(slot),
+            (Sort::Tensors, None) => {
+                return self
+                    .checker
+                    .refuse(&name.span, format!("`{text}` is variadic, so `...` must follow"));
+            }
+            (sort, _) => return Some((Term::Variable(slot), sort)),
+        }
+        Some((Term::Variable(slot), Sort::Tensor))
+    }
+
+    /// The value of the `let` with index `binding`, used at `span`.
+    pub fn expand(
+        &mut self,
+        binding: usize,
+        span: &Span,
+        values: Vec<(Term, Sort)>,
+        hint: Option<Sort>,
+        place: Place,
+    ) -> Option<(Term, Sort)> {
+        let Binding { name, parameters, value } = &self.bindings[binding];
+        self.used_bindings[binding] = true;
+        if self.expanding.iter().any(|(open, _)| *open == binding) {
+            return self.checker.refuse(span, format!("`{}` is defined by itself", name.text));
+        }
+        if values.len() != parameters.len() {
+            let usage =
+                format!("{}({})", name.text, parameters.iter().map(|p| &p.text).format(", "));
+            return self
+                .checker
+                .refuse(span, format!("expected `{}`", usage.trim_end_matches("()")));
+        }
+        values.iter().for_each(|(term, _)| term.walk(&mut |_| self.terms += 1));
+        self.expanding.push((binding, values));
+        let expanded = self.term(value, hint, place);
+        self.expanding.pop();
+        expanded
+    }
+
+    fn operation(&mut self, symbol: &Name, operands: &'a [Expr]) -> Option<(Term, Sort)> {
+        match (symbol.text.as_str(), operands) {
+            ("and" | "or", _) => {
+                let sides = all(operands
+                    .iter()
+                    .map(|side| self.expect(side, Sort::Condition, Place::Value)))?;
+                let (first, second) = sides.into_iter().collect_tuple()?;
+                let settled = Term::Constant(Attr::Bool(symbol.text == "or"));
+                let parts = if symbol.text == "or" {
+                    [first, settled, second]
+                } else {
+                    [first, second, settled]
+                };
+                Some((Term::If(Box::new(parts)), Sort::Condition))
+            }
+            ("-", [operand]) => {
+                let operand = self.expect(operand, Sort::Number, Place::Value)?;
+                Some(applied(Function::named("*")?, vec![Term::Constant((-1i64).into()), operand]))
+            }
+            ("==" | "!=", [first, second]) => {
+                let (left, sort) = self.term(first, None, Place::Value)?;
+                if matches!(sort, Sort::Tensor | Sort::Operator) {
+                    let problem = self
+                        .checker
+                        .error(&first.span, format!("cannot compare {}", sort.describe()));
+                    return self.checker.report(
+                        problem.help(
+                            "a variable that stands twice in the pattern matches equal values",
+                        ),
+                    );
+                }
+                let right = self.expect(second, sort, Place::Value)?;
+                // A misspelt reduction would make the comparison silently false.
+                if matches!(left, Term::Variable(slot) if self.reductions.contains(&self.variables[slot].name))
+                {
+                    self.fits(AttrKind::ReduceOp, "op", &right, &second.span)?;
+                }
+                Some(applied(Function::named(&symbol.text)?, vec![left, right]))
+            }
+            _ => self.function(Function::named(&symbol.text)?, &symbol.span, operands.iter()),
+        }
+    }
+
+    pub fn function(
+        &mut self,
+        function: &'static Function,
+        span: &Span,
+        arguments: impl ExactSizeIterator<Item = &'a Expr>,
+    ) -> Option<(Term, Sort)> {
+        if arguments.len() != function.parameters.len() {
+            return self.checker.refuse(span, format!("expected `{}`", function.usage));
+        }
+        let arguments = arguments.zip(function.parameters).map(|(argument, sort)| match sort {
+            Some(sort) => self.expect(argument, *sort, Place::Value),
+            None => self.attribute(argument, Place::Value),
+        });
+        Some(applied(function, all(arguments)?))
+    }
+}
+
+/// A call of `function`, or its value if the arguments are constants.
+fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
+    let given =
+        constants(&arguments).map(|values| values.into_iter().map(Given::Attr).collect_vec());
+    let folded = given.and_then(|given| (function.evaluate)(&given));
+    (folded.map_or(Term::Function(function, arguments), Term::Constant), function.result)
+}
+
+fn constants(terms: &[Term]) -> Option<Vec<&Attr>> {
+    terms
+        .iter()
+        .map(|term| if let Term::Constant(value) = term { Some(value) } else { None })
+        .collect()
+}
+
+fn constant(name: &str) -> Option<(Term, Sort)> {
+    let (value, sort) = match name {
+        "world" => return Some((Term::World, Sort::Group)),
+        "true" | "false" => (Attr::Bool(name == "true"), Sort::Condition),
+        "none" => (Attr::None, Sort::Number),
+        "inf" => (f64::INFINITY.into(), Sort::Number),
+        _ => (DType::named(name)?.into(), Sort::DType),
+    };
+    Some((Term::Constant(value), sort))
+}

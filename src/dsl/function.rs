@@ -1,0 +1,277 @@
+//! The functions that guards and attributes can use.
+//!
+//! A function has no value where its answer is not proved, or a condition's where it is not the
+//! same on every rank. A rule that needs such a value does not apply.
+
+use std::cmp::Ordering;
+
+use super::Sort;
+use crate::ir::{Attr, DType, Group, Int, Op, Real, Replication, TensorType, Type};
+
+/// What is known of a tensor: facts of the value, never of one way to compute it.
+#[derive(Clone, Copy)]
+pub(crate) struct Facts<'a> {
+    pub ty: &'a Type,
+    pub replication: &'a Replication,
+    /// The value of a plain number.
+    pub literal: Option<&'a Attr>,
+}
+
+pub(super) enum Given<'a> {
+    Tensor(Facts<'a>),
+    Attr(&'a Attr),
+    Operator(Op),
+}
+
+pub(crate) struct Function {
+    pub name: &'static str,
+    /// A call, as the reference shows it.
+    pub usage: &'static str,
+    pub about: &'static str,
+    /// `None` takes any attribute.
+    pub parameters: &'static [Option<Sort>],
+    pub result: Sort,
+    pub(super) evaluate: fn(&[Given]) -> Option<Attr>,
+}
+
+impl Function {
+    pub fn all() -> &'static [Self] {
+        FUNCTIONS
+    }
+
+    pub fn named(name: &str) -> Option<&'static Self> {
+        FUNCTIONS.iter().find(|function| function.name == name)
+    }
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl std::fmt::Debug for Function {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// The Rust type that a function takes an argument of some sort as.
+trait Parameter<'a>: Sized {
+    const SORT: Option<Sort>;
+    fn take(given: &Given<'a>) -> Option<Self>;
+}
+
+/// A number of either kind.
+struct Number<'a>(&'a Attr);
+
+macro_rules! parameters {
+    ($($ty:ty: $sort:expr, $pattern:pat => $value:expr;)*) => {$(
+        impl<'a> Parameter<'a> for $ty {
+            const SORT: Option<Sort> = $sort;
+            fn take(given: &Given<'a>) -> Option<Self> {
+                if let $pattern = *given { Some($value) } else { None }
+            }
+        }
+    )*};
+}
+
+parameters! {
+    Facts<'a>: Some(Sort::Tensor), Given::Tensor(facts) => facts;
+    Op: Some(Sort::Operator), Given::Operator(op) => op;
+    &'a Attr: None, Given::Attr(attr) => attr;
+    Number<'a>: Some(Sort::Number), Given::Attr(attr) => Number(attr);
+    &'a Int: Some(Sort::Number), Given::Attr(Attr::Int(int)) => int;
+    i64: Some(Sort::Number), Given::Attr(&Attr::Int(Int::Const(n))) => n;
+    bool: Some(Sort::Condition), Given::Attr(&Attr::Bool(flag)) => flag;
+    DType: Some(Sort::DType), Given::Attr(&Attr::DType(dtype)) => dtype;
+    &'a Group: Some(Sort::Group), Given::Attr(Attr::Group(group)) => group;
+    &'a [Attr]: Some(Sort::List), Given::Attr(Attr::List(items)) => &**items;
+}
+
+macro_rules! functions {
+    ($(
+        $(#[doc = $about:literal])+
+        $name:literal $usage:literal ($($parameter:ident: $ty:ty),*) -> $result:ident = $body:expr;
+    )*) => {
+        static FUNCTIONS: &[Function] = &[$(Function {
+            name: $name,
+            usage: $usage,
+            about: concat!($($about),+).trim_ascii(),
+            parameters: &[$(<$ty>::SORT),*],
+            result: Sort::$result,
+            evaluate: |given| {
+                let [$($parameter),*] = given else { return None };
+                $(let $parameter = <$ty>::take($parameter)?;)*
+                Some(Attr::from($body))
+            },
+        }),*];
+    };
+}
+
+functions! {
+    /// Whether `x` is proved equal on the ranks of each part of `g`.
+    "replicated" "replicated(x, g)" (x: Facts, g: &Group) -> Condition = x.replication.covers(g);
+    /// The number of dimensions of `x`.
+    "ndim" "ndim(x)" (x: Facts) -> Number = shape(x)?.len();
+    /// The size of dimension `d`, which counts from the end if it is negative.
+    "size" "size(x, d)" (x: Facts, d: i64) -> Number = item(shape(x)?, d)?.clone();
+    /// The sizes of `x`, as a list.
+    "shape" "shape(x)" (x: Facts) -> List = Attr::list(shape(x)?.iter().cloned());
+    /// The number of elements of `x`.
+    "numel" "numel(x)" (x: Facts) -> Number = Int::product(shape(x)?);
+    /// Whether `x` has size 1, or no dimension at all, at the negative dimension `d`.
+    "broadcasts" "broadcasts(x, d)" (x: Facts, d: i64) -> Condition = match item(shape(x)?, d) {
+        Some(size) => equal(&size.clone().into(), &1i64.into())?,
+        None => (d < 0).then_some(true)?,
+    };
+    /// The element type of `x`.
+    "dtype" "dtype(x)" (x: Facts) -> DType = x.ty.tensor()?.dtype;
+    /// Whether the operand `x` is a plain number.
+    "is_number" "is_number(x)" (x: Facts) -> Condition = x.literal.is_some();
+    /// The plain number that the operand `x` is.
+    "value" "value(x)" (x: Facts) -> Number = x.literal?.clone();
+    /// The last dimension of `shape` that starts where dimension `d` of `x` does, in row-major order.
+    "aligned_dim" "aligned_dim(x, d, shape)" (x: Facts, d: i64, sizes: &[Attr]) -> Number = {
+        let (outer, sizes) = (Int::product(shape(x)?.get(..usize::try_from(d).ok()?)?), ints(sizes)?);
+        (0..sizes.len()).rfind(|&dim| Int::product(&sizes[..dim]).same_as(&outer))?
+    };
+    /// The type of a tensor, for an operator's `type`.
+    "tensor" "tensor(t, shape)" (t: DType, sizes: &[Attr]) -> Type = Type::from(TensorType::new(t, ints(sizes)?));
+
+    /// Whether `t` is a floating-point dtype.
+    "is_float" "is_float(t)" (t: DType) -> Condition = t.is_float();
+    /// Whether every value of dtype `narrow` is also a value of `wide`.
+    "holds" "holds(wide, narrow)" (wide: DType, narrow: DType) -> Condition = wide.holds(narrow);
+    /// The bytes that one element of dtype `t` takes.
+    "width" "width(t)" (t: DType) -> Number = t.bytes();
+    /// The `op` that joins the partial results of the reduction `f`.
+    "combiner" "combiner(f)" (f: Op) -> Text = f.combiner()?;
+
+    /// How many ranks this rank's part of `g` has.
+    "ranks" "ranks(g)" (g: &Group) -> Number = g.size().clone();
+    /// This rank's position in its part of `g`.
+    "position" "position(g)" (g: &Group) -> Number = g.positions();
+    /// The sum of `n` over the ranks before this one in its part of `g`.
+    "offset" "offset(n, g)" (n: &Int, g: &Group) -> Number = n.is_static().then(|| g.offsets(n))?;
+    /// Whether the number or list `a` is proved equal on the ranks of each part of `g`.
+    "uniform" "uniform(a, g)" (a: &Attr, g: &Group) -> Condition = Replication::of_attr(a).covers(g);
+
+    /// The length of a list.
+    "len" "len(list)" (list: &[Attr]) -> Number = list.len();
+    /// The list 0, 1, ..., `n` - 1, for at most 64 dimensions.
+    "range" "range(n)" (n: i64) -> List = (n <= 64).then(|| Attr::list(0..n))?;
+    /// Where `item` first stands in `list`.
+    "index" "index(list, item)" (list: &[Attr], wanted: &Attr) -> Number =
+        list.iter().position(|item| equal(item, wanted) == Some(true))?;
+    /// `list` with `item` at index `i`.
+    "replaced" "replaced(list, i, item)" (list: &[Attr], i: i64, new: &Attr) -> List = {
+        let at = index_in(list.len(), i)?;
+        Attr::list(list.iter().enumerate().map(|(i, old)| if i == at { new } else { old }.clone()))
+    };
+    /// The items of `list` at `indices`.
+    "permuted" "permuted(list, indices)" (list: &[Attr], indices: &[Attr]) -> List = {
+        let items = indices.iter().map(|i| item(list, i.as_int()?.as_const()?).cloned());
+        Attr::List(items.collect::<Option<_>>()?)
+    };
+    /// An item of a list of numbers; a negative index counts from the end.
+    "[]" "list[i]" (list: &[Attr], i: i64) -> Number = item(list, i)?.clone();
+    /// Whether a list holds an item.
+    "in" "item in list" (wanted: &Attr, list: &[Attr]) -> Condition =
+        list.iter().try_fold(false, |found, item| Some(found || equal(item, wanted)?))?;
+
+    /// The lesser of two integers, rank by rank.
+    "min" "min(a, b)" (a: &Int, b: &Int) -> Number = a.smaller(b);
+    /// The greater of two integers, rank by rank.
+    "max" "max(a, b)" (a: &Int, b: &Int) -> Number = a.larger(b);
+    /// A sum.
+    "+" "a + b" (a: Number, b: Number) -> Number = arithmetic(&a, &b, |a, b| Some(a + b), |a, b| a + b)?;
+    /// A difference.
+    "-" "a - b" (a: Number, b: Number) -> Number = arithmetic(&a, &b, |a, b| Some(a - b), |a, b| a - b)?;
+    /// A product.
+    "*" "a * b" (a: Number, b: Number) -> Number = arithmetic(&a, &b, |a, b| Some(a * b), |a, b| a * b)?;
+    /// A quotient, which is an integer only where it is exact.
+    "/" "a / b" (a: Number, b: Number) -> Number = {
+        let exact = |a: &Int, b: &Int| (a.modulo(b) == Int::Const(0)).then(|| a.floor_div(b));
+        arithmetic(&a, &b, exact, |a, b| a / b)?
+    };
+    /// The remainder of integers, with the sign of `b`.
+    "%" "a % b" (a: &Int, b: &Int) -> Number = a.modulo(b);
+
+    /// Equality of any two attributes.
+    "==" "a == b" (a: &Attr, b: &Attr) -> Condition = equal(a, b)?;
+    /// Inequality of any two attributes.
+    "!=" "a != b" (a: &Attr, b: &Attr) -> Condition = !equal(a, b)?;
+    /// Less than.
+    "<" "a < b" (a: Number, b: Number) -> Condition = compare(a.0, b.0, Ordering::is_lt)?;
+    /// At most.
+    "<=" "a <= b" (a: Number, b: Number) -> Condition = compare(a.0, b.0, Ordering::is_le)?;
+    /// Greater than.
+    ">" "a > b" (a: Number, b: Number) -> Condition = compare(a.0, b.0, Ordering::is_gt)?;
+    /// At least.
+    ">=" "a >= b" (a: Number, b: Number) -> Condition = compare(a.0, b.0, Ordering::is_ge)?;
+    /// Negation. Of `replicated` it says only that replication is not proved.
+    "not" "not c" (c: bool) -> Condition = !c;
+}
+
+fn shape(x: Facts<'_>) -> Option<&[Int]> {
+    (x.ty.is_number() || x.ty.tensor().is_some()).then(|| x.ty.shape())
+}
+
+fn ints(list: &[Attr]) -> Option<Vec<Int>> {
+    list.iter().map(|item| item.as_int().cloned()).collect()
+}
+
+fn index_in(len: usize, index: i64) -> Option<usize> {
+    usize::try_from(if index < 0 { index + len as i64 } else { index }).ok().filter(|&i| i < len)
+}
+
+fn item<T>(list: &[T], index: i64) -> Option<&T> {
+    list.get(index_in(list.len(), index)?)
+}
+
+/// Two static numbers as floats, rank by rank.
+fn paired(a: &Attr, b: &Attr) -> Option<impl Iterator<Item = (f64, f64)>> {
+    let (a, b) = (a.to_real()?, b.to_real()?);
+    let ranks = a.values().len().max(b.values().len());
+    Some((0..ranks).map(move |rank| (a.at(rank), b.at(rank))))
+}
+
+fn arithmetic(
+    a: &Number,
+    b: &Number,
+    whole: fn(&Int, &Int) -> Option<Int>,
+    real: fn(f64, f64) -> f64,
+) -> Option<Attr> {
+    match a.0.as_int().zip(b.0.as_int()).and_then(|(a, b)| whole(a, b)) {
+        Some(result) => (result != Int::Unknown).then_some(result.into()),
+        None => Some(Attr::Real(Real::per_rank(paired(a.0, b.0)?.map(|(a, b)| real(a, b))))),
+    }
+}
+
+fn compare(a: &Attr, b: &Attr, holds: fn(Ordering) -> bool) -> Option<bool> {
+    let verdicts: Vec<bool> = match (a, b) {
+        (Attr::Int(a), Attr::Int(b)) => {
+            (a - b).values()?.iter().map(|gap| holds(gap.cmp(&0))).collect()
+        }
+        _ => paired(a, b)?.map(|(a, b)| a.partial_cmp(&b).is_some_and(holds)).collect(),
+    };
+    verdicts.iter().all(|&verdict| verdict == verdicts[0]).then(|| verdicts[0])
+}
+
+fn equal(a: &Attr, b: &Attr) -> Option<bool> {
+    match (a, b) {
+        (Attr::Int(_) | Attr::Real(_), Attr::Int(_) | Attr::Real(_)) => {
+            compare(a, b, Ordering::is_eq)
+        }
+        (Attr::List(a), Attr::List(b)) if a.len() == b.len() => {
+            let verdicts: Vec<_> = a.iter().zip(b.iter()).map(|(a, b)| equal(a, b)).collect();
+            if verdicts.contains(&Some(false)) {
+                Some(false)
+            } else {
+                verdicts.into_iter().try_fold(true, |_, v| v)
+            }
+        }
+        _ => Some(a == b),
+    }
+}

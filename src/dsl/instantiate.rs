@@ -1,0 +1,252 @@
+//! Tries a match's guards and builds the right side, without touching the graph.
+
+use itertools::Itertools;
+
+use super::function::Given;
+use super::{Application, Bound, Facts, Head, Match, Rule, Slot, Term, Values};
+use crate::ir::{Attr, Op, Operator, Replication, Type};
+
+/// A value of the graph, or an index into [`Replacement::nodes`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operand<Id> {
+    Existing(Id),
+    New(usize),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NewNode<Id> {
+    pub operator: Operator,
+    pub operands: Vec<Operand<Id>>,
+    pub ty: Type,
+    replication: Replication,
+}
+
+/// A right side that is well typed and has the types of the left.
+#[derive(Clone, Debug)]
+pub(crate) struct Replacement<Id> {
+    /// Each after its operands.
+    pub nodes: Vec<NewNode<Id>>,
+    pub roots: Vec<Operand<Id>>,
+}
+
+impl<Id: Copy> Replacement<Id> {
+    /// Hands each node to `add` with its operands, and returns the roots.
+    pub fn commit<E>(
+        &self,
+        mut add: impl FnMut(&NewNode<Id>, Vec<Id>) -> Result<Id, E>,
+    ) -> Result<Vec<Id>, E> {
+        let resolve = |operands: &[Operand<Id>], added: &[Id]| {
+            let id = |operand: &Operand<Id>| match *operand {
+                Operand::Existing(id) => id,
+                Operand::New(index) => added[index],
+            };
+            operands.iter().map(id).collect_vec()
+        };
+        let mut added = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            added.push(add(node, resolve(&node.operands, &added))?);
+        }
+        Ok(resolve(&self.roots, &added))
+    }
+}
+
+/// Why a match is not rewritten.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// The guard with this index is not proved.
+    Guard(usize),
+    /// The right side cannot be built here, or would have another type, for this reason.
+    Unfit(String),
+}
+
+impl Rule {
+    pub fn instantiate<V: Values>(
+        &self,
+        values: &V,
+        found: &Match<V::Id>,
+    ) -> Result<Replacement<V::Id>, Refusal> {
+        let mut builder = Builder::new(values, &found.bound);
+        if let Some(index) = self.guards.iter().position(|guard| !builder.holds(&guard.condition)) {
+            return Err(Refusal::Guard(index));
+        }
+        builder.nodes.clear();
+        let roots = self.right.iter().zip(&found.roots).map(|(term, &old)| {
+            let new = builder.tensor(term)?;
+            let (old_type, new_type) = (values.facts(old).ty, builder.facts(new).ty);
+            if !new_type.same_as(old_type) {
+                return Err(format!("the right side is {new_type} where the left is {old_type}"));
+            }
+            Ok(new)
+        });
+        let roots = roots.try_collect().map_err(Refusal::Unfit)?;
+        Ok(Replacement { nodes: builder.nodes, roots })
+    }
+}
+
+type Built<T> = Result<T, String>;
+
+/// Evaluates terms under the bindings of a match.
+pub(super) struct Builder<'a, V: Values> {
+    values: &'a V,
+    bound: Vec<Option<Bound<Operand<V::Id>>>>,
+    pub nodes: Vec<NewNode<V::Id>>,
+}
+
+impl<'a, V: Values> Builder<'a, V> {
+    pub fn new(values: &'a V, bound: &[Option<Bound<V::Id>>]) -> Self {
+        let lift = |bound: &Bound<V::Id>| match bound {
+            Bound::Tensor(id) => Bound::Tensor(Operand::Existing(*id)),
+            Bound::Tensors(ids) => {
+                Bound::Tensors(ids.iter().copied().map(Operand::Existing).collect())
+            }
+            Bound::Operator(operator) => Bound::Operator(operator.clone()),
+            Bound::Attr(attr) => Bound::Attr(attr.clone()),
+        };
+        Self {
+            values,
+            bound: bound.iter().map(|slot| slot.as_ref().map(lift)).collect(),
+            nodes: vec![],
+        }
+    }
+
+    pub fn facts(&self, operand: Operand<V::Id>) -> Facts<'_> {
+        match operand {
+            Operand::Existing(id) => self.values.facts(id),
+            Operand::New(index) => {
+                let NewNode { operator, ty, replication, .. } = &self.nodes[index];
+                Facts { ty, replication, literal: operator.literal() }
+            }
+        }
+    }
+
+    pub fn attr(&mut self, term: &Term) -> Built<Attr> {
+        match self.evaluate(term)? {
+            Bound::Attr(attr) => Ok(attr),
+            _ => Err("expected an attribute".to_owned()),
+        }
+    }
+
+    /// A number in an operand's place becomes a literal.
+    pub fn tensor(&mut self, term: &Term) -> Built<Operand<V::Id>> {
+        match self.evaluate(term)? {
+            Bound::Tensor(operand) => Ok(operand),
+            Bound::Attr(number) => self.add(Op::Literal, &[("value", number)], vec![]),
+            _ => Err("expected a tensor".to_owned()),
+        }
+    }
+
+    /// The type that `term` is or has.
+    pub fn ty(&mut self, term: &Term) -> Built<Type> {
+        match self.evaluate(term)? {
+            Bound::Tensor(operand) => Ok(self.facts(operand).ty.clone()),
+            Bound::Attr(Attr::Type(ty)) => Ok(ty),
+            _ => Err("expected a type".to_owned()),
+        }
+    }
+
+    fn holds(&mut self, condition: &Term) -> bool {
+        let verdicts = self.unpacked(std::slice::from_ref(condition), Self::attr);
+        verdicts.is_ok_and(|verdicts| verdicts.iter().all(|verdict| *verdict == Attr::Bool(true)))
+    }
+
+    fn evaluate(&mut self, term: &Term) -> Built<Bound<Operand<V::Id>>> {
+        Ok(match term {
+            Term::Variable(slot) => self.bound[*slot].clone().ok_or("a variable is not bound")?,
+            Term::Constant(attr) => Bound::Attr(attr.clone()),
+            Term::World => Bound::Attr(self.values.world().into()),
+            Term::List(items) => Bound::Attr(Attr::list(self.unpacked(items, Self::attr)?)),
+            Term::Apply(application) => Bound::Tensor(self.apply(application)?),
+            Term::If(parts) => {
+                let holds = self.attr(&parts[0])? == Attr::Bool(true);
+                self.evaluate(&parts[if holds { 1 } else { 2 }])?
+            }
+            Term::Function(function, arguments) => {
+                let arguments: Vec<_> =
+                    arguments.iter().map(|term| self.evaluate(term)).try_collect()?;
+                let given = arguments.iter().filter_map(|argument| match argument {
+                    Bound::Tensor(operand) => Some(Given::Tensor(self.facts(*operand))),
+                    Bound::Operator(operator) => Some(Given::Operator(operator.op())),
+                    Bound::Attr(attr) => Some(Given::Attr(attr)),
+                    Bound::Tensors(_) => None,
+                });
+                let value = (function.evaluate)(&given.collect_vec());
+                Bound::Attr(value.ok_or_else(|| format!("`{}` has no value here", function.usage))?)
+            }
+            Term::Each(..) => return Err("`...` stands where one value is needed".to_owned()),
+        })
+    }
+
+    /// Evaluates `terms`, each `...` once for every tensor of its variable.
+    fn unpacked<T>(
+        &mut self,
+        terms: &[Term],
+        evaluate: fn(&mut Self, &Term) -> Built<T>,
+    ) -> Built<Vec<T>> {
+        let mut results = Vec::with_capacity(terms.len());
+        for term in terms {
+            match term {
+                Term::Each(slot, term) => {
+                    results.extend(self.each(*slot, |builder| evaluate(builder, term))?)
+                }
+                _ => results.push(evaluate(self, term)?),
+            }
+        }
+        Ok(results)
+    }
+
+    fn each<T>(&mut self, slot: Slot, evaluate: impl Fn(&mut Self) -> Built<T>) -> Built<Vec<T>> {
+        let Some(Bound::Tensors(tensors)) = self.bound[slot].clone() else {
+            return Err("`...` needs a variadic variable".to_owned());
+        };
+        let results = tensors.iter().map(|&tensor| {
+            self.bound[slot] = Some(Bound::Tensor(tensor));
+            evaluate(self)
+        });
+        let results = results.collect();
+        self.bound[slot] = Some(Bound::Tensors(tensors));
+        results
+    }
+
+    fn apply(&mut self, application: &Application) -> Built<Operand<V::Id>> {
+        let operands = self.unpacked(&application.operands, Self::tensor)?;
+        let attrs = application
+            .attrs
+            .iter()
+            .map(|(name, term)| self.attr(term).map(|attr| (&**name, attr)));
+        let mut attrs: Vec<(&str, Attr)> = attrs.try_collect()?;
+        match &application.head {
+            Head::Op(op) => self.add(*op, &attrs, operands),
+            Head::Variable(slot) => {
+                let Some(Bound::Operator(matched)) = self.bound[*slot].clone() else {
+                    return Err("an operator variable is not bound".to_owned());
+                };
+                // The first of two attributes of one name counts, so those written here win.
+                let names = matched.op().info().attrs.iter().map(|spec| spec.name);
+                attrs.extend(names.zip(matched.attrs().iter().cloned()));
+                self.add(matched.op(), &attrs, operands)
+            }
+            Head::Declared(declaration) => {
+                let arguments = declaration.positional(&attrs)?;
+                let outer =
+                    std::mem::replace(&mut self.bound, declaration.bind(&arguments, &operands));
+                let (known, ty) = (self.nodes.len(), self.ty(&declaration.result));
+                self.bound = outer;
+                self.nodes.truncate(known);
+                self.add(Op::Call, &declaration.call_attrs(arguments, ty?), operands)
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        op: Op,
+        attrs: &[(&str, Attr)],
+        operands: Vec<Operand<V::Id>>,
+    ) -> Built<Operand<V::Id>> {
+        let facts = operands.iter().map(|&operand| self.facts(operand)).collect_vec();
+        let (operator, ty) = Operator::new(op, attrs, &facts.iter().map(|f| f.ty).collect_vec())?;
+        let replication = Replication::of(&operator, facts.iter().map(|f| f.replication));
+        self.nodes.push(NewNode { operator, operands, ty, replication });
+        Ok(Operand::New(self.nodes.len() - 1))
+    }
+}

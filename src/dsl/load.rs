@@ -1,0 +1,178 @@
+//! Gathers packs, with those that they use, into one rule set.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::syntax::{ItemKind, Use};
+use super::{Declaration, Pack, Rule, check, parse};
+use crate::diagnostic::{Diagnostic, Error, Result, Severity, Source};
+
+macro_rules! embedded {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../rules/", $name, ".rules")))),*]
+    };
+}
+
+static BUILT_IN: &[(&str, &str)] = embedded!("gather", "gram", "products", "views");
+
+/// Gives the text of the rule file at a path, named by that path.
+pub(crate) type ReadSource<'a> = &'a dyn Fn(&Path) -> Result<Arc<Source>>;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RuleSet {
+    /// Each after those that it uses.
+    pub packs: Vec<Pack>,
+    /// The packs that were asked for by path, as indices.
+    pub given: Vec<usize>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl RuleSet {
+    pub fn built_in() -> Self {
+        let no_files = |path: &Path| Err(Error::new(format!("{} is not built in", path.display())));
+        Self::load(&no_files, &[], true).expect("the tests check the built-in packs")
+    }
+
+    /// The packs at `paths`, and the built-in ones if `built_in`, or every mistake in them.
+    pub fn load(read: ReadSource, paths: &[PathBuf], built_in: bool) -> Result<Self> {
+        let (set, problems) = Self::analyze(read, paths, built_in);
+        if problems.iter().any(|problem| problem.severity == Severity::Error) {
+            return Err(Error(problems));
+        }
+        Ok(Self { warnings: problems, ..set })
+    }
+
+    /// As [`Self::load`], but also returns all that is right in a faulty file.
+    pub fn analyze(read: ReadSource, paths: &[PathBuf], built_in: bool) -> (Self, Vec<Diagnostic>) {
+        let mut loader = Loader { read, set: Self::default(), problems: vec![], open: vec![] };
+        for (name, _) in BUILT_IN.iter().filter(|_| built_in) {
+            let _ = loader.built_in(name);
+        }
+        for path in paths {
+            match loader.file(path) {
+                Ok(index) if !loader.set.given.contains(&index) => loader.set.given.push(index),
+                Ok(_) => {}
+                Err(problem) => loader.problems.push(problem),
+            }
+        }
+        (loader.set, loader.problems)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
+        self.packs.iter().flat_map(|pack| &pack.rules)
+    }
+
+    pub fn operators(&self) -> impl Iterator<Item = &Arc<Declaration>> {
+        self.packs.iter().flat_map(|pack| &pack.operators)
+    }
+
+    /// The pack at `index` with those that it uses, and no others.
+    pub fn closure(&self, index: usize) -> Self {
+        let members = self.packs[index].uses.iter().copied().chain([index]).collect_vec();
+        let moved = |old: &usize| members.iter().position(|member| member == old);
+        let packs = members.iter().map(|&member| {
+            let pack = &self.packs[member];
+            Pack { uses: pack.uses.iter().filter_map(moved).collect(), ..pack.clone() }
+        });
+        Self { packs: packs.collect(), given: vec![members.len() - 1], warnings: vec![] }
+    }
+}
+
+struct Loader<'a> {
+    read: ReadSource<'a>,
+    set: RuleSet,
+    problems: Vec<Diagnostic>,
+    /// The files whose `use` lines are being followed.
+    open: Vec<Arc<Source>>,
+}
+
+impl Loader<'_> {
+    fn built_in(&mut self, name: &str) -> Result<usize, Diagnostic> {
+        let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
+            let names = BUILT_IN.iter().map(|(name, _)| *name);
+            let known = format!(
+                "the built-in packs are {}; a file is named in quotes",
+                names.clone().join(", ")
+            );
+            return Err(Diagnostic::error(format!("unknown pack `{name}`"))
+                .note(known)
+                .suggest(name, names));
+        };
+        self.pack(Source::new(format!("rules/{name}.rules"), *text), true)
+    }
+
+    fn file(&mut self, path: &Path) -> Result<usize, Diagnostic> {
+        let source = (self.read)(path).map_err(|mut error| error.0.remove(0))?;
+        self.pack(source, false)
+    }
+
+    fn pack(&mut self, source: Arc<Source>, built_in: bool) -> Result<usize, Diagnostic> {
+        // One file can be reached by several paths, so it is known by its name and contents.
+        let stem = |source: &Source| {
+            Path::new(&source.name).file_stem().unwrap_or_default().display().to_string()
+        };
+        let is_this = |other: &Source| other.text == source.text && stem(other) == stem(&source);
+        if let Some(index) = self.set.packs.iter().position(|pack| is_this(&pack.source)) {
+            return Ok(index);
+        }
+        if self.open.iter().any(|open| is_this(open)) {
+            return Err(Diagnostic::error(format!("pack `{}` uses itself", stem(&source))));
+        }
+        let (file, mut problems) = parse(&source);
+        let mut uses = vec![];
+        self.open.push(source.clone());
+        for item in &file.items {
+            let (loaded, name) = match &item.kind {
+                ItemKind::Use(Use::BuiltIn(name)) => (self.built_in(&name.text), name),
+                ItemKind::Use(Use::Path(name)) => {
+                    (self.file(&Path::new(&source.name).with_file_name(&name.text)), name)
+                }
+                _ => continue,
+            };
+            match loaded {
+                Ok(index) => uses.extend(self.set.packs[index].uses.iter().copied().chain([index])),
+                Err(problem) => problems.push(problem.at(&source, name.span.clone())),
+            }
+        }
+        self.open.pop();
+        let pack = Pack {
+            name: stem(&source),
+            doc: String::new(),
+            source: source.clone(),
+            built_in,
+            uses: uses.into_iter().sorted().dedup().collect(),
+            classes: vec![],
+            operators: vec![],
+            rules: vec![],
+            tests: vec![],
+        };
+        let pack = check::fill(pack, &file, &self.set.packs, &mut problems);
+        let place = |problem: &Diagnostic| problem.labels.first().map(|label| label.span.start);
+        problems.sort_by_key(place);
+        self.problems.extend(
+            problems.into_iter().unique_by(|problem| (place(problem), problem.message.clone())),
+        );
+        self.set.packs.push(pack);
+        Ok(self.set.packs.len() - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pack_in_the_folder_is_built_in_and_free_of_warnings() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/rules")).unwrap();
+        let files = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let names = files.filter_map(|name| name.strip_suffix(".rules").map(str::to_owned));
+        let set = RuleSet::built_in();
+        assert_eq!(
+            names.sorted().collect_vec(),
+            set.packs.iter().map(|p| p.name.clone()).sorted().collect_vec()
+        );
+        assert_eq!(set.warnings.iter().join("\n"), "");
+    }
+}

@@ -1,0 +1,316 @@
+//! Finds a rule's left side in a graph or an e-graph.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use super::instantiate::Builder;
+use super::{Application, Facts, Head, Rule, Slot, Term};
+use crate::ir::{Attr, AttrKind, AttrSpec, Group, Op, Operator};
+
+/// What rules apply to: values, each with one definition or several.
+pub(crate) trait Values {
+    type Id: Copy + Eq;
+
+    fn world(&self) -> Group;
+    fn facts(&self, id: Self::Id) -> Facts<'_>;
+    fn definitions(&self, id: Self::Id) -> impl Iterator<Item = (&Operator, &[Self::Id])>;
+    /// Every value. Only a rule with several roots asks.
+    fn all(&self) -> impl Iterator<Item = Self::Id>;
+    fn same(&self, a: Self::Id, b: Self::Id) -> bool {
+        a == b
+    }
+}
+
+/// What a variable stands for.
+#[derive(Clone, Debug)]
+pub(crate) enum Bound<Id> {
+    Tensor(Id),
+    Tensors(Vec<Id>),
+    Operator(Operator),
+    Attr(Attr),
+}
+
+/// A definition that an application of the left side matched.
+#[derive(Clone, Debug)]
+pub(crate) struct Matched<Id> {
+    pub operator: Operator,
+    pub operands: Vec<Id>,
+    /// The earlier entry whose operand this is, and which operand; `None` for a root.
+    pub user: Option<(usize, usize)>,
+}
+
+/// A place where a rule's left side fits. Its guards are yet to be tried.
+#[derive(Clone, Debug)]
+pub(crate) struct Match<Id> {
+    pub roots: Vec<Id>,
+    /// By slot.
+    pub bound: Vec<Option<Bound<Id>>>,
+    pub definitions: Vec<Matched<Id>>,
+}
+
+impl Rule {
+    /// The first `limit` matches whose first root is `root`.
+    pub fn matches<V: Values>(&self, values: &V, root: V::Id, limit: usize) -> Vec<Match<V::Id>> {
+        if !values.definitions(root).any(|(operator, _)| self.starts_with(operator.op())) {
+            return vec![];
+        }
+        let state =
+            Match { roots: vec![], bound: vec![None; self.variables.len()], definitions: vec![] };
+        let mut search = Search {
+            rule: self,
+            values,
+            state,
+            trail: vec![],
+            goals: vec![],
+            computed: vec![],
+            found: vec![],
+            limit,
+        };
+        let _ = search.root(root);
+        search.found
+    }
+
+    /// Whether the first root can be an `op`.
+    pub fn starts_with(&self, op: Op) -> bool {
+        matches!(&self.left[0], Term::Apply(root) if self.admits(&root.head, op))
+    }
+
+    fn admits(&self, head: &Head, op: Op) -> bool {
+        match head {
+            Head::Op(wanted) => op == *wanted,
+            Head::Variable(slot) => self.variables[*slot].members.contains(&op),
+            Head::Declared(_) => op == Op::Call,
+        }
+    }
+}
+
+/// An application that must match some definition of a value.
+#[derive(Clone, Copy)]
+struct Goal<'a, Id> {
+    pattern: &'a Application,
+    value: Id,
+    user: Option<(usize, usize)>,
+}
+
+/// An attribute in the graph, with what is needed to put another in the same form.
+#[derive(Clone, Copy)]
+struct Actual<'a> {
+    value: &'a Attr,
+    kind: AttrKind,
+    ndim: usize,
+    group: Option<&'a Group>,
+}
+
+impl Actual<'_> {
+    fn equals(&self, wanted: Attr) -> bool {
+        let spec = AttrSpec { name: "", kind: self.kind, default: None };
+        spec.canonical(wanted, self.ndim, self.group).is_ok_and(|wanted| wanted == *self.value)
+    }
+}
+
+/// A backtracking search. Each step leaves the state as it found it.
+struct Search<'a, V: Values> {
+    rule: &'a Rule,
+    values: &'a V,
+    state: Match<V::Id>,
+    /// The slots in the order in which they were bound.
+    trail: Vec<Slot>,
+    goals: Vec<Goal<'a, V::Id>>,
+    /// Terms that can be compared only once all variables are bound.
+    computed: Vec<(&'a Term, Actual<'a>)>,
+    found: Vec<Match<V::Id>>,
+    limit: usize,
+}
+
+impl<'a, V: Values> Search<'a, V> {
+    fn root(&mut self, value: V::Id) -> ControlFlow<()> {
+        let Term::Apply(pattern) = &self.rule.left[self.state.roots.len()] else {
+            return Continue(());
+        };
+        self.state.roots.push(value);
+        self.pursue(Goal { pattern, value, user: None })?;
+        self.state.roots.pop();
+        Continue(())
+    }
+
+    fn proceed(&mut self) -> ControlFlow<()> {
+        let values = self.values;
+        if let Some(goal) = self.goals.pop() {
+            self.pursue(goal)?;
+            self.goals.push(goal);
+        } else if self.state.roots.len() < self.rule.left.len() {
+            for value in values.all() {
+                if !self.state.roots.iter().any(|&root| values.same(root, value)) {
+                    self.root(value)?;
+                }
+            }
+        } else {
+            let mut builder = Builder::new(values, &self.state.bound);
+            if self
+                .computed
+                .iter()
+                .all(|(term, actual)| builder.attr(term).is_ok_and(|a| actual.equals(a)))
+            {
+                self.found.push(self.state.clone());
+            }
+        }
+        if self.found.len() < self.limit { Continue(()) } else { Break(()) }
+    }
+
+    fn pursue(&mut self, goal: Goal<'a, V::Id>) -> ControlFlow<()> {
+        let values = self.values;
+        for (operator, operands) in values.definitions(goal.value) {
+            if !self.rule.admits(&goal.pattern.head, operator.op()) {
+                continue;
+            }
+            self.attempt(|search| {
+                if search.head(goal.pattern, operator, operands) {
+                    let (operator, user) = (operator.clone(), goal.user);
+                    search.state.definitions.push(Matched {
+                        operator,
+                        operands: operands.to_vec(),
+                        user,
+                    });
+                    search.operands(&goal.pattern.operands, operands, 0)?;
+                    search.state.definitions.pop();
+                }
+                Continue(())
+            })?;
+        }
+        Continue(())
+    }
+
+    /// Runs `step` and undoes what it bound and postponed.
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> ControlFlow<()>) -> ControlFlow<()> {
+        let (trail, goals, computed) = (self.trail.len(), self.goals.len(), self.computed.len());
+        step(self)?;
+        self.trail.drain(trail..).for_each(|slot| self.state.bound[slot] = None);
+        self.goals.truncate(goals);
+        self.computed.truncate(computed);
+        Continue(())
+    }
+
+    /// Matches `patterns` with the operands of the latest definition, from `position` on.
+    fn operands(
+        &mut self,
+        patterns: &'a [Term],
+        operands: &'a [V::Id],
+        position: usize,
+    ) -> ControlFlow<()> {
+        let left = &operands[position..];
+        match (patterns, left) {
+            ([], []) => self.proceed(),
+            ([Term::Each(slot, _), rest @ ..], _) => (0..=left.len()).try_for_each(|count| {
+                self.attempt(|search| {
+                    match search.bind(*slot, Bound::Tensors(left[..count].to_vec())) {
+                        true => search.operands(rest, operands, position + count),
+                        false => Continue(()),
+                    }
+                })
+            }),
+            ([pattern, rest @ ..], [value, ..]) if self.operand(pattern, *value, position) => {
+                self.operands(rest, operands, position + 1)
+            }
+            _ => Continue(()),
+        }
+    }
+
+    fn operand(&mut self, pattern: &'a Term, value: V::Id, position: usize) -> bool {
+        match pattern {
+            Term::Variable(slot) if self.rule.variables[*slot].sort == super::Sort::Tensor => {
+                self.bind(*slot, Bound::Tensor(value))
+            }
+            Term::Apply(pattern) => {
+                self.goals.push(Goal {
+                    pattern,
+                    value,
+                    user: Some((self.state.definitions.len() - 1, position)),
+                });
+                true
+            }
+            _ => self.values.facts(value).literal.is_some_and(|value| {
+                self.attr(pattern, Actual { value, kind: AttrKind::Number, ndim: 0, group: None })
+            }),
+        }
+    }
+
+    /// Matches the operator and its attributes.
+    fn head(
+        &mut self,
+        pattern: &'a Application,
+        operator: &'a Operator,
+        operands: &[V::Id],
+    ) -> bool {
+        let written =
+            |name: &str| pattern.attrs.iter().find(|(n, _)| **n == *name).map(|(_, term)| term);
+        let ndim = operands.first().map_or(0, |&first| self.values.facts(first).ty.shape().len());
+        let group = operator.attrs().iter().find_map(Attr::as_group);
+        if let Head::Declared(declaration) = &pattern.head {
+            let Some(arguments) = declaration.arguments_of(operator) else { return false };
+            return declaration.parameters.iter().zip(arguments).all(|(parameter, value)| {
+                match (parameter.kind, written(&parameter.name)) {
+                    (None, _) => true,
+                    (Some(kind), Some(term)) => {
+                        self.attr(term, Actual { value, kind, ndim, group })
+                    }
+                    (Some(_), None) => parameter.default.as_ref() == Some(value),
+                }
+            });
+        }
+        let generic = if let Head::Variable(slot) = pattern.head { Some(slot) } else { None };
+        let earlier = generic.and_then(|slot| self.state.bound[slot].clone());
+        let attrs = operator.op().info().attrs.iter().zip(operator.attrs()).enumerate();
+        generic.is_none_or(|slot| self.bind(slot, Bound::Operator(operator.clone())))
+            && attrs.into_iter().all(|(index, (spec, value))| {
+                match (written(spec.name), &earlier) {
+                    (Some(term), _) => {
+                        self.attr(term, Actual { value, kind: spec.kind, ndim, group })
+                    }
+                    (None, Some(Bound::Operator(earlier))) => earlier.attrs()[index] == *value,
+                    (None, _) => {
+                        generic.is_some() || spec.default.is_some_and(|default| default() == *value)
+                    }
+                }
+            })
+    }
+
+    fn attr(&mut self, pattern: &'a Term, actual: Actual<'a>) -> bool {
+        match pattern {
+            Term::Variable(slot) => return self.bind(*slot, Bound::Attr(actual.value.clone())),
+            Term::Constant(wanted) => return actual.equals(wanted.clone()),
+            Term::List(patterns) if !patterns.iter().any(|item| matches!(item, Term::Each(..))) => {
+                let Some(items) =
+                    actual.value.as_list().filter(|items| items.len() == patterns.len())
+                else {
+                    return false;
+                };
+                for (pattern, item) in patterns.iter().zip(items) {
+                    if matches!(pattern, Term::Variable(slot) if !self.bind(*slot, Bound::Attr(item.clone())))
+                    {
+                        return false;
+                    }
+                }
+            }
+            _ => {}
+        }
+        self.computed.push((pattern, actual));
+        true
+    }
+
+    fn bind(&mut self, slot: Slot, new: Bound<V::Id>) -> bool {
+        let same = |a: &V::Id, b: &V::Id| self.values.same(*a, *b);
+        match (&self.state.bound[slot], &new) {
+            (Some(Bound::Tensor(a)), Bound::Tensor(b)) => same(a, b),
+            (Some(Bound::Tensors(a)), Bound::Tensors(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+            }
+            (Some(Bound::Operator(a)), Bound::Operator(b)) => a.op() == b.op(),
+            (Some(Bound::Attr(a)), Bound::Attr(b)) => a == b,
+            (Some(_), _) => false,
+            (None, _) => {
+                self.state.bound[slot] = Some(new);
+                self.trail.push(slot);
+                true
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The rule language: its syntax, its checker, and what a rule does to a match.
+//! Knows nothing of egg or of costs, and opens no file itself.
+
+mod check;
+mod class;
+mod declared;
+mod function;
+mod instantiate;
+mod load;
+mod matching;
+mod on_graph;
+mod parse;
+mod rule;
+pub(crate) mod syntax;
+
+pub(crate) use class::{BUILT_IN_CLASSES, BuiltInClass};
+pub(crate) use function::{Facts, Function};
+pub(crate) use instantiate::{Refusal, Replacement};
+pub(crate) use load::{ReadSource, RuleSet};
+pub(crate) use matching::{Bound, Match, Values};
+pub(crate) use parse::parse;
+pub(crate) use rule::{
+    Application, Declaration, Guard, Head, NamedClass, Numerics, Pack, Parameter, Rule, Slot, Sort,
+    Term, Test, Variable,
+};

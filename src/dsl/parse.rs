@@ -1,0 +1,318 @@
+//! Parses a rule file, reporting every item that has a syntax error.
+
+use std::sync::{Arc, LazyLock};
+
+use itertools::Itertools;
+use pest::Parser;
+use pest::pratt_parser::{Assoc, Op as Fixity, PrattParser};
+
+use super::syntax::{self, Argument, Binding, Expr, ExprKind, File, Item, ItemKind, Name, Use};
+use crate::diagnostic::{Diagnostic, Source, Span, check_nesting, syntax_error};
+use crate::ir::Attr;
+
+/// The version of the language that this release reads. A file that states none has this one.
+const VERSION: &str = "1";
+
+/// Operators chain without brackets, and what follows the parser recurses on them.
+const MAX_EXPRESSION_TOKENS: usize = 256;
+
+#[derive(pest_derive::Parser)]
+#[grammar = "../grammar/rules.pest"]
+struct Grammar;
+
+type Pair<'a> = pest::iterators::Pair<'a, Rule>;
+
+static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
+    PrattParser::new()
+        .op(Fixity::infix(Rule::disjunction, Assoc::Left))
+        .op(Fixity::infix(Rule::conjunction, Assoc::Left))
+        .op(Fixity::prefix(Rule::not))
+        .op(Fixity::infix(Rule::comparison, Assoc::Left))
+        .op(Fixity::infix(Rule::additive, Assoc::Left))
+        .op(Fixity::infix(Rule::multiplicative, Assoc::Left))
+        .op(Fixity::prefix(Rule::negate))
+        .op(Fixity::postfix(Rule::subscript))
+});
+
+pub(crate) fn parse(source: &Arc<Source>) -> (File, Vec<Diagnostic>) {
+    let (mut file, mut problems) = (File { source: source.clone(), items: vec![] }, vec![]);
+    let text = &source.text;
+    if let Err((at, why)) = check_nesting(text) {
+        return (file, vec![Diagnostic::error(why).at(source, at..at + 1)]);
+    }
+    let mut offset = 0;
+    loop {
+        let pair = match Grammar::parse(Rule::next_item, &text[offset..]) {
+            Ok(mut pairs) => pairs.next().filter(|pair| pair.as_rule() != Rule::EOI),
+            Err(error) => {
+                let problem = syntax_error(source, offset, &error, describe);
+                offset = next_item(text, offset, problem.labels[0].span.start);
+                problems.push(problem);
+                continue;
+            }
+        };
+        let Some(pair) = pair else { return (file, problems) };
+        let (reader, end) = (Reader { source, offset }, pair.as_span().end());
+        match reader.item(pair) {
+            Ok(item) => file.items.push(item),
+            Err(problem) => problems.push(problem),
+        }
+        offset += end;
+    }
+}
+
+/// Where to go on after the item that starts at `start` went wrong at `error`.
+fn next_item(text: &str, start: usize, error: usize) -> usize {
+    let opens = |at: usize| {
+        let line = text[at..].trim_start_matches([' ', '\t']);
+        ["rule ", "test ", "operator ", "class ", "use "].iter().any(|word| line.starts_with(word))
+    };
+    let error_line = text[..error].rfind('\n').map_or(0, |newline| newline + 1);
+    let lines = || text[start..].match_indices('\n').map(|(newline, _)| start + newline + 1);
+    // An unclosed item is found wrong at the very keyword that opens the next.
+    let own_keyword = std::iter::once(start).chain(lines()).find(|&at| opens(at) && at <= error);
+    let is_next = |at: usize| at > error || (at == error_line && Some(at) > own_keyword);
+    lines().find(|&at| opens(at) && is_next(at)).unwrap_or(text.len())
+}
+
+fn describe(expected: Rule) -> String {
+    match expected {
+        Rule::comma => "`,`",
+        Rule::equals => "`=`",
+        Rule::close => "`)`",
+        Rule::close_list => "`]`",
+        Rule::open => "`{`",
+        Rule::end => "`}`",
+        Rule::then => "`then`",
+        Rule::otherwise => "`else`",
+        Rule::arrow => "`=>`",
+        Rule::string => "a string",
+        Rule::graph => "`graph { ... }`",
+        Rule::name | Rule::generic | Rule::members | Rule::parameter => "a name",
+        Rule::keyword | Rule::binding | Rule::guards | Rule::limits | Rule::numerics => "a clause",
+        Rule::torch | Rule::result | Rule::purity | Rule::definition => "a clause",
+        Rule::fires | Rule::silent | Rule::objective => "a clause",
+        Rule::disjunction | Rule::conjunction | Rule::comparison | Rule::additive => "an operator",
+        Rule::multiplicative | Rule::subscript | Rule::spread => "an operator",
+        Rule::EOI | Rule::version | Rule::pack_doc | Rule::doc | Rule::import | Rule::class => ITEM,
+        Rule::operator | Rule::rule | Rule::test => ITEM,
+        _ => "an expression",
+    }
+    .to_owned()
+}
+
+const ITEM: &str = "`rule`, `test`, `operator`, `class` or `use`";
+
+/// The children of `pair` that are of one grammar rule.
+fn all<'a>(pair: &Pair<'a>, kind: Rule) -> impl Iterator<Item = Pair<'a>> + use<'a> {
+    pair.clone().into_inner().filter(move |child| child.as_rule() == kind)
+}
+
+/// The grandchildren of `pair` of rule `inner` under children of rule `outer`.
+fn within<'a>(
+    pair: &Pair<'a>,
+    outer: Rule,
+    inner: Rule,
+) -> impl Iterator<Item = Pair<'a>> + use<'a> {
+    all(pair, outer).flat_map(move |child| all(&child, inner))
+}
+
+fn one<'a>(pair: &Pair<'a>, kind: Rule) -> Pair<'a> {
+    all(pair, kind).next().expect("the grammar requires this child")
+}
+
+type Read<T> = Result<T, Diagnostic>;
+
+struct Reader<'a> {
+    source: &'a Arc<Source>,
+    /// Where in the source the parsed text starts.
+    offset: usize,
+}
+
+impl Reader<'_> {
+    fn span(&self, pair: &Pair) -> Span {
+        self.offset + pair.as_span().start()..self.offset + pair.as_span().end()
+    }
+
+    fn error(&self, pair: &Pair, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::error(message).at(self.source, self.span(pair))
+    }
+
+    fn name(&self, pair: Pair) -> Name {
+        Name { text: pair.as_str().trim().to_owned(), span: self.span(&pair) }
+    }
+
+    fn names<'p>(&self, pairs: impl Iterator<Item = Pair<'p>>) -> Vec<Name> {
+        pairs.map(|pair| self.name(pair)).collect()
+    }
+
+    fn string(&self, pair: Pair) -> Read<Name> {
+        let text = serde_json::from_str(pair.as_str());
+        let text = text.map_err(|_| self.error(&pair, "strings are escaped as in JSON"))?;
+        Ok(Name { text, span: self.span(&pair) })
+    }
+
+    fn item(&self, pair: Pair) -> Read<Item> {
+        let name = || self.name(one(&pair, Rule::name));
+        let words = |kind| self.names(within(&pair, kind, Rule::name));
+        let kind = match pair.as_rule() {
+            Rule::version => {
+                let number = one(&pair, Rule::number);
+                if number.as_str() != VERSION {
+                    let why = format!(
+                        "this commsat reads rules of version {VERSION}, not {}",
+                        number.as_str()
+                    );
+                    return Err(self.error(&number, why));
+                }
+                ItemKind::Version
+            }
+            Rule::pack_doc => ItemKind::PackDoc,
+            Rule::import => ItemKind::Use(match all(&pair, Rule::string).next() {
+                Some(path) => Use::Path(self.string(path)?),
+                None => Use::BuiltIn(name()),
+            }),
+            Rule::class => ItemKind::Class { name: name(), members: words(Rule::members) },
+            Rule::operator => ItemKind::Operator(self.operator(&pair)?),
+            Rule::rule => ItemKind::Rule(self.rule(&pair)?),
+            _ => ItemKind::Test(syntax::Test {
+                name: name(),
+                fires: words(Rule::fires),
+                silent: words(Rule::silent),
+                numerics: words(Rule::numerics),
+                objective: words(Rule::objective),
+                graph: self.span(&one(&one(&pair, Rule::graph), Rule::graph_text)),
+            }),
+        };
+        let lines = all(&pair, Rule::doc)
+            .chain(Some(pair.clone()).filter(|p| p.as_rule() == Rule::pack_doc));
+        let doc = lines
+            .map(|line| &line.as_str()[3..])
+            .map(|line| line.strip_prefix(' ').unwrap_or(line))
+            .join("\n");
+        Ok(Item { span: self.span(&pair), doc, kind })
+    }
+
+    fn rule(&self, pair: &Pair) -> Read<syntax::Rule> {
+        let rewrite = one(pair, Rule::rewrite);
+        let mut sides = all(&rewrite, Rule::side).map(|side| self.exprs(all(&side, Rule::expr)));
+        let generic = |pair: Pair| {
+            (
+                self.name(one(&pair, Rule::name)),
+                self.names(within(&pair, Rule::members, Rule::name)),
+            )
+        };
+        let binding = |pair: Pair| {
+            let mut parameters = self.names(all(&pair, Rule::name));
+            let name = parameters.remove(0);
+            self.expr(one(&pair, Rule::expr)).map(|value| Binding { name, parameters, value })
+        };
+        Ok(syntax::Rule {
+            name: self.name(one(pair, Rule::name)),
+            generics: all(pair, Rule::generic).map(generic).collect(),
+            left: sides.next().transpose()?.unwrap_or_default(),
+            right: sides.next().transpose()?.unwrap_or_default(),
+            two_way: one(&rewrite, Rule::arrow).as_str() == "<=>",
+            bindings: all(pair, Rule::binding).map(binding).try_collect()?,
+            guards: self.arguments(within(pair, Rule::guards, Rule::argument))?,
+            limits: self.arguments(within(pair, Rule::limits, Rule::argument))?,
+            numerics: self.names(within(pair, Rule::numerics, Rule::name)),
+        })
+    }
+
+    fn operator(&self, pair: &Pair) -> Read<syntax::Operator> {
+        let parameter = |pair: Pair| {
+            let mut names = self.names(all(&pair, Rule::name));
+            let default = self.exprs(all(&pair, Rule::expr))?.pop();
+            Read::Ok(syntax::Parameter { name: names.remove(0), kind: names.pop(), default })
+        };
+        Ok(syntax::Operator {
+            name: self.name(one(pair, Rule::name)),
+            parameters: all(pair, Rule::parameter).map(parameter).try_collect()?,
+            torch: within(pair, Rule::torch, Rule::string).map(|p| self.string(p)).try_collect()?,
+            result: self.exprs(within(pair, Rule::result, Rule::expr))?,
+            purity: self.names(within(pair, Rule::purity, Rule::name)),
+            definition: self.exprs(within(pair, Rule::definition, Rule::expr))?,
+            numerics: self.names(within(pair, Rule::numerics, Rule::name)),
+        })
+    }
+
+    fn arguments<'p>(&self, pairs: impl Iterator<Item = Pair<'p>>) -> Read<Vec<Argument>> {
+        let argument = |pair: Pair| {
+            Ok(Argument {
+                label: self.names(all(&pair, Rule::label)).pop(),
+                value: self.expr(one(&pair, Rule::expr))?,
+                spread: all(&pair, Rule::spread).next().is_some(),
+            })
+        };
+        pairs.map(argument).collect()
+    }
+
+    fn exprs<'p>(&self, pairs: impl Iterator<Item = Pair<'p>>) -> Read<Vec<Expr>> {
+        pairs.map(|pair| self.expr(pair)).collect()
+    }
+
+    fn expr(&self, pair: Pair) -> Read<Expr> {
+        if pair.clone().into_inner().len() > MAX_EXPRESSION_TOKENS {
+            return Err(self.error(&pair, "this expression is too long"));
+        }
+        let operation = |name: Name, span: Span, operands| {
+            Ok(Expr { span, kind: ExprKind::Operation(name, operands) })
+        };
+        // A bracketed expression is followed by its `)`, which belongs to its span.
+        let tokens = pair.into_inner().collect_vec();
+        let closes = tokens
+            .iter()
+            .filter(|token| token.as_rule() == Rule::close)
+            .map(|token| self.span(token).end);
+        let mut closes = closes.collect_vec().into_iter();
+        PRECEDENCE
+            .map_primary(|primary| {
+                let bracketed = primary.as_rule() == Rule::expr;
+                let mut expr = self.primary(primary)?;
+                if let Some(end) = bracketed.then(|| closes.next()).flatten() {
+                    expr.span = self.source.text[..expr.span.start].rfind('(').unwrap_or(0)..end;
+                }
+                Ok(expr)
+            })
+            .map_prefix(|symbol, operand: Read<Expr>| {
+                let (name, operand) = (self.name(symbol), operand?);
+                operation(name.clone(), name.span.start..operand.span.end, vec![operand])
+            })
+            .map_postfix(|list, subscript| {
+                let (list, span) = (list?, self.span(&subscript));
+                let (whole, index) =
+                    (list.span.start..span.end, self.expr(one(&subscript, Rule::expr))?);
+                operation(Name { text: "[]".to_owned(), span }, whole, vec![list, index])
+            })
+            .map_infix(|left, symbol, right| {
+                let (left, right) = (left?, right?);
+                operation(self.name(symbol), left.span.start..right.span.end, vec![left, right])
+            })
+            .parse(tokens.into_iter().filter(|token| token.as_rule() != Rule::close))
+    }
+
+    fn primary(&self, pair: Pair) -> Read<Expr> {
+        let (mut span, text) = (self.span(&pair), pair.as_str());
+        let arguments = || self.arguments(all(&pair, Rule::argument));
+        let kind = match pair.as_rule() {
+            Rule::expr => return self.expr(pair),
+            Rule::name => ExprKind::Name(text.to_owned()),
+            Rule::string => ExprKind::Constant(self.string(pair)?.text.as_str().into()),
+            Rule::number => {
+                let real = || text.parse::<f64>().ok().map(Attr::from);
+                let number = text.parse::<i64>().ok().map(Attr::from).or_else(real);
+                ExprKind::Constant(number.ok_or_else(|| self.error(&pair, "not a number"))?)
+            }
+            Rule::list => ExprKind::List(arguments()?),
+            Rule::call => ExprKind::Call(self.name(one(&pair, Rule::name)), arguments()?),
+            _ => {
+                let parts = self.exprs(all(&pair, Rule::expr))?;
+                let parts: [Expr; 3] = parts.try_into().expect("the grammar requires three parts");
+                span.end = parts[2].span.end;
+                ExprKind::If(Box::new(parts))
+            }
+        };
+        Ok(Expr { span, kind })
+    }
+}

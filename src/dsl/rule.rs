@@ -1,0 +1,277 @@
+//! Rules after checking: names resolved, `let`s expanded, every term of the right sort.
+
+use std::sync::Arc;
+
+use super::Function;
+use crate::diagnostic::{Source, Span};
+use crate::ir::{Attr, AttrKind, Op, Purity};
+
+/// What a rule promises of the numbers, from the strictest class to the loosest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub(crate) enum Numerics {
+    /// The same bits
+    Exact,
+    /// Equal over the reals, with rounding error of the same order
+    #[default]
+    Reassociate,
+    /// Equal over the reals but worse conditioned, or lossy
+    Aggressive,
+}
+
+impl Numerics {
+    pub const ALL: [Self; 3] = [Self::Exact, Self::Reassociate, Self::Aggressive];
+
+    pub fn name(self) -> &'static str {
+        ["exact", "reassociate", "aggressive"][self as usize]
+    }
+}
+
+/// What kind of thing an expression stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sort {
+    /// A value of the graph: a tensor, or a plain number in an operand's place.
+    Tensor,
+    /// Any number of operands, which only `...` can unpack.
+    Tensors,
+    Operator,
+    Number,
+    Condition,
+    Text,
+    DType,
+    Group,
+    List,
+    Type,
+}
+
+impl Sort {
+    pub fn of(kind: AttrKind) -> Self {
+        match kind {
+            AttrKind::Dim | AttrKind::Int | AttrKind::Sizes | AttrKind::Number => Self::Number,
+            AttrKind::Dims | AttrKind::Permutation | AttrKind::Ints | AttrKind::Arguments => {
+                Self::List
+            }
+            AttrKind::Bool => Self::Condition,
+            AttrKind::Text | AttrKind::ReduceOp | AttrKind::Purity => Self::Text,
+            AttrKind::DType => Self::DType,
+            AttrKind::Group | AttrKind::OptionalGroup => Self::Group,
+            AttrKind::Type => Self::Type,
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Tensor => "a tensor",
+            Self::Tensors => "several tensors",
+            Self::Operator => "an operator",
+            Self::Number => "a number",
+            Self::Condition => "a condition",
+            Self::Text => "a string",
+            Self::DType => "a dtype",
+            Self::Group => "a group",
+            Self::List => "a list",
+            Self::Type => "a type",
+        }
+    }
+}
+
+/// An index into [`Rule::variables`].
+pub(crate) type Slot = usize;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Variable {
+    /// Each `_` is a variable of its own.
+    pub name: String,
+    pub span: Span,
+    pub sort: Sort,
+    /// What an operator variable can stand for.
+    pub members: Vec<Op>,
+}
+
+/// Both a pattern and a recipe. As a pattern, variables bind, applications match, and anything
+/// else is computed once the variables are bound and must equal what stands in its place.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Term {
+    Variable(Slot),
+    Constant(Attr),
+    /// The group of all ranks.
+    World,
+    List(Vec<Term>),
+    Apply(Application),
+    Function(&'static Function, Vec<Term>),
+    If(Box<[Term; 3]>),
+    /// The term once for each tensor of a variadic variable. In a pattern, the term is the variable.
+    Each(Slot, Box<Term>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Application {
+    pub head: Head,
+    pub operands: Vec<Term>,
+    /// An attribute that is left out has its default, or under an operator variable whatever
+    /// value it had in the match.
+    pub attrs: Vec<(Arc<str>, Term)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Head {
+    Op(Op),
+    Variable(Slot),
+    Declared(Arc<Declaration>),
+}
+
+impl Term {
+    /// This term and all that it holds.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
+        visit(self);
+        match self {
+            Self::Variable(_) | Self::Constant(_) | Self::World => {}
+            Self::List(items) | Self::Function(_, items) => {
+                items.iter().for_each(|x| x.walk(visit))
+            }
+            Self::If(parts) => parts.iter().for_each(|part| part.walk(visit)),
+            Self::Each(_, term) => term.walk(visit),
+            Self::Apply(Application { operands, attrs, .. }) => {
+                operands
+                    .iter()
+                    .chain(attrs.iter().map(|(_, term)| term))
+                    .for_each(|x| x.walk(visit));
+            }
+        }
+    }
+
+    /// Every occurrence of a variable.
+    pub fn slots(&self) -> Vec<Slot> {
+        let mut slots = vec![];
+        self.walk(&mut |term| {
+            if let Self::Variable(slot)
+            | Self::Apply(Application { head: Head::Variable(slot), .. }) = term
+            {
+                slots.push(*slot);
+            }
+        });
+        slots
+    }
+
+    /// The variables that matching this term binds.
+    pub fn bound_slots(&self) -> Vec<Slot> {
+        match self {
+            Self::Variable(slot) | Self::Each(slot, _) => vec![*slot],
+            Self::List(items) => {
+                let variables = items.iter().filter(|item| matches!(item, Self::Variable(_)));
+                variables.flat_map(Self::bound_slots).collect()
+            }
+            Self::Apply(Application { head, operands, attrs }) => {
+                let parts = operands.iter().chain(attrs.iter().map(|(_, term)| term));
+                let head = if let Head::Variable(slot) = head { Some(*slot) } else { None };
+                parts.flat_map(Self::bound_slots).chain(head).collect()
+            }
+            _ => vec![],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Guard {
+    pub condition: Term,
+    pub span: Span,
+    /// Written under `limit`: the rule is true without it, but would flood the search.
+    pub only_limits: bool,
+}
+
+/// One direction of a rule. A two-way rule is two of these with one name.
+#[derive(Clone, Debug)]
+pub(crate) struct Rule {
+    pub name: String,
+    pub doc: String,
+    pub source: Arc<Source>,
+    /// Of the name.
+    pub span: Span,
+    pub variables: Vec<Variable>,
+    /// Applications, as many as `right` has terms.
+    pub left: Vec<Term>,
+    pub right: Vec<Term>,
+    pub guards: Vec<Guard>,
+    pub numerics: Numerics,
+    /// The right-to-left direction of a two-way rule.
+    pub reversed: bool,
+    /// Made from an operator's `equals`, so true by declaration.
+    pub is_definition: bool,
+}
+
+impl Rule {
+    /// A guard as it was written, on one line.
+    pub fn spell(&self, guard: &Guard) -> String {
+        itertools::join(self.source.text[guard.span.clone()].split_whitespace(), " ")
+    }
+}
+
+/// A user's own operator. In a graph it is a `call` whose arguments are all positional.
+#[derive(Debug)]
+pub(crate) struct Declaration {
+    pub name: String,
+    pub doc: String,
+    pub source: Arc<Source>,
+    /// Of the name.
+    pub span: Span,
+    /// Its PyTorch name, without `torch.ops.` and with its overload.
+    pub target: String,
+    /// In PyTorch's order. The terms below refer to them by slot.
+    pub parameters: Vec<Parameter>,
+    pub purity: Purity,
+    /// A type, or a tensor whose type the result has.
+    pub result: Term,
+    pub definition: Option<Term>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Parameter {
+    pub name: String,
+    /// `None` for a tensor.
+    pub kind: Option<AttrKind>,
+    pub default: Option<Attr>,
+}
+
+impl PartialEq for Declaration {
+    fn eq(&self, other: &Self) -> bool {
+        self.target == other.target
+    }
+}
+
+/// A graph beside the rules, with the rules that must and must not apply to it.
+#[derive(Clone, Debug)]
+pub(crate) struct Test {
+    pub name: String,
+    /// Of the name.
+    pub span: Span,
+    pub fires: Vec<String>,
+    pub silent: Vec<String>,
+    pub numerics: Numerics,
+    /// Whether the plan is chosen for time and not for bytes.
+    pub for_time: bool,
+    pub graph: Span,
+}
+
+/// One rule file.
+#[derive(Clone, Debug)]
+pub(crate) struct Pack {
+    /// The file's name without its folder and extension.
+    pub name: String,
+    pub doc: String,
+    pub source: Arc<Source>,
+    pub built_in: bool,
+    /// The packs that it uses, directly or not, as indices into the rule set.
+    pub uses: Vec<usize>,
+    pub classes: Vec<NamedClass>,
+    pub operators: Vec<Arc<Declaration>>,
+    pub rules: Vec<Arc<Rule>>,
+    pub tests: Vec<Test>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NamedClass {
+    pub name: String,
+    pub doc: String,
+    /// Of the name.
+    pub span: Span,
+    pub members: Vec<Op>,
+}

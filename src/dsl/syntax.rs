@@ -1,0 +1,128 @@
+//! A rule file as it was written, with the place of everything in it.
+
+use std::sync::Arc;
+
+use crate::diagnostic::{Source, Span};
+use crate::ir::Attr;
+
+#[derive(Debug)]
+pub(crate) struct File {
+    pub source: Arc<Source>,
+    /// In the order of the text. An item with a syntax error is left out.
+    pub items: Vec<Item>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Item {
+    /// From its first doc comment to its end.
+    pub span: Span,
+    pub doc: String,
+    pub kind: ItemKind,
+}
+
+#[derive(Debug)]
+pub(crate) enum ItemKind {
+    Version,
+    /// One `//!` line, whose text is the item's doc.
+    PackDoc,
+    Use(Use),
+    Class {
+        name: Name,
+        members: Vec<Name>,
+    },
+    Operator(Operator),
+    Rule(Rule),
+    Test(Test),
+}
+
+/// An identifier, or the contents of a string.
+#[derive(Clone, Debug)]
+pub(crate) struct Name {
+    pub text: String,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub(crate) enum Use {
+    BuiltIn(Name),
+    /// Relative to the file that uses it.
+    Path(Name),
+}
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    pub name: Name,
+    /// Variables that stand for any of several operators or classes.
+    pub generics: Vec<(Name, Vec<Name>)>,
+    pub left: Vec<Expr>,
+    pub right: Vec<Expr>,
+    pub two_way: bool,
+    pub bindings: Vec<Binding>,
+    pub guards: Vec<Argument>,
+    pub limits: Vec<Argument>,
+    pub numerics: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Binding {
+    pub name: Name,
+    pub parameters: Vec<Name>,
+    pub value: Expr,
+}
+
+#[derive(Debug)]
+pub(crate) struct Operator {
+    pub name: Name,
+    pub parameters: Vec<Parameter>,
+    pub torch: Vec<Name>,
+    pub result: Vec<Expr>,
+    pub purity: Vec<Name>,
+    pub definition: Vec<Expr>,
+    pub numerics: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Parameter {
+    pub name: Name,
+    /// `None` for a tensor.
+    pub kind: Option<Name>,
+    pub default: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Test {
+    pub name: Name,
+    pub fires: Vec<Name>,
+    pub silent: Vec<Name>,
+    pub numerics: Vec<Name>,
+    pub objective: Vec<Name>,
+    /// The text between the braces of `graph { }`.
+    pub graph: Span,
+}
+
+#[derive(Debug)]
+pub(crate) struct Expr {
+    pub span: Span,
+    pub kind: ExprKind,
+}
+
+#[derive(Debug)]
+pub(crate) enum ExprKind {
+    Name(String),
+    /// A number or a string.
+    Constant(Attr),
+    List(Vec<Argument>),
+    Call(Name, Vec<Argument>),
+    /// A prefix or infix operator, or `[]` for a subscript.
+    Operation(Name, Vec<Expr>),
+    /// The condition and the two branches.
+    If(Box<[Expr; 3]>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Argument {
+    pub label: Option<Name>,
+    pub value: Expr,
+    /// Followed by `...`.
+    pub spread: bool,
+}
