@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,26 +41,32 @@ class Muon:
     def rate(self) -> float:
         return float(0.02 * (self.rows / self.columns) ** 0.5)
 
-    def graph(self) -> str:
-        """The step as it is usually written: gather, iterate on the whole, keep one shard."""
+    def graph(self, *, sharded: bool) -> str:
+        """Usually the step gathers, iterates on the whole, and keeps one shard of the result."""
+
+        def total(part: str) -> str:
+            return f'all_reduce({part}, op="sum", group=world)' if sharded else part
+
+        start = "ahead" if sharded else "whole"
+        own = f"x{STEPS}" if sharded else f"shard(x{STEPS}, dim=0, group=world)"
         shard = f"f32[{self.rows // RANKS}, {self.columns}]"
         lines = [
             f"commsat graph 1\nworld {RANKS}",
             *(f"input {name}: {shard}" for name in ("weight", "grad", "momentum")),
             "average = add(momentum, mul(sub(grad, momentum), 0.05))",
             "ahead = cast(add(grad, mul(sub(average, grad), 0.95)), dtype=bf16)",
-            "whole = all_gather(ahead, dim=0, group=world)",
-            "norm = sqrt(sum(pow(cast(whole, dtype=f32), 2), dims=[0, 1]))",
-            "x0 = div(whole, add(cast(norm, dtype=bf16), 1e-7))",
+            *([] if sharded else ["whole = all_gather(ahead, dim=0, group=world)"]),
+            "squares = " + total(f"sum(pow(cast({start}, dtype=f32), 2), dims=[0, 1])"),
+            f"x0 = div({start}, add(cast(sqrt(squares), dtype=bf16), 1e-7))",
         ]
         for i in range(STEPS):
             lines += [
-                f"g{i} = matmul(transpose(x{i}, perm=[1, 0]), x{i})",
+                f"g{i} = " + total(f"matmul(transpose(x{i}, perm=[1, 0]), x{i})"),
                 f"b{i} = addmm(g{i}, g{i}, g{i}, alpha={C}, beta={B})",
                 f"x{i + 1} = addmm(x{i}, x{i}, b{i}, beta={A})",
             ]
         lines += [
-            f"own = cast(shard(x{STEPS}, dim=0, group=world), dtype=f32)",
+            f"own = cast({own}, dtype=f32)",
             f"output sub(mul(weight, 0.998), mul(own, {self.rate})), average",
         ]
         return "\n".join(lines) + "\n"
@@ -96,6 +103,7 @@ def timer(function: Callable[..., object], *inputs: Tensor) -> Callable[[], floa
         return event
 
     def measure() -> float:
+        time.sleep(1)  # A GPU that is still hot from the last contender runs at lower clocks.
         marks = []
         for _ in range(5 + RUNS):
             flush.zero_()
@@ -108,11 +116,11 @@ def timer(function: Callable[..., object], *inputs: Tensor) -> Callable[[], floa
     return measure
 
 
-def compare(binary: Path, muon: Muon, job: Path) -> dict[str, float]:
+def compare(binary: Path, muon: Muon, job: list[str]) -> dict[str, float]:
     """Median microseconds of each contender."""
     shards = [torch.randn(muon.rows // RANKS, muon.columns, device="cuda") for _ in range(3)]
     step, iteration = timer(muon.sharded_step, *shards), timer(newton_schulz, shards[0].bfloat16())
-    command = [str(binary), "bench", str(job), "--backend", "cuda", "--compute-only", "--json"]
+    command = [str(binary), "bench", *job, "--backend", "cuda", "--compute-only", "--json"]
     rounds = []
     for _ in range(ROUNDS):
         times = {"step": step(), "iteration": iteration()}
@@ -130,7 +138,12 @@ def main() -> int:
         default=["32768x1024", "14336x4096"],
         help=f"ROWSxCOLUMNS, with =JOB to use an exported {RANKS}-rank job of the same step",
     )
-    args = parser.parse_args()
+    parser.add_argument(
+        "--sharded",
+        action="store_true",
+        help="time a plan written as PyTorch's version is, which leaves the optimizer out",
+    )
+    args = parser.parse_intermixed_args()
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print(f"Compute only, one rank of {RANKS}, median µs\n")
@@ -141,9 +154,11 @@ def main() -> int:
         size, _, job = matrix.partition("=")
         muon = Muon(*map(int, size.split("x")))
         with tempfile.TemporaryDirectory() as folder:
-            written = Path(folder) / "muon.graph"
-            written.write_text(muon.graph())
-            us = compare(args.binary.resolve(), muon, Path(job) if job else written)
+            gathered, sharded = Path(folder) / "gathered.graph", Path(folder) / "sharded.graph"
+            gathered.write_text(muon.graph(sharded=False))
+            sharded.write_text(muon.graph(sharded=True))
+            plan = ["--plan", str(sharded)] if args.sharded else []
+            us = compare(args.binary.resolve(), muon, [job or str(gathered), *plan])
         ratios.append(us["plan"] / us["step"])
         print(
             f"| {size} | {us['original']:.0f} | {us['plan']:.0f} | {us['step']:.0f} "
