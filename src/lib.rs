@@ -1,12 +1,16 @@
 //! Rewrites the collectives of multi-GPU tensor programs by checked rules.
 
 mod cli;
+mod cost;
 mod diagnostic;
 mod dsl;
+mod extract;
 mod format;
 mod ir;
 mod lower;
 mod pipeline;
+mod report;
+mod saturate;
 mod schedule;
 
 pub use cli::run_command_line;

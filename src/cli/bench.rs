@@ -10,14 +10,15 @@ use super::Outcome;
 use super::files::{self, Disk};
 use super::input::Input;
 use super::job::{self, Job, Rank};
+use super::search::Search;
 use crate::format::{self, text};
-use crate::pipeline::Executable;
+use crate::pipeline::{self, Executable};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
     input: Input,
-    /// Time this plan against INPUT, instead of the one that `optimize` makes by default
+    /// Time this plan against INPUT, instead of the one that `optimize` makes
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
     /// Time rank 0 alone, with no communication. Needs one GPU, however many ranks the job has
@@ -32,6 +33,8 @@ pub(super) struct Arguments {
     json: bool,
     #[command(flatten)]
     options: job::Options,
+    #[command(flatten)]
+    search: Search,
 }
 
 #[derive(Serialize)]
@@ -58,7 +61,10 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let runnable = Executable::new(&original)?;
     let plan = match &arguments.plan {
         Some(path) => format::load(&Disk, std::slice::from_ref(path), None)?,
-        None => original.clone(), // OPTIMIZE
+        None => {
+            let (rules, options) = arguments.search.load()?;
+            pipeline::optimize(&original, &rules, &options)?.plan
+        }
     };
     let ranks = original.world_size();
     if plan.world_size() != ranks {

@@ -5,7 +5,10 @@ mod doctor;
 mod files;
 mod input;
 mod job;
+mod optimize;
+mod rules;
 mod run;
+mod search;
 mod show;
 
 use std::process::ExitCode;
@@ -24,12 +27,17 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Rewrite a job's collectives, and print what changed and what it saves
+    Optimize(optimize::Arguments),
     /// Print a job as one graph, in the .graph text format
     Show(show::Arguments),
     /// Execute a job as it stands, with no rewriting
     Run(run::Arguments),
     /// Time a job's optimized plan against the job itself
     Bench(bench::Arguments),
+    /// Check, test, list and format rule files
+    #[command(subcommand)]
+    Rules(rules::Command),
     /// Say which GPUs and libraries were found
     Doctor(doctor::Arguments),
 }
@@ -53,6 +61,8 @@ type Outcome = Result<(), Failure>;
 /// Runs the `commsat` command on this process's arguments.
 pub fn run_command_line() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Optimize(arguments) => optimize::run(&arguments),
+        Command::Rules(command) => rules::run(&command),
         Command::Show(arguments) => show::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

@@ -1,5 +1,10 @@
 //! The entry points: chains the stages and returns plain results. Opens no file and prints nothing.
 
 mod execute;
+mod optimize;
+mod regions;
+mod rule_tests;
 
 pub(crate) use execute::Executable;
+pub(crate) use optimize::{Optimized, Options, optimize};
+pub(crate) use rule_tests::run_test;

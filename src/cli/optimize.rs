@@ -1,0 +1,70 @@
+//! `commsat optimize`.
+
+use std::path::{Path, PathBuf};
+
+use super::Outcome;
+use super::files::{self, Staged};
+use super::input::Input;
+use super::search::Search;
+use crate::diagnostic::Result;
+use crate::format::{json, text, weights};
+use crate::ir::Graph;
+use crate::{pipeline, report};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    input: Input,
+    /// Write the plan to this file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The form of the plan
+    #[arg(long, value_enum, default_value_t, requires = "output")]
+    emit: Form,
+    /// Write the figures to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    search: Search,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Form {
+    /// The .graph text format
+    #[default]
+    Graph,
+    /// The same graph as JSON
+    Json,
+    /// A picture, for Graphviz
+    Dot,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Outcome {
+    let (rules, options) = arguments.search.load()?;
+    let optimized = pipeline::optimize(&arguments.input.load()?, &rules, &options)?;
+
+    let mut staged = Staged::default();
+    if let Some(path) = &arguments.output {
+        stage_plan(&mut staged, &optimized.plan, path, arguments.emit)?;
+    }
+    if let Some(path) = &arguments.report {
+        staged.add(path, format!("{:#}\n", report::json(&optimized, &options)).as_bytes())?;
+    }
+    staged.commit()?;
+    Ok(files::print(&report::summary(&optimized, &options))?)
+}
+
+fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {
+    let has_weights = !plan.stored.is_empty() && form != Form::Dot;
+    let weights_file = has_weights
+        .then(|| format!("{}.safetensors", path.file_name().unwrap_or_default().display()));
+    if let Some(name) = &weights_file {
+        staged.add(&path.with_file_name(name), &weights::serialize(plan)?)?;
+    }
+    let contents = match form {
+        Form::Graph => text::print(plan, weights_file.as_deref()),
+        Form::Json => json::print(plan, weights_file.as_deref()),
+        Form::Dot => report::dot(plan),
+    };
+    staged.add(path, contents.as_bytes())
+}

@@ -1,0 +1,60 @@
+//! `commsat rules`, and how every command finds rule files.
+
+mod test;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::Outcome;
+use super::files::{self, Disk};
+use crate::diagnostic::{Error, Result, Source};
+use crate::dsl::RuleSet;
+use crate::format::Files;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Run the tests in rule files and compare their plans with snapshots
+    Test(test::Arguments),
+}
+
+pub(super) fn run(command: &Command) -> Outcome {
+    match command {
+        Command::Test(arguments) => test::run(arguments),
+    }
+}
+
+/// The packs at `paths`, and the built-in ones if `built_in`. Prints their warnings.
+pub(super) fn load(paths: &[PathBuf], built_in: bool) -> Result<RuleSet> {
+    let set = RuleSet::load(&read, &rule_files(paths)?, built_in)?;
+    set.warnings.iter().for_each(|warning| eprintln!("{warning}\n"));
+    Ok(set)
+}
+
+fn read(path: &Path) -> Result<Arc<Source>> {
+    let text = String::from_utf8(Disk.read(path)?);
+    let text = text.map_err(|_| Error::new(format!("{} is not UTF-8 text", path.display())))?;
+    Ok(Source::new(path.display().to_string(), text))
+}
+
+/// `paths`, with each folder replaced by the `.rules` files in it.
+fn rule_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let within = |path: &PathBuf| {
+        if !path.is_dir() {
+            return Ok(vec![path.clone()]);
+        }
+        let entries =
+            fs::read_dir(path).and_then(|entries| entries.map_ok(|entry| entry.path()).collect());
+        let mut found: Vec<PathBuf> = entries.map_err(|why| files::failed("read", path, &why))?;
+        found.retain(|file| file.extension().is_some_and(|extension| extension == "rules"));
+        found.sort();
+        if found.is_empty() {
+            Err(Error::new(format!("{} holds no .rules file", path.display())))
+        } else {
+            Ok(found)
+        }
+    };
+    paths.iter().map(within).flatten_ok().collect()
+}

@@ -1,0 +1,97 @@
+//! Predicts what an operator costs from its types. Knows nothing of graphs as a whole, or of rules.
+//!
+//! Only IEEE arithmetic is used, so that every machine arrives at the same prices.
+
+mod cluster;
+mod collective;
+mod compute;
+
+pub(crate) use cluster::Cluster;
+pub(crate) use compute::kernel_us;
+
+use crate::ir::{Class, Int, Op, Operator, Type};
+
+/// What a size that is not known ahead of the run is priced as.
+pub(crate) const GUESSED_SIZE: f64 = 1024.0;
+
+/// The part of its own cost that a pointwise operator is taken to keep once it is fused.
+const FUSED_SHARE: f64 = 0.5;
+
+/// What a plan is chosen for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Objective {
+    /// Predicted step time
+    #[default]
+    Time,
+    /// Bytes on the wire, then the number of collectives
+    Bytes,
+}
+
+/// On the busiest rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Price {
+    pub time_us: f64,
+    pub wire_bytes: f64,
+    pub collectives: usize,
+}
+
+impl Objective {
+    /// One integer that orders prices, and that adds as they do. Its lowest bits are free for ties.
+    pub fn score(self, price: Price) -> i128 {
+        let time = i128::from((price.time_us * 1e3).min(1e13) as i64) << 16;
+        let bytes = i128::from(price.wire_bytes.min(1e12) as i64);
+        match self {
+            Self::Time => time,
+            Self::Bytes => (bytes << 76) + ((price.collectives as i128) << 62) + (time >> 4),
+        }
+    }
+}
+
+impl Cluster {
+    /// The price of an operator that is launched alone.
+    pub fn price(&self, operator: &Operator, operands: &[&Type], result: &Type) -> Price {
+        let op = operator.op();
+        if op.is(Class::Collective) {
+            collective::price(self, operator, operands[0], result)
+        } else if op == Op::Input || op.is(Class::View) || op.is(Class::Generator) {
+            Price::default()
+        } else {
+            Price { time_us: compute::operator_us(self, op, operands, result), ..Price::default() }
+        }
+    }
+
+    /// The price of an operator whose neighbours are not yet chosen.
+    pub fn price_in_context(
+        &self,
+        operator: &Operator,
+        operands: &[&Type],
+        result: &Type,
+    ) -> Price {
+        let price = self.price(operator, operands, result);
+        let share = if operator.op().is(Class::Pointwise) { FUSED_SHARE } else { 1.0 };
+        Price { time_us: price.time_us * share, ..price }
+    }
+}
+
+/// The largest value that `size` has on any rank.
+fn largest(size: &Int) -> f64 {
+    match size {
+        Int::Symbolic(polynomial) => polynomial.estimate(GUESSED_SIZE).max(0.0),
+        _ => {
+            size.values().and_then(|values| values.iter().max()).map_or(GUESSED_SIZE, |&n| n as f64)
+        }
+    }
+}
+
+fn elements(shape: &[Int]) -> f64 {
+    shape.iter().map(largest).product()
+}
+
+/// The memory that a value takes on the rank where it is largest.
+pub(crate) fn bytes(ty: &Type) -> f64 {
+    match ty {
+        Type::Tensor(tensor) => elements(&tensor.shape) * tensor.dtype.bytes() as f64,
+        Type::Tuple(items) => items.iter().map(bytes).sum(),
+        _ => 0.0,
+    }
+}

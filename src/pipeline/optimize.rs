@@ -1,0 +1,157 @@
+//! From a graph and rules to the cheapest plan that the rules prove equal to it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use itertools::Itertools;
+
+use super::regions::{self, Region};
+use crate::cost::{Cluster, GUESSED_SIZE, Objective};
+use crate::diagnostic::{Error, Result};
+use crate::dsl::{Numerics, RuleSet};
+use crate::extract::extract;
+use crate::ir::{Graph, Int};
+use crate::saturate::{Budget, Choices, Chosen, Rewrites, Saturated, Step, saturate};
+use crate::schedule::{Estimate, estimate};
+
+/// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
+const STACK_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub cluster: Cluster,
+    pub objective: Objective,
+    /// The loosest class of rule allowed.
+    pub numerics: Numerics,
+}
+
+impl Options {
+    pub(super) fn score(&self, graph: &Graph) -> i128 {
+        self.objective.score(estimate(graph, &self.cluster).price())
+    }
+
+    pub(super) fn choices<'a>(&self, saturated: &'a Saturated, graph: &'a Graph) -> Choices<'a> {
+        saturated.choices(graph, |operator, operands, result| {
+            self.objective.score(self.cluster.price_in_context(operator, operands, result))
+        })
+    }
+}
+
+pub(crate) struct Optimized {
+    /// What was given, with declared operators recognized and without its dead nodes.
+    pub input: Graph,
+    pub plan: Graph,
+    pub before: Estimate,
+    pub after: Estimate,
+    /// The proof that the plan equals `input`, whose nodes the steps name.
+    pub steps: Vec<Step>,
+    /// The rules that applied somewhere, whether or not the plan uses what they found.
+    pub fired: BTreeSet<String>,
+    /// In how many regions a budget ran out, so that a better plan may exist.
+    pub unfinished_regions: usize,
+    pub assumptions: Vec<String>,
+}
+
+impl Optimized {
+    /// How often the proof uses each rule.
+    pub fn rule_counts(&self) -> BTreeMap<&str, usize> {
+        self.steps
+            .iter()
+            .filter_map(|step| step.rule.as_ref())
+            .map(|rule| rule.name.as_str())
+            .counts()
+            .into_iter()
+            .collect()
+    }
+
+    /// The loosest class among the rules that the plan needs.
+    pub fn numerics(&self) -> Numerics {
+        self.steps
+            .iter()
+            .filter_map(|step| Some(step.rule.as_ref()?.numerics))
+            .max()
+            .unwrap_or(Numerics::Exact)
+    }
+}
+
+pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    let given = rules.recognize_operators(graph)?;
+    let rewrites = Rewrites::new(rules, options.numerics);
+    with_deep_stack(|| improve(&given, &rewrites, options))
+}
+
+pub(super) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        let thread = thread.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?;
+        Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+fn improve(given: &Graph, rewrites: &Rewrites, options: &Options) -> Optimized {
+    let input = given.pruned();
+    let regions = regions::split(&input);
+    let (mut solutions, mut known) = (vec![], HashMap::new());
+    let solution_of = regions.iter().map(|region| {
+        *known.entry(region.structure()).or_insert_with(|| {
+            solutions.push(solve(region, rewrites, options));
+            solutions.len() - 1
+        })
+    });
+    let solved = regions
+        .iter()
+        .zip(solution_of.collect_vec())
+        .map(|(region, index)| (region, &solutions[index]))
+        .collect_vec();
+
+    let mut plan = regions::join(
+        &input,
+        &solved.iter().map(|(region, solution)| (*region, &solution.chosen)).collect_vec(),
+    )
+    .pruned();
+    let steps = solved.iter().flat_map(|(region, solution)| {
+        solution.steps.iter().map(|step| Step { at: region.nodes[step.at.0], ..step.clone() })
+    });
+    let mut steps = steps.collect_vec();
+    if options.score(&plan) >= options.score(&input) {
+        (plan, steps) = (input.clone(), vec![]);
+    }
+
+    let mut assumptions = given.assumptions.clone();
+    if given.nodes().any(|(_, node)| !node.ty.shape().iter().all(Int::is_static)) {
+        assumptions.push(format!(
+            "each size that is not known ahead of the run is priced as {GUESSED_SIZE}"
+        ));
+    }
+    Optimized {
+        before: estimate(given, &options.cluster),
+        after: estimate(&plan, &options.cluster),
+        steps,
+        fired: solutions.iter().flat_map(|solution| solution.fired.iter().cloned()).collect(),
+        unfinished_regions: solved.iter().filter(|(_, solution)| !solution.complete).count(),
+        assumptions,
+        plan,
+        input,
+    }
+}
+
+struct Solution {
+    chosen: Chosen,
+    steps: Vec<Step>,
+    fired: Vec<String>,
+    complete: bool,
+}
+
+fn solve(region: &Region, rewrites: &Rewrites, options: &Options) -> Solution {
+    let graph = &region.graph;
+    let mut saturated = saturate(graph, rewrites, Budget::for_graph(graph));
+    let choices = options.choices(&saturated, graph);
+    let extraction = extract(&choices.problem, &choices.start);
+    let chosen = choices.build(&extraction.selection);
+    // Extraction can only guess at fusion, so the full estimate has the last word.
+    let (steps, chosen) = match options.score(&chosen.graph) < options.score(graph) {
+        true => (saturated.proof(&chosen), chosen),
+        false => (vec![], Chosen::unchanged(graph)),
+    };
+    let fired = saturated.fired().map(str::to_owned).collect();
+    Solution { chosen, steps, fired, complete: saturated.complete && extraction.complete }
+}

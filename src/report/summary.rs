@@ -1,0 +1,82 @@
+//! What `optimize` changed, for people and for programs.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::table::{bytes, microseconds, table};
+use crate::dsl::Numerics;
+use crate::pipeline::{Optimized, Options};
+
+const REPORT_VERSION: u64 = 1;
+const LINE_WIDTH: usize = 100;
+
+pub(crate) fn summary(optimized: &Optimized, options: &Options) -> String {
+    let Optimized { before, after, .. } = optimized;
+    let row =
+        |name: &str, cells: [String; 2]| [name.to_owned()].into_iter().chain(cells).collect_vec();
+    let sides = [before, after];
+    let mut rows = vec![row("", ["before".into(), "after".into()])];
+    for kind in before.collectives.keys().merge(after.collectives.keys()).dedup() {
+        rows.push(row(
+            kind,
+            sides.map(|side| side.collectives.get(kind).unwrap_or(&0).to_string()),
+        ));
+    }
+    rows.push(row("bytes on the wire", sides.map(|side| bytes(side.wire_bytes))));
+    rows.push(row("peak memory", sides.map(|side| bytes(side.peak_bytes))));
+    rows.push(row("predicted time", sides.map(|side| microseconds(side.time_us))));
+
+    let speedup = if after.time_us > 0.0 {
+        format!("{:.2}x", before.time_us / after.time_us)
+    } else {
+        "no work left".to_owned()
+    };
+    let rules = optimized
+        .rule_counts()
+        .into_iter()
+        .map(|(name, count)| format!("{name} ({count})"))
+        .collect_vec();
+    let rounding = match optimized.numerics() {
+        Numerics::Exact => "unchanged",
+        Numerics::Reassociate => "may change, with error of the same order",
+        Numerics::Aggressive => "may change, and the error may grow",
+    };
+    let mut text = table(rows, 1);
+    text += &format!("\npredicted speedup on {}: {speedup}\n", options.cluster.name);
+    text += &format!("rounding: {rounding}\n{}\n", wrapped("rules used:", &rules));
+    for assumption in &optimized.assumptions {
+        text += &format!("assumed: {assumption}\n");
+    }
+    if optimized.unfinished_regions > 0 {
+        let count = optimized.unfinished_regions;
+        text += &format!(
+            "note: the search ran out of budget in {count} region(s); this is the best plan found\n"
+        );
+    }
+    text
+}
+
+fn wrapped(heading: &str, items: &[String]) -> String {
+    let mut lines = vec![heading.to_owned()];
+    for (index, item) in items.iter().enumerate() {
+        let item = format!(" {item}{}", if index + 1 < items.len() { "," } else { "" });
+        match lines.last_mut() {
+            Some(line) if line.len() + item.len() <= LINE_WIDTH => *line += &item,
+            _ => lines.push(format!("   {item}")),
+        }
+    }
+    lines.join("\n") + if items.is_empty() { " none" } else { "" }
+}
+
+pub(crate) fn json(optimized: &Optimized, options: &Options) -> Value {
+    json!({
+        "version": REPORT_VERSION,
+        "cluster": options.cluster.name,
+        "before": optimized.before,
+        "after": optimized.after,
+        "rules": optimized.rule_counts(),
+        "numerics": optimized.numerics().name(),
+        "unfinished_regions": optimized.unfinished_regions,
+        "assumptions": optimized.assumptions,
+    })
+}

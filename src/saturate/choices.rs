@@ -1,0 +1,148 @@
+//! A plain copy of the e-graph for extraction, and the graph that a selection from it makes.
+
+use std::collections::HashMap;
+
+use egg::Id;
+use itertools::Itertools;
+
+use super::Saturated;
+use super::language::ENode;
+use crate::extract::{Choice, Cost, Problem, Selection};
+use crate::ir::{Class, Graph, NodeId, Op, Operator, Type};
+
+/// The e-graph with its classes numbered as in [`Self::problem`].
+pub(crate) struct Choices<'a> {
+    saturated: &'a Saturated,
+    input: &'a Graph,
+    classes: Vec<Id>,
+    /// For each node of the input, its class.
+    pub class_of: Vec<usize>,
+    pub problem: Problem,
+    /// The input itself.
+    pub start: Selection,
+}
+
+/// A graph equal to the input. It has only the inputs that it uses.
+#[derive(Clone, Debug)]
+pub(crate) struct Chosen {
+    pub graph: Graph,
+    /// For each node, where it came from.
+    pub origins: Vec<Origin>,
+}
+
+impl Chosen {
+    pub fn unchanged(graph: &Graph) -> Self {
+        let origins = graph.nodes().map(|(id, _)| Origin { node: id, same_value: true, place: id });
+        Self { graph: graph.clone(), origins: origins.collect() }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    /// The node of the input that has the same value, or else the one that it was made for.
+    pub node: NodeId,
+    pub same_value: bool,
+    /// The node of the input in whose place it runs. These never decrease.
+    pub place: NodeId,
+}
+
+impl Saturated {
+    /// `price` is given an operator, its operands' types and its result's.
+    pub fn choices<'a>(
+        &'a self,
+        input: &'a Graph,
+        price: impl Fn(&Operator, &[&Type], &Type) -> Cost,
+    ) -> Choices<'a> {
+        let egraph = &self.egraph;
+        let classes = egraph.classes().map(|class| class.id).sorted().collect_vec();
+        let numbers: HashMap<Id, usize> = classes.iter().copied().zip(0..).collect();
+        let number = |id: Id| numbers[&egraph.find(id)];
+        let choice = |class: Id, node: &ENode| {
+            let operands = node.children.iter().map(|&child| &egraph[child].data.ty).collect_vec();
+            Choice {
+                children: node.children.iter().map(|&child| number(child)).unique().collect(),
+                // One more than the input's own nodes get below, so that a tie changes nothing.
+                cost: price(&node.operator, &operands, &egraph[class].data.ty) + 1,
+                pivotal: node.operator.op().is(Class::Collective),
+            }
+        };
+        let options = classes
+            .iter()
+            .map(|&class| egraph[class].iter().map(|node| choice(class, node)).collect());
+        let mut problem = Problem {
+            classes: options.collect(),
+            roots: self.outputs.iter().map(|&id| number(id)).collect(),
+        };
+
+        let class_of = self.originals.iter().map(|&id| number(id)).collect_vec();
+        let mut start: Selection = vec![None; classes.len()];
+        // The first of two equal nodes uses only earlier classes, which keeps the start acyclic.
+        for (id, node) in input.nodes().unique_by(|(id, _)| class_of[id.0]) {
+            let (class, operands) =
+                (class_of[id.0], node.operands.iter().map(|operand| class_of[operand.0]));
+            start[class] = egraph[classes[class]].iter().position(|other| {
+                other.operator == node.operator
+                    && other.children.iter().map(|&child| number(child)).eq(operands.clone())
+            });
+            start[class].into_iter().for_each(|own| problem.classes[class][own].cost -= 1);
+        }
+        Choices { saturated: self, input, classes, class_of, problem, start }
+    }
+}
+
+impl Choices<'_> {
+    /// The operator of each choice of `class`.
+    pub fn operators(&self, class: usize) -> impl Iterator<Item = &Operator> {
+        self.saturated.egraph[self.classes[class]].iter().map(|node| &node.operator)
+    }
+
+    /// The graph that `selection` stands for, as nearly in the input's order as it can be.
+    pub fn build(&self, selection: &Selection) -> Chosen {
+        let egraph = &self.saturated.egraph;
+        let number =
+            |id: Id| self.classes.binary_search(&egraph.find(id)).expect("every class is listed");
+        let picked = |class: usize| {
+            &egraph[self.classes[class]].nodes[selection[class].expect("a selection is closed")]
+        };
+        let first_node: HashMap<usize, NodeId> =
+            self.input.nodes().rev().map(|(id, _)| (self.class_of[id.0], id)).collect();
+
+        let mut chosen = Chosen { graph: Graph::new(self.input.world_size()), origins: vec![] };
+        let mut built = vec![None; self.classes.len()];
+        for (place, _) in
+            self.input.nodes().filter(|(id, _)| selection[self.class_of[id.0]].is_some())
+        {
+            let mut pending = vec![self.class_of[place.0]];
+            while let Some(&class) = pending.last() {
+                let (node, facts) = (picked(class), &egraph[self.classes[class]].data);
+                let operands =
+                    node.children.iter().map(|&child| built[number(child)].ok_or(number(child)));
+                match operands.try_collect() {
+                    Err(missing) => pending.push(missing),
+                    Ok(_) if built[class].is_some() => drop(pending.pop()),
+                    Ok(operands) => {
+                        let name = if node.operator.op() == Op::Input {
+                            node.operator.text("name")
+                        } else {
+                            ""
+                        };
+                        built[class] = Some(chosen.graph.add_typed(
+                            name,
+                            node.operator.clone(),
+                            operands,
+                            facts.ty.clone(),
+                        ));
+                        let same = first_node.get(&class).copied();
+                        chosen.origins.push(Origin {
+                            node: same.unwrap_or(facts.origin),
+                            same_value: same.is_some(),
+                            place,
+                        });
+                    }
+                }
+            }
+        }
+        chosen.graph.outputs = self.problem.roots.iter().filter_map(|&root| built[root]).collect();
+        chosen
+    }
+}

@@ -1,0 +1,140 @@
+//! E-nodes, and the facts that each e-class keeps.
+
+use std::collections::BTreeSet;
+
+use egg::{Analysis, DidMerge, Id, Language};
+use itertools::Itertools;
+
+use super::Step;
+use crate::dsl::{Facts, Values};
+use crate::ir::{Attr, Group, NodeId, Op, Operator, Replication, Type};
+
+pub(super) type EGraph = egg::EGraph<ENode, Ledger>;
+
+/// Ordered by structure alone, so that the order of a class's nodes is the same in every process.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct ENode {
+    pub operator: Operator,
+    pub children: Vec<Id>,
+}
+
+impl Language for ENode {
+    type Discriminant = Op;
+
+    fn discriminant(&self) -> Op {
+        self.operator.op()
+    }
+
+    fn matches(&self, other: &Self) -> bool {
+        self.operator == other.operator && self.children.len() == other.children.len()
+    }
+
+    fn children(&self) -> &[Id] {
+        &self.children
+    }
+
+    fn children_mut(&mut self) -> &mut [Id] {
+        &mut self.children
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct ClassFacts {
+    pub ty: Type,
+    pub replication: Replication,
+    pub literal: Option<Attr>,
+    /// The earliest node of the input that this value is, or that was being rewritten when it arose.
+    pub origin: NodeId,
+}
+
+/// What one saturation records besides the e-graph itself.
+pub(super) struct Ledger {
+    world: Group,
+    pub node_limit: usize,
+    /// Whether a limit dropped matches that were found.
+    pub cut_short: bool,
+    /// The origin that new classes get.
+    pub origin: NodeId,
+    /// The classes that changed since the iteration began.
+    pub touched: Vec<Id>,
+    /// The classes near a change, each with its distance above it. Only these can match anew.
+    pub frontier: Vec<(Id, usize)>,
+    /// Every union that a rule made. egg's proofs refer to them by index.
+    pub steps: Vec<Step>,
+    pub fired: BTreeSet<String>,
+}
+
+impl Ledger {
+    pub fn new(world_size: usize, node_limit: usize) -> Self {
+        Self {
+            world: Group::world(world_size),
+            node_limit,
+            cut_short: false,
+            origin: NodeId(0),
+            touched: vec![],
+            frontier: vec![],
+            steps: vec![],
+            fired: BTreeSet::new(),
+        }
+    }
+}
+
+impl Analysis<ENode> for Ledger {
+    type Data = ClassFacts;
+
+    fn make(egraph: &mut EGraph, node: &ENode, _: Id) -> ClassFacts {
+        let operands = node.children.iter().map(|&child| &egraph[child].data).collect_vec();
+        let ty = node.operator.result_type(&operands.iter().map(|facts| &facts.ty).collect_vec());
+        ClassFacts {
+            ty: ty.expect("a node is typed before it is added, and equal values have equal types"),
+            replication: Replication::of(
+                &node.operator,
+                operands.iter().map(|facts| &facts.replication),
+            ),
+            literal: node.operator.literal().cloned(),
+            origin: egraph.analysis.origin,
+        }
+    }
+
+    fn remake(egraph: &mut EGraph, node: &ENode, id: Id) -> ClassFacts {
+        ClassFacts { origin: egraph[id].data.origin, ..Self::make(egraph, node, id) }
+    }
+
+    /// Replication that is proved of one form of a value holds for all its forms.
+    fn merge(&mut self, kept: &mut ClassFacts, other: ClassFacts) -> DidMerge {
+        let joined = kept.replication.join(&other.replication);
+        let changed = DidMerge(joined != kept.replication, joined != other.replication);
+        kept.replication = joined;
+        kept.origin = kept.origin.min(other.origin);
+        changed
+    }
+
+    fn modify(egraph: &mut EGraph, id: Id) {
+        egraph.analysis.touched.push(id);
+    }
+}
+
+impl Values for EGraph {
+    type Id = Id;
+
+    fn world(&self) -> Group {
+        self.analysis.world.clone()
+    }
+
+    fn facts(&self, id: Id) -> Facts<'_> {
+        let ClassFacts { ty, replication, literal, .. } = &self[id].data;
+        Facts { ty, replication, literal: literal.as_ref() }
+    }
+
+    fn definitions(&self, id: Id) -> impl Iterator<Item = (&Operator, &[Id])> {
+        self[id].iter().map(|node| (&node.operator, node.children.as_slice()))
+    }
+
+    fn all(&self) -> impl Iterator<Item = Id> {
+        self.classes().map(|class| class.id)
+    }
+
+    fn same(&self, a: Id, b: Id) -> bool {
+        self.find(a) == self.find(b)
+    }
+}

@@ -1,0 +1,99 @@
+//! Equality saturation. The only user of egg; knows nothing of costs, files or back ends.
+
+mod choices;
+mod language;
+mod proof;
+mod rewrite;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use egg::{Id, Runner, SimpleScheduler, StopReason};
+use itertools::Itertools;
+
+pub(crate) use choices::{Choices, Chosen};
+pub(crate) use proof::Step;
+pub(crate) use rewrite::Rewrites;
+
+use crate::dsl::{Refusal, Rule};
+use crate::ir::{Graph, NodeId};
+use language::{EGraph, ENode, Ledger};
+
+/// Limits on the work. They never count time, since ranks that optimize apart must agree.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    pub iterations: usize,
+    /// How many e-nodes the rules may add.
+    pub nodes: usize,
+}
+
+impl Budget {
+    /// A collective may move one operator in each iteration, so both limits follow the size.
+    pub fn for_graph(graph: &Graph) -> Self {
+        Self { iterations: 100 + 2 * graph.len(), nodes: 10_000 + 20 * graph.len() }
+    }
+}
+
+/// A graph with every form of it that the rules found.
+pub(crate) struct Saturated {
+    egraph: EGraph,
+    /// For each node of the graph, its own term.
+    originals: Vec<Id>,
+    outputs: Vec<Id>,
+    /// Whether the rules had nothing more to add when the work ended.
+    pub complete: bool,
+}
+
+/// `graph` must have no barrier in it. Its updates are not looked at.
+pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Saturated {
+    let ledger = Ledger::new(graph.world_size(), graph.len() + budget.nodes);
+    let mut egraph =
+        EGraph::new(ledger).with_explanations_enabled().without_explanation_length_optimization();
+    let mut originals = Vec::<Id>::with_capacity(graph.len());
+    for (id, node) in graph.nodes() {
+        let children = node.operands.iter().map(|operand| originals[operand.0]).collect();
+        egraph.analysis.origin = id;
+        originals.push(egraph.add_uncanonical(ENode { operator: node.operator.clone(), children }));
+    }
+    let reach = rewrites.reach();
+    let runner: Runner<ENode, Ledger> = Runner::new(Ledger::new(1, 0))
+        .with_egraph(egraph)
+        .with_scheduler(SimpleScheduler)
+        .with_iter_limit(budget.iterations)
+        .with_node_limit(graph.len() + budget.nodes)
+        .with_time_limit(Duration::MAX)
+        .with_hook(move |runner| {
+            rewrite::begin_iteration(&mut runner.egraph, reach);
+            Ok(())
+        })
+        .run(rewrites.compiled());
+    let complete = matches!(runner.stop_reason, Some(StopReason::Saturated))
+        && !runner.egraph.analysis.cut_short;
+    let mut egraph = runner.egraph;
+    egraph.rebuild();
+    let outputs = graph.outputs.iter().map(|id| originals[id.0]).collect();
+    Saturated { egraph, originals, outputs, complete }
+}
+
+impl Saturated {
+    /// The names of the rules that applied somewhere, whether or not a plan uses what they found.
+    pub fn fired(&self) -> impl Iterator<Item = &str> {
+        self.egraph.analysis.fired.iter().map(String::as_str)
+    }
+
+    /// The rules whose left sides fit the value of `node` but which do not apply there, and why.
+    pub fn refusals<'a>(
+        &self,
+        node: NodeId,
+        rewrites: &'a Rewrites,
+    ) -> Vec<(&'a Arc<Rule>, Refusal)> {
+        let (egraph, class) = (&self.egraph, self.originals[node.0]);
+        let refused = |rule: &'a Arc<Rule>| {
+            let matches = rule.matches(egraph, class, rewrite::MATCHES_PER_CLASS);
+            let refusals: Option<Vec<_>> =
+                matches.iter().map(|found| rule.instantiate(egraph, found).err()).collect();
+            Some((rule, refusals?.into_iter().next()?))
+        };
+        rewrites.rules().iter().filter_map(refused).collect_vec()
+    }
+}

@@ -1,0 +1,215 @@
+//! Compiles checked rules to egg rewrites.
+//!
+//! An egg substitution holds only e-classes, while a match here also binds attributes, operators
+//! and lists of operands. So the searcher names the classes worth a look, and the applier matches.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use egg::{Applier, Id, PatternAst, SearchMatches, Searcher, Subst, Symbol, Var};
+use itertools::Itertools;
+
+use super::Step;
+use super::language::{EGraph, ENode, Ledger};
+use crate::dsl::{Match, Numerics, Replacement, Rule, RuleSet, Term, Values};
+use crate::ir::{Op, Operator};
+
+/// Keeps one rule from spending the whole budget in one class.
+pub(super) const MATCHES_PER_CLASS: usize = 1024;
+
+pub(crate) struct Rewrites {
+    rules: Vec<Arc<Rule>>,
+    compiled: Vec<egg::Rewrite<ENode, Ledger>>,
+}
+
+impl Rewrites {
+    /// The rules of `set` whose class is `loosest` or stricter.
+    pub fn new(set: &RuleSet, loosest: Numerics) -> Self {
+        Self::of(set.rules().filter(|rule| rule.numerics <= loosest).cloned().collect())
+    }
+
+    pub fn of(rules: Vec<Arc<Rule>>) -> Self {
+        let compile = |(index, rule): (usize, &Arc<Rule>)| {
+            let compiled = Compiled { rule: rule.clone(), depth: depth(&rule.left[0]) };
+            // egg wants distinct names, which the two directions of a rule do not have.
+            let name = format!("{index}:{}", rule.name);
+            egg::Rewrite::new(name, compiled.clone(), compiled)
+                .expect("neither half has egg variables")
+        };
+        Self { compiled: rules.iter().enumerate().map(compile).collect(), rules }
+    }
+
+    pub(super) fn rules(&self) -> &[Arc<Rule>] {
+        &self.rules
+    }
+
+    pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, Ledger>] {
+        &self.compiled
+    }
+
+    /// How far above a change a new match can be rooted.
+    pub(super) fn reach(&self) -> usize {
+        self.rules.iter().map(|rule| depth(&rule.left[0])).max().unwrap_or(0)
+    }
+}
+
+fn depth(pattern: &Term) -> usize {
+    match pattern {
+        Term::Apply(application) => 1 + application.operands.iter().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+#[derive(Clone)]
+struct Compiled {
+    rule: Arc<Rule>,
+    depth: usize,
+}
+
+impl Searcher<ENode, Ledger> for Compiled {
+    fn search_eclass_with_limit(
+        &self,
+        egraph: &EGraph,
+        eclass: Id,
+        limit: usize,
+    ) -> Option<SearchMatches<'_, ENode>> {
+        let fits = limit > 0
+            && egraph[eclass].iter().any(|node| self.rule.starts_with(node.operator.op()));
+        fits.then(|| SearchMatches { eclass, substs: vec![Subst::default()], ast: None })
+    }
+
+    fn search_with_limit(&self, egraph: &EGraph, limit: usize) -> Vec<SearchMatches<'_, ENode>> {
+        let near = egraph.analysis.frontier.iter().filter(|(_, distance)| *distance <= self.depth);
+        // A change under a later root says nothing of where the first is.
+        let classes = match self.rule.left.len() {
+            1 => near.map(|(class, _)| *class).collect_vec(),
+            _ => egraph.all().collect(),
+        };
+        classes
+            .into_iter()
+            .filter_map(|class| self.search_eclass(egraph, class))
+            .take(limit)
+            .collect()
+    }
+
+    fn vars(&self) -> Vec<Var> {
+        vec![]
+    }
+}
+
+impl Applier<ENode, Ledger> for Compiled {
+    fn apply_one(
+        &self,
+        egraph: &mut EGraph,
+        class: Id,
+        _: &Subst,
+        _: Option<&PatternAst<ENode>>,
+        _: Symbol,
+    ) -> Vec<Id> {
+        let matches = self.rule.matches(egraph, class, MATCHES_PER_CLASS);
+        egraph.analysis.cut_short |= matches.len() == MATCHES_PER_CLASS;
+        let mut changed = vec![];
+        for found in matches {
+            if egraph.total_size() > egraph.analysis.node_limit {
+                egraph.analysis.cut_short = true;
+                break;
+            }
+            let Ok(replacement) = self.rule.instantiate(egraph, &found) else { continue };
+            if !egraph.analysis.fired.contains(&self.rule.name) {
+                egraph.analysis.fired.insert(self.rule.name.clone());
+            }
+            if is_known(egraph, &found, &replacement) {
+                continue;
+            }
+            egraph.analysis.origin = egraph[class].data.origin;
+            let Ok(right) = replacement.commit(|new, children| {
+                Ok::<_, Infallible>(
+                    egraph.add_uncanonical(ENode { operator: new.operator.clone(), children }),
+                )
+            });
+            for (left, right) in left_side(egraph, &found).into_iter().zip(right) {
+                changed.extend(unite(egraph, left, right, Some(self.rule.clone())).then_some(left));
+            }
+        }
+        changed
+    }
+}
+
+fn is_known(egraph: &EGraph, found: &Match<Id>, replacement: &Replacement<Id>) -> bool {
+    let known = replacement.commit(|new, children| {
+        egraph.lookup(ENode { operator: new.operator.clone(), children }).ok_or(())
+    });
+    known
+        .is_ok_and(|roots| roots.iter().zip(&found.roots).all(|(&new, &old)| egraph.same(new, old)))
+}
+
+/// The very terms that matched, so that a proof through this step includes how they arose.
+fn left_side(egraph: &mut EGraph, found: &Match<Id>) -> Vec<Id> {
+    let (mut definitions, mut roots) = (found.definitions.clone(), vec![]);
+    while let Some(matched) = definitions.pop() {
+        let term = egraph
+            .add_uncanonical(ENode { operator: matched.operator, children: matched.operands });
+        match matched.user {
+            Some((user, position)) => definitions[user].operands[position] = term,
+            None => roots.insert(0, term),
+        }
+    }
+    roots
+}
+
+fn unite(egraph: &mut EGraph, left: Id, right: Id, rule: Option<Arc<Rule>>) -> bool {
+    let (index, at) = (egraph.analysis.steps.len(), egraph[left].data.origin);
+    egraph.analysis.steps.push(Step { rule, at });
+    egraph.union_trusted(left, right, index.to_string())
+}
+
+/// Applies what the engine itself knows, then finds the classes that rules must look at again.
+pub(super) fn begin_iteration(egraph: &mut EGraph, reach: usize) {
+    for class in egraph.analysis.touched.iter().map(|&id| egraph.find(id)).unique().collect_vec() {
+        cancel_equal_gathers(egraph, class);
+    }
+    egraph.rebuild();
+    let (mut distances, mut level) =
+        (BTreeMap::new(), std::mem::take(&mut egraph.analysis.touched));
+    for distance in 0..=reach {
+        let mut above = vec![];
+        for class in level.into_iter().map(|id| egraph.find(id)) {
+            distances.entry(class).or_insert_with(|| {
+                above.extend(egraph[class].parents());
+                distance
+            });
+        }
+        level = above;
+    }
+    egraph.analysis.frontier = distances.into_iter().collect();
+}
+
+/// Equal gathers have equal operands. Saying that each operand is a shard of the one result lets
+/// congruence conclude it, and so keeps the proof whole.
+fn cancel_equal_gathers(egraph: &mut EGraph, class: Id) {
+    let gathers = egraph[class]
+        .iter()
+        .filter(|node| node.operator.op() == Op::AllGather)
+        .cloned()
+        .collect_vec();
+    for (a, b) in gathers.into_iter().tuple_combinations() {
+        if a.operator != b.operator || egraph.same(a.children[0], b.children[0]) {
+            continue;
+        }
+        let attrs =
+            a.operator.named_attrs().map(|(name, value)| (name, value.clone())).collect_vec();
+        let Ok((shard, ty)) = Operator::new(Op::Shard, &attrs, &[&egraph[class].data.ty]) else {
+            continue;
+        };
+        for gather in [a, b] {
+            let operand = gather.children[0];
+            if ty.same_as(&egraph[operand].data.ty) {
+                egraph.analysis.origin = egraph[class].data.origin;
+                let children = vec![egraph.add_uncanonical(gather)];
+                let own = egraph.add_uncanonical(ENode { operator: shard.clone(), children });
+                unite(egraph, own, operand, None);
+            }
+        }
+    }
+}
