@@ -12,6 +12,7 @@ mod pipeline;
 mod report;
 mod saturate;
 mod schedule;
+mod verify;
 
 pub use cli::run_command_line;
 pub use diagnostic::Error;

@@ -85,7 +85,7 @@ impl<'a> Lowering<'a> {
 }
 
 /// The outputs as `out0`, `out1`, ..., and then each update under the name of its input.
-fn named_results(graph: &Graph) -> impl Iterator<Item = (String, NodeId)> {
+pub(crate) fn named_results(graph: &Graph) -> impl Iterator<Item = (String, NodeId)> {
     let outputs = graph.outputs.iter().enumerate().map(|(index, &id)| (format!("out{index}"), id));
     outputs.chain(
         graph.updates.iter().map(|update| (graph[update.input].name.to_string(), update.value)),

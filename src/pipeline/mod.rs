@@ -4,7 +4,9 @@ mod execute;
 mod optimize;
 mod regions;
 mod rule_tests;
+mod verify;
 
 pub(crate) use execute::Executable;
 pub(crate) use optimize::{Optimized, Options, optimize};
 pub(crate) use rule_tests::run_test;
+pub(crate) use verify::{Verdict, Verification, verify};

@@ -1,0 +1,46 @@
+//! What one rank receives from a collective.
+
+use itertools::Itertools;
+
+use super::{Site, Value, fold};
+use crate::ir::{Op, ReduceOp};
+use crate::verify::{Cell, Tensor};
+
+pub(super) fn apply(site: &Site, operand: &Value) -> Vec<Cell> {
+    let operator = &site.node.operator;
+    let (peers, own) = (operator.group().peers(site.rank), operator.group().position(site.rank));
+    let sent = peers.iter().map(|&peer| &*operand[peer]).collect_vec();
+    let shares = |dim: usize| {
+        let len = sent[0].shape[dim] / peers.len();
+        sent.iter().map(|x| x.select(dim, own * len..(own + 1) * len)).collect_vec()
+    };
+    let concat = |parts: Vec<Tensor>, dim| Tensor::concat(&parts.iter().collect_vec(), dim).cells;
+    match site.op() {
+        Op::AllGather => Tensor::concat(&sent, site.dim()).cells,
+        Op::Broadcast => sent[site.count("root")].cells.clone(),
+        Op::AllReduce => reduce(site, &sent),
+        Op::ReduceScatter => reduce(site, &shares(site.dim()).iter().collect_vec()),
+        Op::AllToAll => concat(shares(operator.dim("split_dim")), operator.dim("concat_dim")),
+        _ => {
+            let splits = operator.ints("send");
+            let rows = peers.iter().map(|&peer| {
+                let end = |count| splits[..count].iter().filter_map(|n| n.at(peer)).sum::<i64>();
+                operand[peer].select(0, end(own) as usize..end(own + 1) as usize)
+            });
+            concat(rows.collect(), 0)
+        }
+    }
+}
+
+/// As in a ring, each element starts at another rank.
+fn reduce(site: &Site, sent: &[&Tensor]) -> Vec<Cell> {
+    let (how, order) = (site.node.operator.reduce_op(), fold::order(site, sent.len()));
+    let total = |element: usize| {
+        let ring = order.iter().map(|position| sent[(position + element) % sent.len()]);
+        let terms = ring.map(|x| x.cells[element]);
+        let total = terms.reduce(|a, b| fold::combine(site, fold::combiner(how), a, b));
+        let total = total.expect("a group has no empty part");
+        if how == ReduceOp::Avg { (total.real() / sent.len() as f64).into() } else { total }
+    };
+    (0..sent[0].cells.len()).map(total).collect()
+}

@@ -1,0 +1,176 @@
+//! The reference evaluator: what a graph means, on all ranks at once.
+//!
+//! Must not know how a back end computes, and never trusts a replication fact, so that one mistake
+//! cannot confirm itself.
+
+mod collective;
+mod fold;
+mod layout;
+mod opaque;
+mod pointwise;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::{Cell, Rounding, Tensor};
+use crate::diagnostic::{Error, Result};
+use crate::ir::{Attr, Class, DType, Graph, Node, Op, Operator, Purity, Type};
+
+/// A tensor for each rank. Ranks that are known to hold the same one share it.
+pub(crate) type Value = Vec<Arc<Tensor>>;
+
+/// A graph's inputs, by name.
+pub(crate) type Inputs = BTreeMap<Arc<str>, Value>;
+
+/// The values of [`Graph::results`]. Fails on a size that is not static or an index out of range.
+pub(crate) fn evaluate(
+    graph: &Graph,
+    inputs: &Inputs,
+    rounding: impl Into<Rounding>,
+) -> Result<Vec<Value>> {
+    let rounding = rounding.into();
+    let mut uses_left = vec![0; graph.len()];
+    let (live, operands) = (graph.liveness(), |(_, node): (_, &Node)| node.operands.clone());
+    let nodes = graph.nodes().filter(|(id, _)| live[id.0]);
+    nodes.clone().flat_map(operands).chain(graph.results()).for_each(|id| uses_left[id.0] += 1);
+
+    let mut values = vec![Value::new(); graph.len()];
+    for (id, node) in nodes {
+        let operands = match node.op() {
+            Op::Input => inputs.get(&node.name).into_iter().collect_vec(),
+            _ => node.operands.iter().map(|operand| &values[operand.0]).collect(),
+        };
+        values[id.0] = on_all_ranks(graph, node, &operands, rounding)
+            .map_err(|why| Error::new(format!("cannot evaluate `{}`: {why}", node.name)))?;
+        for operand in &node.operands {
+            uses_left[operand.0] -= 1;
+            if uses_left[operand.0] == 0 {
+                values[operand.0].clear();
+            }
+        }
+    }
+    Ok(graph.results().map(|id| values[id.0].clone()).collect())
+}
+
+fn on_all_ranks(
+    graph: &Graph,
+    node: &Node,
+    operands: &[&Value],
+    rounding: Rounding,
+) -> Result<Value, String> {
+    let mut value = Value::with_capacity(graph.world_size());
+    for rank in 0..graph.world_size() {
+        if let Some(twin) = (0..rank).find(|&other| compute_alike(node, operands, rank, other)) {
+            value.push(value[twin].clone());
+            continue;
+        }
+        let site = Site::new(graph, node, rank, rounding)?;
+        let own = operands.iter().map(|operand| &*operand[rank]).collect_vec();
+        let cells = match node.op() {
+            op if op.is(Class::Collective) => collective::apply(&site, operands[0]),
+            op if op.is(Class::Pointwise) => pointwise::apply(&site, &own),
+            op if op.is(Class::Reduction) => fold::reduce(&site, own[0]),
+            op if op.is(Class::Lanewise) => fold::along_lanes(&site, own[0]),
+            Op::Matmul | Op::Addmm => fold::multiply(&site, &own),
+            Op::Call | Op::Get => opaque::apply(&site, &own),
+            _ => layout::apply(&site, &own)?,
+        };
+        let mut result = Tensor { dtype: site.dtype, shape: site.shape, cells };
+        rounding.finish(node.op(), own.first().map(|x| x.dtype), &mut result);
+        value.push(result.into());
+    }
+    Ok(value)
+}
+
+/// Whether two ranks apply the same function to the very same tensors.
+fn compute_alike(node: &Node, operands: &[&Value], a: usize, b: usize) -> bool {
+    let operator = &node.operator;
+    match operator.op() {
+        Op::AllGather | Op::AllReduce | Op::Broadcast => {
+            operator.group().peers(a)[0] == operator.group().peers(b)[0]
+        }
+        op if op == Op::Shard || op.is(Class::Collective) => false,
+        _ => {
+            operator.purity() == Purity::Pure
+                && operands.iter().all(|operand| Arc::ptr_eq(&operand[a], &operand[b]))
+                && node.ty.shape().iter().all(|size| size.at(a) == size.at(b))
+                && numbers_on(operator, a) == numbers_on(operator, b)
+        }
+    }
+}
+
+/// The bits of each number among the attributes, on one rank; `None` for one that is not static.
+fn numbers_on(operator: &Operator, rank: usize) -> Vec<Option<u64>> {
+    let mut numbers = vec![];
+    for attr in operator.attrs() {
+        attr.walk(&mut |attr| match attr {
+            Attr::Int(value) => numbers.push(value.at(rank).map(|n| n as u64)),
+            Attr::Real(value) => numbers.push(Some(value.at(rank).to_bits())),
+            _ => {}
+        });
+    }
+    numbers
+}
+
+/// One node on one rank. Its attributes and sizes are static.
+struct Site<'a> {
+    graph: &'a Graph,
+    node: &'a Node,
+    rank: usize,
+    rounding: Rounding,
+    /// Of the result.
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+impl<'a> Site<'a> {
+    fn new(
+        graph: &'a Graph,
+        node: &'a Node,
+        rank: usize,
+        rounding: Rounding,
+    ) -> Result<Self, String> {
+        let (dtype, shape) = match &node.ty {
+            Type::Tensor(tensor) => (tensor.dtype, tensor.shape_at(rank)),
+            Type::Integer => (DType::I64, Some(vec![])),
+            Type::Real | Type::Tuple(_) | Type::Unknown => (DType::F64, Some(vec![])),
+        };
+        let shape = shape.filter(|_| !numbers_on(&node.operator, rank).contains(&None));
+        let shape = shape.ok_or("its sizes are not known ahead of the run")?;
+        Ok(Self { graph, node, rank, rounding, dtype, shape })
+    }
+
+    fn op(&self) -> Op {
+        self.node.op()
+    }
+
+    fn dim(&self) -> usize {
+        self.node.operator.dim("dim")
+    }
+
+    /// An attribute that counts or places elements.
+    fn count(&self, name: &str) -> usize {
+        self.node.operator.int(name).at(self.rank).unwrap_or_default() as usize
+    }
+
+    /// A numeric attribute, as an element of the result.
+    fn number(&self, name: &str) -> Cell {
+        let (from, cell) = match self.node.operator.attr(name) {
+            Attr::Real(value) => (DType::F64, value.at(self.rank).into()),
+            _ => (DType::I64, i128::from(self.count(name) as i64).into()),
+        };
+        pointwise::cast(from, self.dtype, cell)
+    }
+
+    /// A plain number, in the type in which `dtype` is computed.
+    fn operand(&self, number: &Tensor, dtype: DType) -> Cell {
+        let cell = pointwise::cast(number.dtype, dtype, number.cells[0]);
+        if dtype.is_float() {
+            self.rounding.while_computing(dtype, cell.real()).into()
+        } else {
+            cell
+        }
+    }
+}

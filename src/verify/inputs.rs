@@ -1,0 +1,128 @@
+//! Seeded random inputs for a graph.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::{Cell, Inputs, Tensor, Value, rounding};
+use crate::diagnostic::{Error, Result};
+use crate::ir::{DType, Graph, Node, Op, Type};
+
+/// The kind of numbers that inputs hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Data {
+    /// Around 0, with both signs and every bit in use.
+    Signed,
+    /// As `Signed`, but with rows of about unit length, so that products of many stay in range.
+    Small,
+    /// Between 0 and 1, where roots and logarithms are defined.
+    Positive,
+    /// Small whole numbers, with many ties and zeros.
+    Whole,
+    /// Floats of very different magnitudes, and integers from their whole range.
+    Scattered,
+    /// As `Whole`, with NaN, infinities and -0 among them.
+    Special,
+    /// Near 1000, where a difference of large terms loses its digits.
+    Offset,
+}
+
+/// Inputs that differ between ranks unless they are declared replicated. Stored ones keep their
+/// values, and integers that serve as indices are in range.
+pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Result<Inputs> {
+    let limits = index_limits(graph);
+    let inputs = graph.inputs().map(|(id, node)| {
+        let mut value = Value::new();
+        for rank in 0..graph.world_size() {
+            let sets = node.operator.attr("replicated").as_group();
+            let tensor = match sets.and_then(|sets| sets.peers(rank).iter().find(|&&r| r < rank)) {
+                Some(&twin) => value[twin].clone(),
+                None => Arc::new(input_on(graph, node, rank, |dtype, row| {
+                    element(dtype, data, row, limits[id.0], random)
+                })?),
+            };
+            value.push(tensor);
+        }
+        Ok((node.name.clone(), value))
+    });
+    inputs.collect()
+}
+
+/// `draw` is given the dtype and the length of a row.
+fn input_on(
+    graph: &Graph,
+    node: &Node,
+    rank: usize,
+    mut draw: impl FnMut(DType, usize) -> Cell,
+) -> Result<Tensor> {
+    let typed = match &node.ty {
+        Type::Tensor(tensor) => tensor.shape_at(rank).map(|shape| (tensor.dtype, shape)),
+        Type::Integer => Some((DType::I64, vec![])),
+        Type::Real => Some((DType::F64, vec![])),
+        Type::Tuple(_) | Type::Unknown => None,
+    };
+    let refuse = |why: &str| Error::new(format!("input `{}` is {}, {why}", node.name, node.ty));
+    let (dtype, shape) = typed.ok_or_else(|| refuse("whose size is not known ahead of the run"))?;
+    let (len, row) = (shape.iter().product(), shape.last().copied().unwrap_or(1));
+    let mut cells = vec![];
+    cells.try_reserve_exact(len).map_err(|_| refuse("which does not fit in memory"))?;
+    match graph.stored.get(&*node.name) {
+        Some(ranks) => {
+            cells.extend(ranks[rank].chunks(dtype.bytes()).map(|b| rounding::decode(dtype, b)));
+        }
+        None => cells.extend((0..len).map(|_| draw(dtype, row))),
+    }
+    if cells.len() != len {
+        return Err(refuse("which its stored value is not"));
+    }
+    Ok(Tensor { dtype, shape, cells })
+}
+
+/// For each node that an index is computed from, the least size that such an index addresses.
+fn index_limits(graph: &Graph) -> Vec<Option<i64>> {
+    let mut limits: Vec<Option<i64>> = vec![None; graph.len()];
+    for (id, node) in graph.nodes().rev() {
+        let indexes =
+            matches!(node.op(), Op::TakeAlong | Op::IndexSelect | Op::IndexAdd | Op::IndexCopy);
+        for (position, operand) in node.operands.iter().enumerate() {
+            let limit = if indexes && position == 1 {
+                let size = &graph[node.operands[0]].ty.shape()[node.operator.dim("dim")];
+                size.values().and_then(|sizes| sizes.iter().copied().min())
+            } else {
+                limits[id.0]
+            };
+            limits[operand.0] = limits[operand.0].into_iter().chain(limit).min();
+        }
+    }
+    limits
+}
+
+fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mut Rng) -> Cell {
+    let Some((low, high)) = dtype.integer_range() else {
+        return rounding::round(dtype, real(data, row, random)).into();
+    };
+    let (least, most) = match (limit.map(|size| i128::from(size.max(1))), data) {
+        (Some(size), Data::Whole | Data::Scattered | Data::Special) => (-size, size - 1),
+        (Some(size), _) => (0, size - 1),
+        (None, _) if dtype == DType::Bool => (0, 1),
+        (None, Data::Scattered) => (low, high),
+        (None, Data::Whole | Data::Special) => (-3, 3),
+        (None, Data::Positive | Data::Offset) => (1, 9),
+        (None, Data::Signed | Data::Small) => (-9, 9),
+    };
+    random.i128(least.max(low)..=most.min(high)).into()
+}
+
+fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
+    const SPECIAL: [f64; 4] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0];
+    let mut bell = || 2.0 * (random.f64() + random.f64() + random.f64()) - 3.0;
+    match data {
+        Data::Signed => bell(),
+        Data::Small => bell() / (row as f64).sqrt(),
+        Data::Offset => 1000.0 + bell(),
+        Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),
+        Data::Positive => 0.05 + 0.9 * random.f64(),
+        Data::Special if random.u8(..3) == 0 => SPECIAL[random.usize(..SPECIAL.len())],
+        Data::Whole | Data::Special => random.i8(-3..=3).into(),
+    }
+}
