@@ -6,9 +6,8 @@ mod proof;
 mod rewrite;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use egg::{Id, Runner, SimpleScheduler, StopReason};
+use egg::Id;
 use itertools::Itertools;
 
 pub(crate) use choices::{Choices, Chosen};
@@ -55,24 +54,26 @@ pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Sa
         egraph.analysis.origin = id;
         originals.push(egraph.add_uncanonical(ENode { operator: node.operator.clone(), children }));
     }
-    let reach = rewrites.reach();
-    let runner: Runner<ENode, Ledger> = Runner::new(Ledger::new(1, 0))
-        .with_egraph(egraph)
-        .with_scheduler(SimpleScheduler)
-        .with_iter_limit(budget.iterations)
-        .with_node_limit(graph.len() + budget.nodes)
-        .with_time_limit(Duration::MAX)
-        .with_hook(move |runner| {
-            rewrite::begin_iteration(&mut runner.egraph, reach);
-            Ok(())
-        })
-        .run(rewrites.compiled());
-    let complete = matches!(runner.stop_reason, Some(StopReason::Saturated))
-        && !runner.egraph.analysis.cut_short;
-    let mut egraph = runner.egraph;
-    egraph.rebuild();
+    let complete = run(&mut egraph, rewrites, budget.iterations);
     let outputs = graph.outputs.iter().map(|id| originals[id.0]).collect();
     Saturated { egraph, originals, outputs, complete }
+}
+
+/// Applies all rewrites until nothing changes, and says whether it got that far. egg's `Runner`
+/// would do, but in a debug build it expands every term to a tree, which never ends on a deep graph.
+fn run(egraph: &mut EGraph, rewrites: &Rewrites, iterations: usize) -> bool {
+    for _ in 0..iterations {
+        rewrite::begin_iteration(egraph, rewrites.reach());
+        let found = rewrites.compiled().iter().map(|rewrite| rewrite.search(egraph)).collect_vec();
+        for (rewrite, matches) in rewrites.compiled().iter().zip(found) {
+            rewrite.apply(egraph, &matches);
+        }
+        egraph.rebuild();
+        if egraph.analysis.touched.is_empty() || egraph.total_size() > egraph.analysis.node_limit {
+            return egraph.analysis.touched.is_empty() && !egraph.analysis.cut_short;
+        }
+    }
+    false
 }
 
 impl Saturated {
