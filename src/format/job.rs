@@ -56,7 +56,9 @@ impl Job {
             return Err(error.help("pass `--world-size N`, or give a job.json").into());
         };
         if files > world_size && world_size > 0 {
-            return Err(Error::new(format!("{files} graphs are too many for {world_size} ranks")));
+            return Err(Error::new(format!(
+                "{files} graphs are too many for a world of {world_size}"
+            )));
         }
         let graphs = paths.iter().enumerate().map(|(rank, path)| (rank.to_string(), path.clone()));
         let (groups, replicated) = Default::default();

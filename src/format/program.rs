@@ -131,6 +131,7 @@ impl Argument {
 
 /// `file.py:12` for a line of the file at `path`.
 pub(super) fn source_line(path: &str, line: &str) -> Option<Arc<str>> {
-    let file = path.rsplit(['/', '\\']).next().filter(|file| !file.starts_with('<'))?;
+    let is_generated = path.starts_with('<') || path.contains(" in ");
+    let file = path.rsplit(['/', '\\']).next().filter(|_| !is_generated)?;
     Some(format!("{file}:{}", line.parse::<u32>().ok()?).into())
 }

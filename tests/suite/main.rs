@@ -2,6 +2,7 @@
 
 mod gpu;
 mod graphs;
+mod import;
 mod jobs;
 mod run;
 mod support;

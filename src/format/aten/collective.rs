@@ -57,7 +57,8 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
             t.b.wait(value);
             return t.view(&x, View::Same);
         }
-        "all_gather_into_tensor" => {
+        "_wrap_tensor_autograd" => return t.view(&call.bind(["input"])?[0], View::Same),
+        "all_gather_into_tensor" | "all_gather_into_tensor_out" => {
             let [x, size, group] = call.bind(["input", "group_size", "group_name"])?;
             let x = t.read(&x)?;
             let x = if t.b.ndim(x) == 0 { t.b.flatten(x)? } else { x };
@@ -68,7 +69,7 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let x = t.read(&x)?;
             launch(t, Op::AllReduce, x, vec![reduction(&op, t.b.dtype(x)?)?], &group, &Value::None)?
         }
-        "reduce_scatter_tensor" => {
+        "reduce_scatter_tensor" | "reduce_scatter_tensor_out" => {
             let [x, op, size, group] =
                 call.bind(["input", "reduce_op", "group_size", "group_name"])?;
             let x = t.read(&x)?;

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{Builder, ONE, ZERO, inverse};
+use super::memory::View;
 use super::pointwise::{choose, scaled};
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
@@ -133,7 +134,7 @@ fn put(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
         supported(!accumulate && t.type_of(&values)?.ndim() == 0)?;
         let mut shape = mask_type.shape.to_vec();
         shape.resize(ty.ndim(), ONE);
-        let mask = t.view(mask, super::memory::View::Reshape(shape))?;
+        let mask = t.view(mask, View::Reshape(shape))?;
         return choose(t, &mask, &values, &x, ty.dtype);
     }
     let Lookup { perm, ordered, joined, dim, index, picked } =

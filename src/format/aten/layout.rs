@@ -2,12 +2,10 @@
 
 use itertools::Itertools;
 
-use super::Translator;
 use super::build::{Builder, ONE, ZERO};
-use super::memory::View;
 use super::promote::element;
 use super::value::{Call, Outcome, Stop, Value, supported};
-use super::view::{from_start, python_slice};
+use super::{Translator, view};
 use crate::ir::{Int, NodeId, Op};
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
@@ -68,24 +66,21 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let mask = triangle(&mut t.b, op, &shape, diagonal.or(0).int()?)?;
             t.b.keep(mask, x, 0i64)?
         }
-        "slice_scatter" => {
-            let [x, part, dim, start, end, step] =
-                call.bind(["self", "src", "dim", "start", "end", "step"])?;
-            let ty = t.type_of(&x)?;
-            let (x, part) = (t.read(&x)?, t.read_as(&part, ty.dtype)?);
-            python_slice(&ty, [&dim, &start, &end, &step])?.put(&mut t.b, x, part)?
-        }
-        "select_scatter" => {
-            let [x, part, dim, index] = call.bind(["self", "src", "dim", "index"])?;
-            let ty = t.type_of(&x)?;
-            let (x, part, dim) = (t.read(&x)?, t.read_as(&part, ty.dtype)?, dim.dim(ty.ndim())?);
-            let start = from_start(&index.int()?, &t.b.size(x, dim)?);
-            let part = t.b.reshape(part, &ty.with_size(dim, ONE).shape)?;
-            View::Slice { dim, end: &start + &ONE, start, step: 1 }.put(&mut t.b, x, part)?
-        }
+        "slice_scatter" | "select_scatter" | "diagonal_scatter" => return scatter_view(t, call),
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
+}
+
+/// `VIEW_scatter(x, source, ...)` is a copy of `x` with `source` written to its `VIEW(...)`.
+fn scatter_view(t: &mut Translator, call: &Call) -> Outcome<Value> {
+    let [x, source, rest @ ..] = &*call.arguments else { return Err(Stop::Unsupported) };
+    let copy = t.read(x).map(|x| t.fresh(x))?;
+    let arguments = [std::slice::from_ref(&copy), rest].concat();
+    let name = call.name.trim_end_matches("_scatter");
+    let part = view::translate(t, &Call { name, arguments, ..call.clone() })?;
+    t.store(&part, source)?;
+    Ok(copy)
 }
 
 /// Compares each element's column, less its row, with `diagonal`, in a matrix that ends `shape`.

@@ -152,7 +152,7 @@ impl Memory {
 }
 
 impl View {
-    pub fn take(&self, builder: &mut Builder, whole: NodeId) -> Outcome<NodeId> {
+    fn take(&self, builder: &mut Builder, whole: NodeId) -> Outcome<NodeId> {
         match self {
             Self::Same => Ok(whole),
             Self::Reshape(shape) => builder.reshape(whole, shape),
@@ -163,7 +163,7 @@ impl View {
     }
 
     /// `whole` with `part` in the place of this view of it.
-    pub fn put(&self, builder: &mut Builder, whole: NodeId, part: NodeId) -> Outcome<NodeId> {
+    fn put(&self, builder: &mut Builder, whole: NodeId, part: NodeId) -> Outcome<NodeId> {
         match self {
             Self::Same => Ok(part),
             Self::Expand(shape) if Int::product(shape) != builder.ty(whole)?.numel() => {

@@ -19,6 +19,7 @@ mod product;
 mod promote;
 mod purity;
 mod reduction;
+mod shape;
 mod value;
 mod view;
 
@@ -221,6 +222,8 @@ impl Translator<'_> {
     /// Translates `_foreach_NAME` as `NAME` on each tensor of its lists.
     fn for_each(&mut self, call: &Call) -> Outcome<Value> {
         let count = call.values().find_map(|value| value.items().ok()).ok_or(Stop::Unknown)?.len();
+        // Here one tensor holds the numbers for all the others.
+        supported(!(call.name.starts_with("addc") && call.overload == "Tensor"))?;
         let name = if call.name == "norm" { "linalg_vector_norm" } else { call.name };
         let results = (0..count).map(|index| {
             let pick = |value: &Value| match value {
@@ -278,10 +281,12 @@ impl Translator<'_> {
                 self.provisional.insert(NodeId(index));
             }
         }
-        if let Value::Tensor(tensor) = value
-            && let result = self.memory.model(*tensor)
-            && self.provisional.remove(&result)
-        {
+        let result = match value {
+            Value::Tensor(tensor) => Some(self.memory.model(*tensor)),
+            Value::Int(_) => (first..self.b.steps.len()).last().map(NodeId),
+            _ => None,
+        };
+        if let Some(result) = result.filter(|result| self.provisional.remove(result)) {
             self.b.steps[result.0].name = statement.name.clone();
         }
     }

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::Translator;
 use super::build::{ONE, ZERO, computed_in};
 use super::layout::{replicate, triangle};
+use super::pointwise::fused;
 use super::reduction::{finite_peak, widened};
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::ir::{DType, NodeId, Op};
@@ -25,7 +26,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         "cross_entropy_loss" | "nll_loss" | "nll_loss_nd" => class_loss(t, call)?,
         "mse_loss" => {
             let [x, target, reduction] = call.bind(["self", "target", "reduction"])?;
-            super::pointwise::fused(t, &[x, target], |t, [x, target]| {
+            fused(t, &[x, target], |t, [x, target]| {
                 let error = t.b.binary(Op::Sub, x, target)?;
                 let losses = t.b.binary(Op::Mul, error, error)?;
                 let count = t.b.literal(t.b.ty(losses)?.numel())?;

@@ -1,6 +1,6 @@
 //! What is known of the ATen operators that may stay opaque. Any other is taken to have effects.
 
-use super::value::{Call, Value, out_of_place, split_target};
+use super::value::{Call, Value, is_listed, out_of_place, split_target};
 use super::view::is_view;
 use crate::format::program::{Argument, Body};
 use crate::ir::Purity;
@@ -48,10 +48,10 @@ pub(super) fn of_call(call: &Call, understood: bool) -> Purity {
         let dropout = call.arguments.get(position).or(call.keyword("dropout_p"));
         dropout.is_none_or(|dropout| dropout.equals(0.0))
     };
-    match (of_operator(call.namespace, call.name, is_zero), call.name) {
-        (Some(purity), _) => subgraphs.map(|body| of_body(body)).fold(purity, weaker),
-        (None, _) if understood => Purity::Pure,
-        (None, _) => Purity::Effectful,
+    match of_operator(call.namespace, call.name, is_zero) {
+        Some(purity) => subgraphs.map(|body| of_body(body)).fold(purity, weaker),
+        None if understood => Purity::Pure,
+        None => Purity::Effectful,
     }
 }
 
@@ -72,11 +72,10 @@ fn of_body(body: &Body) -> Purity {
 
 /// `is_zero` tells whether the probability of dropout, at this position, is 0.
 fn of_operator(namespace: &str, name: &str, is_zero: impl Fn(usize) -> bool) -> Option<Purity> {
-    let listed = |names: &str, name: &str| names.split(' ').any(|known| known == name);
     match namespace {
-        "_operator" | "operator" | "torch" => return listed(HOST, name).then_some(Purity::Pure),
+        "_operator" | "operator" | "torch" => return is_listed(HOST, name).then_some(Purity::Pure),
         "higher_order" => {
-            return listed("cond while_loop wrap_with_autocast", name).then_some(Purity::Pure);
+            return is_listed("cond while_loop wrap_with_autocast", name).then_some(Purity::Pure);
         }
         "aten" | "prims" => {}
         _ => return None,
@@ -91,9 +90,9 @@ fn of_operator(namespace: &str, name: &str, is_zero: impl Fn(usize) -> bool) -> 
         _ if name.starts_with("_scaled_dot_product_") && name.ends_with("_backward") => {
             return Some(Purity::Nondeterministic);
         }
-        _ if listed(NONDETERMINISTIC, name) => return Some(Purity::Nondeterministic),
+        _ if is_listed(NONDETERMINISTIC, name) => return Some(Purity::Nondeterministic),
         "iota" | "_assert_tensor_metadata" => return Some(Purity::Pure),
-        _ => return (listed(PURE, name) || is_view(name)).then_some(Purity::Pure),
+        _ => return (is_listed(PURE, name) || is_view(name)).then_some(Purity::Pure),
     };
     Some(if is_zero(dropout_position) { Purity::Pure } else { Purity::Effectful })
 }

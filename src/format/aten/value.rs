@@ -221,6 +221,11 @@ pub(super) fn split_target(target: &str) -> (&str, &str, &str) {
     (namespace, name, overload)
 }
 
+/// Whether `name` is one of `names`, which spaces separate.
+pub(super) fn is_listed(names: &str, name: &str) -> bool {
+    names.split(' ').any(|listed| listed == name)
+}
+
 /// The operator that computes what the in-place operator `name` stores.
 pub(super) fn out_of_place(name: &str) -> Option<&str> {
     match name {

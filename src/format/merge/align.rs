@@ -77,11 +77,7 @@ impl<'a> Alignment<'a> {
         let related = members(values).all(|member| family(member).is_some())
             && members(values).map(family).all_equal();
         let parts = if related { vec![values.clone()] } else { self.partition(values) };
-        let adaptable = |part: &&Tuple| members(part).map(|m| self.adaptable_run(values, m)).max();
-        let steps = match &*parts {
-            [all] => Some(all),
-            _ => parts.iter().max_by_key(adaptable).filter(|part| adaptable(part) > Some(0)),
-        };
+        let steps = if let [all] = &*parts { Some(all) } else { self.extra_step(values, &parts) };
         let Some((steps, (first, id))) =
             steps.and_then(|steps| Some((steps, members(steps).next()?)))
         else {
@@ -127,16 +123,30 @@ impl<'a> Alignment<'a> {
         })
     }
 
-    /// How many steps in a row, back from this one, could be made to change nothing.
-    fn adaptable_run(&self, ranks: &Tuple, (index, id): (usize, NodeId)) -> usize {
-        let trace = &self.traces[index];
-        let adaptable = |&id: &NodeId| {
-            let step = &trace[id];
-            matches!(step.op, Op::Pad | Op::Slice | Op::Reshape | Op::Expand)
-                && step.ty.shape().len() == trace[step.operands[0]].ty.shape().len()
-                && self.settled(ranks, (index, id)).is_none()
-        };
-        let chain = std::iter::successors(Some(id), |&id| trace[id].operands.first().copied());
-        chain.take_while(adaptable).count()
+    /// The part to peel off first, if the ranks differ only by steps that could change nothing.
+    fn extra_step<'t>(&self, values: &Tuple, parts: &'t [Tuple]) -> Option<&'t Tuple> {
+        let runs = values
+            .iter()
+            .enumerate()
+            .map(|(trace, id)| Some(self.adaptable_run(values, trace, (*id)?)));
+        let runs = runs.collect_vec();
+        let bases = runs.iter().map(|run| run.map(|(_, base)| base)).collect();
+        let longest =
+            |part: &&Tuple| members(part).filter_map(|(trace, _)| Some(runs[trace]?.0)).max();
+        parts.iter().max_by_key(longest).filter(|_| self.partition(&bases).len() == 1)
+    }
+
+    /// How many steps in a row, back from `id`, could be made to change nothing, and what they
+    /// start from.
+    fn adaptable_run(&self, ranks: &Tuple, index: usize, mut id: NodeId) -> (usize, NodeId) {
+        let (trace, mut length) = (&self.traces[index], 0);
+        while let (Op::Pad | Op::Slice | Op::Reshape | Op::Expand, &[operand]) =
+            (trace[id].op, &*trace[id].operands)
+            && trace[id].ty.shape().len() == trace[operand].ty.shape().len()
+            && self.settled(ranks, (index, id)).is_none()
+        {
+            (length, id) = (length + 1, operand);
+        }
+        (length, id)
     }
 }

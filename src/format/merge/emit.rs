@@ -50,9 +50,11 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn assume(&mut self, node: &Arc<str>, guess: String) {
+        // A literal is no node of its own in the text.
+        let node = node.strip_suffix("_literal").unwrap_or(node).into();
         match self.guesses.iter_mut().find(|(known, _)| *known == guess) {
-            Some((_, nodes)) => nodes.push(node.clone()),
-            None => self.guesses.push((guess, vec![node.clone()])),
+            Some((_, nodes)) => nodes.push(node),
+            None => self.guesses.push((guess, vec![node])),
         }
     }
 
@@ -116,7 +118,7 @@ impl<'a> Emitter<'a> {
             if everywhere {
                 return Err(why);
             }
-            let operands = self.padded_out(steps, operands)?;
+            let operands = self.padded_out(steps, values, operands)?;
             self.add(model, &each, group.as_ref(), &operands)
         })?;
         // A rank most often cuts along the group that it last used.
@@ -194,10 +196,15 @@ impl<'a> Emitter<'a> {
     }
 
     /// The operands, with zeros of a shape that fits on the ranks that do not need the result.
-    fn padded_out(&mut self, steps: &Tuple, operands: &[NodeId]) -> Result<Vec<NodeId>, String> {
+    fn padded_out(
+        &mut self,
+        steps: &Tuple,
+        values: &Tuple,
+        operands: &[NodeId],
+    ) -> Result<Vec<NodeId>, String> {
         let (index, id) = members(steps).next().expect("a node has a value on some rank");
         let (trace, idle) =
-            (&self.traces[index], self.world.model.iter().map(|&t| i64::from(steps[t].is_none())));
+            (&self.traces[index], self.world.model.iter().map(|&t| i64::from(values[t].is_none())));
         let pick = [("pick", Attr::from(Int::per_rank(idle)))];
         let padded = operands.iter().zip(&trace[id].operands).map(|(&operand, &own)| {
             let Type::Tensor(ty) = &trace[own].ty else { return Ok(operand) };

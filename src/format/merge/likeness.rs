@@ -1,7 +1,6 @@
 //! Judges when steps of different ranks can be one node.
 
 use std::collections::HashMap;
-use std::mem::discriminant;
 
 use itertools::Itertools;
 
@@ -21,7 +20,7 @@ pub(super) struct Outline {
 pub(super) enum Kind {
     Literal,
     Tensor(DType, usize),
-    Other(std::mem::Discriminant<Type>),
+    Other(Attr),
 }
 
 impl Kind {
@@ -29,7 +28,7 @@ impl Kind {
         match &step.ty {
             _ if step.op == Op::Literal => Self::Literal,
             Type::Tensor(tensor) => Self::Tensor(tensor.dtype, tensor.ndim()),
-            other => Self::Other(discriminant(other)),
+            _ => Self::Other(without_numbers(&Attr::list(step.attrs.clone()))),
         }
     }
 }

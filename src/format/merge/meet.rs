@@ -81,7 +81,7 @@ fn compare(group: Option<&str>, (a, a_calls): Calls, (b, b_calls): Calls) -> Res
                 Some(what) => format!("differ in {what}"),
                 None => continue,
             },
-            _ => "do not both make it".to_owned(),
+            _ => "make different numbers of calls".to_owned(),
         };
         let (ranks, number) = (format!("rank {} and rank {}", a.rank, b.rank), n + 1);
         let error = Diagnostic::error(match group {

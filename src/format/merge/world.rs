@@ -63,8 +63,8 @@ impl<'a> World<'a> {
             };
             let usable =
                 |members: &[usize]| parts.fits(members) && !members.iter().any(|&r| is_traced(r));
-            let shifted =
-                pattern.iter().map(|r| r + rank - pattern.iter().min().unwrap_or(r)).collect_vec();
+            let least = pattern.iter().min().unwrap_or(&0);
+            let shifted = pattern.iter().map(|member| member - least + rank).collect_vec();
             let members = self.like(pattern, rank, usable).or(usable(&shifted).then_some(&shifted));
             let unknown = || format!("cannot tell which group rank {rank} calls; give its graph");
             let members = members.ok_or_else(unknown)?.to_vec();
