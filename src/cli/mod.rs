@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod explain;
 mod files;
 mod input;
 mod job;
@@ -29,6 +30,8 @@ struct Arguments {
 enum Command {
     /// Rewrite a job's collectives, and print what changed and what it saves
     Optimize(optimize::Arguments),
+    /// Say which rules lead to the plan, and why each remaining collective stays
+    Explain(explain::Arguments),
     /// Print a job as one graph, in the .graph text format
     Show(show::Arguments),
     /// Execute a job as it stands, with no rewriting
@@ -63,6 +66,7 @@ pub fn run_command_line() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Optimize(arguments) => optimize::run(&arguments),
         Command::Rules(command) => rules::run(&command),
+        Command::Explain(arguments) => explain::run(&arguments),
         Command::Show(arguments) => show::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

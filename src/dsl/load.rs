@@ -164,6 +164,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_built_in_rule_has_a_doc_a_test_that_fires_and_if_guarded_one_that_does_not() {
+        for pack in RuleSet::built_in().packs {
+            for Rule { name, doc, guards, .. } in pack.rules.iter().map(|rule| &**rule) {
+                assert!(!doc.is_empty(), "{name} has no doc comment");
+                assert!(
+                    pack.tests.iter().any(|test| test.fires.contains(name)),
+                    "{name} never fires"
+                );
+                let refuses = pack.tests.iter().any(|test| test.silent.contains(name));
+                assert!(refuses || guards.is_empty(), "{name} is never silent");
+            }
+        }
+    }
+
+    #[test]
     fn every_pack_in_the_folder_is_built_in_and_free_of_warnings() {
         let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/rules")).unwrap();
         let files = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());

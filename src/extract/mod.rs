@@ -60,6 +60,24 @@ pub(crate) fn extract(problem: &Problem, start: &Selection) -> Extraction {
     Extraction { selection: problem.needed(&selection), complete }
 }
 
+/// As [`extract`], but never using a `forbidden` choice, which `start` must not use either.
+pub(crate) fn extract_without(
+    problem: &Problem,
+    start: &Selection,
+    forbidden: impl Fn(usize, usize) -> bool,
+) -> Selection {
+    let mut restricted = problem.clone();
+    for (class, choices) in restricted.classes.iter_mut().enumerate() {
+        // A choice that needs its own class can never be taken.
+        choices
+            .iter_mut()
+            .enumerate()
+            .filter(|(pick, _)| forbidden(class, *pick))
+            .for_each(|(_, choice)| choice.children = vec![class]);
+    }
+    extract(&restricted, start).selection
+}
+
 impl Problem {
     /// `selection` without the classes that the roots do not need.
     pub fn needed(&self, selection: &Selection) -> Selection {

@@ -1,9 +1,11 @@
 //! Results as tables, JSON and pictures. Returns strings, and knows nothing of how they were reached.
 
 mod dot;
+mod explanation;
 mod summary;
 mod table;
 
 pub(crate) use dot::dot;
+pub(crate) use explanation::explanation;
 pub(crate) use summary::{json, summary};
 pub(crate) use table::table;

@@ -5,8 +5,6 @@ mod language;
 mod proof;
 mod rewrite;
 
-use std::sync::Arc;
-
 use egg::Id;
 use itertools::Itertools;
 
@@ -15,7 +13,7 @@ pub(crate) use proof::Step;
 pub(crate) use rewrite::Rewrites;
 
 use crate::dsl::{Refusal, Rule};
-use crate::ir::{Graph, NodeId};
+use crate::ir::{Graph, NodeId, Op};
 use language::{EGraph, ENode, Ledger};
 
 /// Limits on the work. They never count time, since ranks that optimize apart must agree.
@@ -82,19 +80,15 @@ impl Saturated {
         self.egraph.analysis.fired.iter().map(String::as_str)
     }
 
-    /// The rules whose left sides fit the value of `node` but which do not apply there, and why.
-    pub fn refusals<'a>(
-        &self,
-        node: NodeId,
-        rewrites: &'a Rewrites,
-    ) -> Vec<(&'a Arc<Rule>, Refusal)> {
-        let (egraph, class) = (&self.egraph, self.originals[node.0]);
-        let refused = |rule: &'a Arc<Rule>| {
-            let matches = rule.matches(egraph, class, rewrite::MATCHES_PER_CLASS);
-            let refusals: Option<Vec<_>> =
-                matches.iter().map(|found| rule.instantiate(egraph, found).err()).collect();
-            Some((rule, refusals?.into_iter().next()?))
-        };
-        rewrites.rules().iter().filter_map(refused).collect_vec()
+    /// How `rule` fares at the value of `node`, if its left side fits there with an `op` in it.
+    pub fn attempt(&self, rule: &Rule, node: NodeId, op: Op) -> Option<Result<(), Refusal>> {
+        let matches =
+            rule.matches(&self.egraph, self.originals[node.0], rewrite::MATCHES_PER_CLASS);
+        let involved = matches
+            .iter()
+            .filter(|found| found.definitions.iter().any(|matched| matched.operator.op() == op));
+        involved
+            .map(|found| rule.instantiate(&self.egraph, found).map(drop))
+            .min_by_key(Result::is_err)
     }
 }

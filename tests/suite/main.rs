@@ -1,8 +1,10 @@
 //! The tests that drive commsat as its users do, a module for each area.
 
+mod explain;
 mod gpu;
 mod graphs;
 mod import;
 mod jobs;
+mod rule_tests;
 mod run;
 mod support;
