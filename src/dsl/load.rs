@@ -46,8 +46,9 @@ impl RuleSet {
 
     /// As [`Self::load`], but also returns all that is right in a faulty file.
     pub fn analyze(read: ReadSource, paths: &[PathBuf], built_in: bool) -> (Self, Vec<Diagnostic>) {
-        let mut loader = Loader { read, set: Self::default(), problems: vec![], open: vec![] };
-        for (name, _) in BUILT_IN.iter().filter(|_| built_in) {
+        let mut loader =
+            Loader { read, set: Self::default(), problems: vec![], open: vec![], faulty: vec![] };
+        for name in Self::built_in_names().filter(|_| built_in) {
             let _ = loader.built_in(name);
         }
         for path in paths {
@@ -58,6 +59,10 @@ impl RuleSet {
             }
         }
         (loader.set, loader.problems)
+    }
+
+    pub fn built_in_names() -> impl Iterator<Item = &'static str> + Clone {
+        BUILT_IN.iter().map(|(name, _)| *name)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -86,16 +91,15 @@ struct Loader<'a> {
     problems: Vec<Diagnostic>,
     /// The files whose `use` lines are being followed.
     open: Vec<Arc<Source>>,
+    /// The packs that may lack an item because of a mistake, as indices.
+    faulty: Vec<usize>,
 }
 
 impl Loader<'_> {
     fn built_in(&mut self, name: &str) -> Result<usize, Diagnostic> {
         let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
-            let names = BUILT_IN.iter().map(|(name, _)| *name);
-            let known = format!(
-                "the built-in packs are {}; a file is named in quotes",
-                names.clone().join(", ")
-            );
+            let names = RuleSet::built_in_names();
+            let known = "`commsat rules list` shows the built-in packs; a file is named in quotes";
             return Err(Diagnostic::error(format!("unknown pack `{name}`"))
                 .note(known)
                 .suggest(name, names));
@@ -117,11 +121,13 @@ impl Loader<'_> {
         if let Some(index) = self.set.packs.iter().position(|pack| is_this(&pack.source)) {
             return Ok(index);
         }
-        if self.open.iter().any(|open| is_this(open)) {
-            return Err(Diagnostic::error(format!("pack `{}` uses itself", stem(&source))));
+        if let Some(first) = self.open.iter().position(|open| is_this(open)) {
+            let chain = self.open[first..].iter().chain([&source]).map(|open| stem(open));
+            return Err(Diagnostic::error(format!("pack `{}` uses itself", stem(&source)))
+                .note(format!("the cycle is {}", chain.format(" -> "))));
         }
         let (file, mut problems) = parse(&source);
-        let mut uses = vec![];
+        let (mut uses, mut complete) = (vec![], true);
         self.open.push(source.clone());
         for item in &file.items {
             let (loaded, name) = match &item.kind {
@@ -131,6 +137,7 @@ impl Loader<'_> {
                 }
                 _ => continue,
             };
+            complete &= loaded.as_ref().is_ok_and(|index| !self.faulty.contains(index));
             match loaded {
                 Ok(index) => uses.extend(self.set.packs[index].uses.iter().copied().chain([index])),
                 Err(problem) => problems.push(problem.at(&source, name.span.clone())),
@@ -148,7 +155,10 @@ impl Loader<'_> {
             rules: vec![],
             tests: vec![],
         };
-        let pack = check::fill(pack, &file, &self.set.packs, &mut problems);
+        let pack = check::fill(pack, &file, &self.set.packs, complete, &mut problems);
+        if !complete || problems.iter().any(|problem| problem.severity == Severity::Error) {
+            self.faulty.push(self.set.packs.len());
+        }
         let place = |problem: &Diagnostic| problem.labels.first().map(|label| label.span.start);
         problems.sort_by_key(place);
         self.problems.extend(

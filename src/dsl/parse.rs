@@ -6,21 +6,17 @@ use itertools::Itertools;
 use pest::Parser;
 use pest::pratt_parser::{Assoc, Op as Fixity, PrattParser};
 
+use super::grammar::{Grammar, ITEM_KEYWORDS, Pair, Rule, TokenKind, tokens};
 use super::syntax::{self, Argument, Binding, Expr, ExprKind, File, Item, ItemKind, Name, Use};
-use crate::diagnostic::{Diagnostic, Source, Span, check_nesting, syntax_error};
+use super::syntax_error::explain;
+use crate::diagnostic::{Diagnostic, Source, Span, check_nesting};
 use crate::ir::Attr;
 
 /// The version of the language that this release reads. A file that states none has this one.
 const VERSION: &str = "1";
 
-/// Operators chain without brackets, and what follows the parser recurses on them.
-const MAX_EXPRESSION_TOKENS: usize = 256;
-
-#[derive(pest_derive::Parser)]
-#[grammar = "../grammar/rules.pest"]
-struct Grammar;
-
-type Pair<'a> = pest::iterators::Pair<'a, Rule>;
+/// Operators and `if`s chain without brackets, and what follows the parser recurses on them.
+const MAX_EXPRESSION_PARTS: usize = 1024;
 
 static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
     PrattParser::new()
@@ -35,29 +31,35 @@ static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
 });
 
 pub(crate) fn parse(source: &Arc<Source>) -> (File, Vec<Diagnostic>) {
-    let (mut file, mut problems) = (File { source: source.clone(), items: vec![] }, vec![]);
-    let text = &source.text;
+    let mut file = File { source: source.clone(), items: vec![], broken: vec![] };
+    let (text, mut problems, mut offset) = (&source.text, vec![], 0);
     if let Err((at, why)) = check_nesting(text) {
         return (file, vec![Diagnostic::error(why).at(source, at..at + 1)]);
     }
-    let mut offset = 0;
     loop {
-        let pair = match Grammar::parse(Rule::next_item, &text[offset..]) {
-            Ok(mut pairs) => pairs.next().filter(|pair| pair.as_rule() != Rule::EOI),
+        let (item, end) = match Grammar::parse(Rule::next_item, &text[offset..]) {
+            Ok(mut pairs) => match pairs.find(|pair| pair.as_rule() != Rule::EOI) {
+                Some(pair) => {
+                    let end = offset + pair.as_span().end();
+                    (Reader { source, offset }.item(pair), end)
+                }
+                None => return (file, problems),
+            },
             Err(error) => {
-                let problem = syntax_error(source, offset, &error, describe);
-                offset = next_item(text, offset, problem.labels[0].span.start);
-                problems.push(problem);
-                continue;
+                let problem = explain(source, offset, &error);
+                let end = next_item(text, offset, problem.labels[0].span.start.max(offset));
+                (Err(problem), end)
             }
         };
-        let Some(pair) = pair else { return (file, problems) };
-        let (reader, end) = (Reader { source, offset }, pair.as_span().end());
-        match reader.item(pair) {
+        match item {
             Ok(item) => file.items.push(item),
-            Err(problem) => problems.push(problem),
+            Err(problem) => {
+                let mut words = tokens(text, offset..end).filter(|t| t.kind == TokenKind::Name);
+                file.broken.extend(words.nth(1).map(|name| name.text.to_owned()));
+                problems.push(problem);
+            }
         }
-        offset += end;
+        offset = end;
     }
 }
 
@@ -65,7 +67,7 @@ pub(crate) fn parse(source: &Arc<Source>) -> (File, Vec<Diagnostic>) {
 fn next_item(text: &str, start: usize, error: usize) -> usize {
     let opens = |at: usize| {
         let line = text[at..].trim_start_matches([' ', '\t']);
-        ["rule ", "test ", "operator ", "class ", "use "].iter().any(|word| line.starts_with(word))
+        ITEM_KEYWORDS.iter().filter_map(|word| line.strip_prefix(word)).any(|x| x.starts_with(' '))
     };
     let error_line = text[..error].rfind('\n').map_or(0, |newline| newline + 1);
     let lines = || text[start..].match_indices('\n').map(|(newline, _)| start + newline + 1);
@@ -74,34 +76,6 @@ fn next_item(text: &str, start: usize, error: usize) -> usize {
     let is_next = |at: usize| at > error || (at == error_line && Some(at) > own_keyword);
     lines().find(|&at| opens(at) && is_next(at)).unwrap_or(text.len())
 }
-
-fn describe(expected: Rule) -> String {
-    match expected {
-        Rule::comma => "`,`",
-        Rule::equals => "`=`",
-        Rule::close => "`)`",
-        Rule::close_list => "`]`",
-        Rule::open => "`{`",
-        Rule::end => "`}`",
-        Rule::then => "`then`",
-        Rule::otherwise => "`else`",
-        Rule::arrow => "`=>`",
-        Rule::string => "a string",
-        Rule::graph => "`graph { ... }`",
-        Rule::name | Rule::generic | Rule::members | Rule::parameter => "a name",
-        Rule::keyword | Rule::binding | Rule::guards | Rule::limits | Rule::numerics => "a clause",
-        Rule::torch | Rule::result | Rule::purity | Rule::definition => "a clause",
-        Rule::fires | Rule::silent | Rule::objective => "a clause",
-        Rule::disjunction | Rule::conjunction | Rule::comparison | Rule::additive => "an operator",
-        Rule::multiplicative | Rule::subscript | Rule::spread => "an operator",
-        Rule::EOI | Rule::version | Rule::pack_doc | Rule::doc | Rule::import | Rule::class => ITEM,
-        Rule::operator | Rule::rule | Rule::test => ITEM,
-        _ => "an expression",
-    }
-    .to_owned()
-}
-
-const ITEM: &str = "`rule`, `test`, `operator`, `class` or `use`";
 
 /// The children of `pair` that are of one grammar rule.
 fn all<'a>(pair: &Pair<'a>, kind: Rule) -> impl Iterator<Item = Pair<'a>> + use<'a> {
@@ -139,7 +113,7 @@ impl Reader<'_> {
     }
 
     fn name(&self, pair: Pair) -> Name {
-        Name { text: pair.as_str().trim().to_owned(), span: self.span(&pair) }
+        Name { text: pair.as_str().to_owned(), span: self.span(&pair) }
     }
 
     fn names<'p>(&self, pairs: impl Iterator<Item = Pair<'p>>) -> Vec<Name> {
@@ -181,7 +155,8 @@ impl Reader<'_> {
                 silent: words(Rule::silent),
                 numerics: words(Rule::numerics),
                 objective: words(Rule::objective),
-                graph: self.span(&one(&one(&pair, Rule::graph), Rule::graph_text)),
+                graph: self
+                    .span(&one(&one(&one(&pair, Rule::graph), Rule::graph_body), Rule::graph_text)),
             }),
         };
         let lines = all(&pair, Rule::doc)
@@ -253,28 +228,16 @@ impl Reader<'_> {
     }
 
     fn expr(&self, pair: Pair) -> Read<Expr> {
-        if pair.clone().into_inner().len() > MAX_EXPRESSION_TOKENS {
-            return Err(self.error(&pair, "this expression is too long"));
+        if pair.clone().into_inner().flatten().count() > MAX_EXPRESSION_PARTS {
+            let start = self.span(&pair).start;
+            let problem = Diagnostic::error("the expression that starts here is too long");
+            return Err(problem.at(self.source, start..start));
         }
         let operation = |name: Name, span: Span, operands| {
             Ok(Expr { span, kind: ExprKind::Operation(name, operands) })
         };
-        // A bracketed expression is followed by its `)`, which belongs to its span.
-        let tokens = pair.into_inner().collect_vec();
-        let closes = tokens
-            .iter()
-            .filter(|token| token.as_rule() == Rule::close)
-            .map(|token| self.span(token).end);
-        let mut closes = closes.collect_vec().into_iter();
         PRECEDENCE
-            .map_primary(|primary| {
-                let bracketed = primary.as_rule() == Rule::expr;
-                let mut expr = self.primary(primary)?;
-                if let Some(end) = bracketed.then(|| closes.next()).flatten() {
-                    expr.span = self.source.text[..expr.span.start].rfind('(').unwrap_or(0)..end;
-                }
-                Ok(expr)
-            })
+            .map_primary(|primary| self.primary(primary))
             .map_prefix(|symbol, operand: Read<Expr>| {
                 let (name, operand) = (self.name(symbol), operand?);
                 operation(name.clone(), name.span.start..operand.span.end, vec![operand])
@@ -289,14 +252,14 @@ impl Reader<'_> {
                 let (left, right) = (left?, right?);
                 operation(self.name(symbol), left.span.start..right.span.end, vec![left, right])
             })
-            .parse(tokens.into_iter().filter(|token| token.as_rule() != Rule::close))
+            .parse(pair.into_inner())
     }
 
     fn primary(&self, pair: Pair) -> Read<Expr> {
         let (mut span, text) = (self.span(&pair), pair.as_str());
         let arguments = || self.arguments(all(&pair, Rule::argument));
         let kind = match pair.as_rule() {
-            Rule::expr => return self.expr(pair),
+            Rule::bracketed => self.expr(one(&pair, Rule::expr))?.kind,
             Rule::name => ExprKind::Name(text.to_owned()),
             Rule::string => ExprKind::Constant(self.string(pair)?.text.as_str().into()),
             Rule::number => {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::{TokenKind, tokens};
 use crate::diagnostic::{Source, Span};
 use crate::ir::Attr;
 
@@ -10,6 +11,22 @@ pub(crate) struct File {
     pub source: Arc<Source>,
     /// In the order of the text. An item with a syntax error is left out.
     pub items: Vec<Item>,
+    /// The names of the items left out.
+    pub broken: Vec<String>,
+}
+
+impl File {
+    pub fn item_at(&self, offset: usize) -> Option<&Item> {
+        self.items.iter().find(|item| item.span.contains(&offset))
+    }
+
+    /// The text of the item at `offset`, without the comments around it.
+    pub fn code_at(&self, offset: usize) -> &str {
+        let text = &self.source.text;
+        let all = self.item_at(offset).into_iter().flat_map(|item| tokens(text, item.span.clone()));
+        let code = all.filter(|token| token.kind != TokenKind::Comment).map(|token| token.span);
+        &text[code.reduce(|first, last| first.start..last.end).unwrap_or_default()]
+    }
 }
 
 #[derive(Debug)]

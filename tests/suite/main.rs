@@ -5,6 +5,7 @@ mod gpu;
 mod graphs;
 mod import;
 mod jobs;
+mod language;
 mod rule_tests;
 mod run;
 mod support;

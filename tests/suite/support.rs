@@ -69,3 +69,14 @@ pub fn snapshot(folder: &str, name: &str, text: &str) {
         omit_expression => true,
     }, { insta::assert_snapshot!(name, text) });
 }
+
+/// Compares a generated file of the repository with `text`, or rewrites it when insta would.
+#[track_caller]
+pub fn keep_current(path: &str, text: &str) {
+    if std::env::var("INSTA_UPDATE").is_ok_and(|update| update == "always") {
+        std::fs::write(root().join(path), text).unwrap();
+    }
+    let stored = std::fs::read_to_string(root().join(path)).unwrap();
+    let diff = similar::TextDiff::from_lines(stored.as_str(), text).unified_diff().to_string();
+    assert!(diff.is_empty(), "{path} is out of date; INSTA_UPDATE=always rewrites it\n{diff}");
+}

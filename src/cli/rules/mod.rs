@@ -1,5 +1,7 @@
 //! `commsat rules`, and how every command finds rule files.
 
+mod fmt;
+mod list;
 mod test;
 
 use std::fs;
@@ -18,11 +20,17 @@ use crate::format::Files;
 pub(super) enum Command {
     /// Run the tests in rule files and compare their plans with snapshots
     Test(test::Arguments),
+    /// List rules with their numerics and what they do
+    List(list::Arguments),
+    /// Put rule files in the canonical layout
+    Fmt(fmt::Arguments),
 }
 
 pub(super) fn run(command: &Command) -> Outcome {
     match command {
         Command::Test(arguments) => test::run(arguments),
+        Command::List(arguments) => list::run(arguments),
+        Command::Fmt(arguments) => fmt::run(arguments),
     }
 }
 

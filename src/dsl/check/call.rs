@@ -4,10 +4,10 @@ use itertools::Itertools;
 
 use super::all;
 use super::term::{Place, Scope};
-use crate::diagnostic::Span;
+use crate::diagnostic::{Diagnostic, Span};
 use crate::dsl::class::is_nameable;
 use crate::dsl::syntax::{Argument, Name};
-use crate::dsl::{Application, Function, Head, Sort, Term};
+use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Sort, Term, Variable};
 use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Op, Purity, ReduceOp};
 
 /// What a head takes.
@@ -72,11 +72,19 @@ impl<'a> Scope<'a, '_, '_> {
             .any(|(arity, count)| arity.allows(count))
         {
             let takes = signature.arities.iter().map(Arity::to_string).unique().join(" or ");
-            return self.checker.refuse(span, format!("`{name}` takes {takes}, not {fixed}"));
+            let problem = self.checker.error(span, format!("`{name}` takes {takes}, not {fixed}"));
+            let labels = signature.attrs.iter().map(|(name, ..)| format!("`{name}=`")).join(", ");
+            let has_unnamed_attrs = named.len() < signature.attrs.len() && fixed > 1;
+            return self.checker.report(match has_unnamed_attrs {
+                true => problem.help(format!("attributes are given by name: {labels}")),
+                false => problem,
+            });
         }
         let labels = named.iter().filter_map(|argument| argument.label.as_ref());
-        if let Some(twice) = labels.duplicates_by(|label| &label.text).next() {
-            return self.checker.refuse(&twice.span, format!("`{}` is given twice", twice.text));
+        if let Some(twice) = labels.clone().duplicates_by(|label| &label.text).next() {
+            let same = labels.filter(|label| label.text == twice.text);
+            self.checker.once(&twice.text, same.map(|label| &label.span));
+            return None;
         }
         let mut attrs = attrs?;
         let lacking = signature.attrs.iter().filter(|(name, _, required)| {
@@ -92,7 +100,7 @@ impl<'a> Scope<'a, '_, '_> {
     }
 
     /// A user's names come first, so that a later release's operators cannot break a pack.
-    fn head(&self, name: &str) -> Option<Head> {
+    pub(super) fn head(&self, name: &str) -> Option<Head> {
         let variable = self.slot(name).filter(|&slot| self.variables[slot].sort == Sort::Operator);
         let declared = || self.checker.declaration(name).map(Head::Declared);
         let built_in = || Op::named(name).filter(|&op| is_nameable(op)).map(Head::Op);
@@ -153,7 +161,16 @@ impl<'a> Scope<'a, '_, '_> {
         let term = self.expect(value, Sort::of(*kind), place)?;
         self.fits(*kind, name, &term, &value.span)?;
         if let (AttrKind::ReduceOp, Term::Variable(slot)) = (kind, &term) {
-            self.reductions.push(self.variables[*slot].name.clone());
+            let Variable { name, span, .. } = &self.variables[*slot];
+            if ReduceOp::named(name).is_some() {
+                let message = format!("`{name}` is a variable here, and matches every reduction");
+                let warning =
+                    Diagnostic::warning(message).at(&self.checker.pack.source, span.clone());
+                self.checker
+                    .problems
+                    .push(warning.help(format!("write `\"{name}\"` to match one")));
+            }
+            self.reductions.push(name.clone());
         }
         Some((name.clone(), term))
     }
@@ -197,10 +214,6 @@ impl<'a> Scope<'a, '_, '_> {
         {
             self.term(&argument.value, Some(Sort::Tensor), place);
         }
-        // Its declaration has a mistake, which is reported there.
-        if self.checker.defined.contains_key(&("operator", callee.text.clone())) {
-            return None;
-        }
         let operators = Op::ALL.iter().filter(|&&op| is_nameable(op)).map(|op| op.name());
         let declared =
             self.checker.visible().flat_map(|pack| &pack.operators).map(|d| d.name.as_str());
@@ -212,6 +225,11 @@ impl<'a> Scope<'a, '_, '_> {
             .checker
             .error(&callee.span, format!("unknown operator or function `{}`", callee.text));
         let problem = problem.suggest(&callee.text, known);
-        self.checker.report(problem)
+        let is_class = BUILT_IN_CLASSES.iter().any(|class| class.name == callee.text)
+            || self.checker.defined.contains_key(&("class", callee.text.clone()));
+        let help =
+            format!("declare `(f: {})` after the name of the rule, and call `f`", callee.text);
+        self.checker
+            .report_unknown(&callee.text, if is_class { problem.help(help) } else { problem })
     }
 }

@@ -1,6 +1,8 @@
 //! Checks a parsed file and turns it into a pack. What is wrong is reported and left out.
 
 mod call;
+mod growth;
+mod operation;
 mod operator;
 mod rule;
 mod term;
@@ -16,14 +18,17 @@ use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, Pack, Rule, Tes
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Op;
 
-/// Adds the items of `file` to `pack`, whose `uses` index `loaded`.
+/// Adds the items of `file` to `pack`, whose `uses` index `loaded`. They are `complete` if all
+/// of them loaded with no mistake.
 pub(super) fn fill(
     pack: Pack,
     file: &File,
     loaded: &[Pack],
+    complete: bool,
     problems: &mut Vec<Diagnostic>,
 ) -> Pack {
-    let mut checker = Checker { pack, loaded, problems, defined: HashMap::new() };
+    let (defined, faulty) = (HashMap::new(), file.broken.clone());
+    let mut checker = Checker { pack, file, loaded, complete, problems, defined, faulty };
     // Classes and operators first, so that a rule may stand above them.
     for item in &file.items {
         match &item.kind {
@@ -48,10 +53,14 @@ pub(super) fn fill(
 
 struct Checker<'a> {
     pack: Pack,
+    file: &'a File,
     loaded: &'a [Pack],
+    complete: bool,
     problems: &'a mut Vec<Diagnostic>,
     /// The items of this file by kind and name, the faulty ones too.
     defined: HashMap<(&'static str, String), Span>,
+    /// The names of the items that were left out for a mistake.
+    faulty: Vec<String>,
 }
 
 impl Checker<'_> {
@@ -69,6 +78,42 @@ impl Checker<'_> {
         self.report(self.error(span, message))
     }
 
+    /// Records `problem` of the unknown `name`, unless an earlier mistake may be why it is unknown.
+    fn report_unknown<T>(&mut self, name: &str, problem: Diagnostic) -> Option<T> {
+        if !self.complete || self.faulty.iter().any(|faulty| faulty == name) {
+            return None;
+        }
+        let later = self.file.items.iter().find_map(|item| match &item.kind {
+            ItemKind::Class { name: later, .. }
+            | ItemKind::Operator(syntax::Operator { name: later, .. }) => {
+                Some(later).filter(|later| later.text == name)
+            }
+            _ => None,
+        });
+        let is_defined = self.pack.classes.iter().any(|class| class.name == name)
+            || self.declaration(name).is_some();
+        self.report(match later.filter(|_| !is_defined) {
+            None => problem,
+            Some(later) => Diagnostic { help: None, ..problem }
+                .label(&self.pack.source, later.span.clone(), "defined here")
+                .note("a class or an operator can use only those that end above it"),
+        })
+    }
+
+    /// Refuses what stands at `second` because it stood at `first`.
+    fn repeated<T>(&mut self, first: &Span, second: &Span, message: String) -> Option<T> {
+        let problem = self.error(second, message);
+        self.report(problem.label(&self.pack.source, first.clone(), "first here"))
+    }
+
+    /// Refuses all but the first of the clauses `keyword` at `spans`.
+    fn once<'s>(&mut self, keyword: &str, mut spans: impl Iterator<Item = &'s Span>) {
+        let Some(first) = spans.next() else { return };
+        for again in spans {
+            self.repeated::<()>(first, again, format!("`{keyword}` is given twice"));
+        }
+    }
+
     /// This pack, then those that it uses.
     fn visible(&self) -> impl Iterator<Item = &Pack> + Clone {
         std::iter::once(&self.pack).chain(self.pack.uses.iter().map(|&index| &self.loaded[index]))
@@ -83,9 +128,8 @@ impl Checker<'_> {
 
     fn define(&mut self, kind: &'static str, name: &Name) {
         if let Some(first) = self.defined.insert((kind, name.text.clone()), name.span.clone()) {
-            let problem =
-                self.error(&name.span, format!("{kind} `{}` is defined twice", name.text));
-            self.problems.push(problem.label(&self.pack.source, first, "first defined here"));
+            let message = format!("{kind} `{}` is defined twice", name.text);
+            self.repeated::<()>(&first, &name.span, message);
         }
     }
 
@@ -96,9 +140,7 @@ impl Checker<'_> {
         given: &[Name],
         options: &[(&str, T)],
     ) -> Option<T> {
-        if let Some(second) = given.get(1) {
-            return self.refuse(&second.span, format!("`{keyword}` is given twice"));
-        }
+        self.once(keyword, given.iter().map(|name| &name.span));
         let (name, names) = (given.first()?, options.iter().map(|(name, _)| *name));
         options.iter().find(|(option, _)| *option == name.text).map(|(_, value)| *value).or_else(
             || {
@@ -135,7 +177,8 @@ impl Checker<'_> {
                 || {
                     let problem =
                         self.error(span, format!("unknown class or built-in operator `{text}`"));
-                    self.report(problem.suggest(text, known.iter().map(|(name, _)| name.as_str())))
+                    let names = known.iter().map(|(name, _)| name.as_str());
+                    self.report_unknown(text, problem.suggest(text, names))
                 },
             )
         });
@@ -145,10 +188,11 @@ impl Checker<'_> {
 
     fn class(&mut self, name: &Name, doc: &str, members: &[Name]) {
         self.define("class", name);
-        if let Some(members) = self.members(members) {
-            let (span, doc) = (name.span.clone(), doc.to_owned());
-            self.pack.classes.push(NamedClass { name: name.text.clone(), doc, span, members });
-        }
+        let Some(members) = self.members(members) else {
+            return self.faulty.push(name.text.clone());
+        };
+        let (span, doc) = (name.span.clone(), doc.to_owned());
+        self.pack.classes.push(NamedClass { name: name.text.clone(), doc, span, members });
     }
 
     fn add_rule(&mut self, rule: Rule) {
@@ -187,8 +231,18 @@ impl Checker<'_> {
         let known = checked.chain(written).collect_vec();
         for Name { text, span } in test.fires.iter().chain(&test.silent) {
             if !known.contains(text) {
-                let problem = self.error(span, format!("unknown rule `{text}`"));
-                self.problems.push(problem.suggest(text, known.iter().map(String::as_str)));
+                let problem = self
+                    .error(span, format!("unknown rule `{text}`"))
+                    .note("a test sees the rules of its own file and of the packs that it uses")
+                    .suggest(text, known.iter().map(String::as_str));
+                self.report_unknown::<()>(text, problem);
+            }
+        }
+        for (fires, silent) in test.fires.iter().cartesian_product(&test.silent) {
+            if fires.text == silent.text {
+                let message = format!("`{}` cannot both fire and stay silent", fires.text);
+                let problem = self.error(&silent.span, message);
+                self.problems.push(problem.label(&self.pack.source, fires.span.clone(), "fires"));
             }
         }
         let texts = |names: &[Name]| names.iter().map(|name| name.text.clone()).collect();

@@ -22,13 +22,16 @@ impl Checker<'_> {
     pub(super) fn operator(&mut self, operator: &syntax::Operator, doc: &str) {
         self.define("operator", &operator.name);
         let numerics = self.numerics(&operator.numerics);
-        if let Some((declaration, variables)) = self.declare(operator, doc) {
-            let declaration = Arc::new(declaration);
-            self.pack
-                .rules
-                .extend(definition_rule(&declaration, variables, numerics).map(Arc::new));
-            self.pack.operators.push(declaration);
+        let Some((declaration, variables)) = self.declare(operator, doc) else {
+            let name = &operator.name.text;
+            return self.faulty.extend([name.clone(), format!("{name}_definition")]);
+        };
+        let declaration = Arc::new(declaration);
+        if let Some(rule) = definition_rule(&declaration, variables, numerics) {
+            self.defined.insert(("rule", rule.name.clone()), rule.span.clone());
+            self.pack.rules.push(Arc::new(rule));
         }
+        self.pack.operators.push(declaration);
     }
 
     fn declare(
@@ -40,9 +43,8 @@ impl Checker<'_> {
         let purities = [Purity::Pure, Purity::Nondeterministic, Purity::Effectful];
         let purity = self.choice("purity", &operator.purity, &purities.map(|p| (p.name(), p)));
         let target = self.target(operator);
-        if let Some(second) = operator.result.get(1).or(operator.definition.get(1)) {
-            return self.refuse(&second.span, "this clause is given twice");
-        }
+        self.once("type", operator.result.iter().map(|expr| &expr.span));
+        self.once("equals", operator.definition.iter().map(|expr| &expr.span));
         let mut scope = Scope::new(self, &[]);
         let parameters =
             all(operator.parameters.iter().map(|parameter| scope.parameter(parameter)))?;
@@ -60,6 +62,9 @@ impl Checker<'_> {
         let Some(result) = result.or(definition.clone().map(Some)) else {
             return self.refuse(span, format!("operator `{name}` needs a `type` or an `equals`"));
         };
+        if purity.is_none() && !operator.purity.is_empty() {
+            return None;
+        }
         // What equals an expression is pure; of anything else the least is assumed.
         let purity =
             purity.unwrap_or(if definition.is_some() { Purity::Pure } else { Purity::Effectful });
@@ -81,13 +86,17 @@ impl Checker<'_> {
     }
 
     fn target(&mut self, operator: &syntax::Operator) -> Option<String> {
-        let [name] = operator.torch.as_slice() else {
-            return self.refuse(
-                &operator.name.span,
-                "an operator needs one PyTorch name, as `torch \"vllm.all_reduce\"`",
-            );
+        self.once("torch", operator.torch.iter().map(|name| &name.span));
+        let example = "write it as under `torch.ops`, such as `torch \"vllm.all_reduce\"`";
+        let Some(name) = operator.torch.first() else {
+            let problem = self.error(&operator.name.span, "an operator needs its PyTorch name");
+            return self.report(problem.help(example));
         };
         let target = full_target(&name.text);
+        if !target.contains('.') {
+            let problem = self.error(&name.span, "this PyTorch name has no namespace");
+            return self.report(problem.help(example));
+        }
         let earlier = self
             .loaded
             .iter()

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::growth::growing_variable;
 use super::term::{Place, Scope};
 use super::{Checker, all};
 use crate::diagnostic::Diagnostic;
@@ -14,13 +15,18 @@ impl Checker<'_> {
         let numerics = self.numerics(&rule.numerics);
         if rule.left.len() != rule.right.len() {
             let (left, right) = (rule.left.len(), rule.right.len());
-            let message = format!("the left side has {left} roots and the right side {right}");
+            let message = format!("the sides must have as many roots, but have {left} and {right}");
             self.problems.push(self.error(&rule.name.span, message));
         }
         for reversed in [false, true].into_iter().take(if rule.two_way { 2 } else { 1 }) {
-            if let Some(checked) = self.direction(rule, doc, numerics, reversed) {
-                self.add_rule(checked);
+            let known = self.problems.len();
+            let checked = self.direction(rule, doc, numerics, reversed);
+            for problem in self.problems[known..].iter_mut().filter(|_| reversed) {
+                problem.notes.push("`<=>` also rewrites from right to left".to_owned());
             }
+            // A mistake in one direction would be reported again, in other words, for the other.
+            let Some(checked) = checked else { return };
+            self.add_rule(checked);
         }
     }
 
@@ -43,7 +49,7 @@ impl Checker<'_> {
         let known = scope.checker.problems.len();
         from.iter().for_each(|root| drop(scope.expect(root, Sort::Tensor, Place::Pattern)));
         scope.checker.problems.truncate(known);
-        scope.forget_wildcards();
+        scope.start_again();
 
         let left = all(from.iter().map(|root| scope.root(root)));
         // A faulty left side binds too little, which would make every other variable look unbound.
@@ -79,6 +85,14 @@ impl Checker<'_> {
         self.connected(&checked, from)?;
         if checked.left == checked.right {
             return self.refuse(&rule.name.span, "the two sides are the same");
+        }
+        if let Some(slot) = growing_variable(&checked) {
+            let name = &checked.variables[slot].name;
+            let problem = self
+                .error(&to[0].span, "this side grows without bound")
+                .note(format!("the rule matches it again, with a larger `{name}` each time"))
+                .help(format!("match more around `{name}`, or add a `limit` that it will fail"));
+            return self.report(problem);
         }
         (checked.left.len() == checked.right.len()).then_some(checked)
     }

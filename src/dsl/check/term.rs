@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 
+use super::operation::constants;
 use super::{Checker, all};
 use crate::diagnostic::Span;
-use crate::dsl::function::Given;
 use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
-use crate::dsl::{Function, Slot, Sort, Term, Variable};
-use crate::ir::{Attr, AttrKind, DType, Op};
+use crate::dsl::{Slot, Sort, Term, Variable};
+use crate::ir::{Attr, DType, Op, ReduceOp};
 
 /// `let`s that use each other twice grow exponentially.
 const MAX_TERMS: usize = 10_000;
@@ -37,12 +37,19 @@ pub(super) struct Scope<'a, 'c, 'p> {
     unpacking: Option<Vec<Slot>>,
     terms: usize,
     depth: usize,
+    too_large: bool,
 }
 
 impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     pub fn new(checker: &'c mut Checker<'p>, bindings: &'a [Binding]) -> Self {
-        for Binding { name, .. } in bindings.iter().duplicates_by(|binding| &binding.name.text) {
-            checker.refuse::<()>(&name.span, format!("`{}` is defined twice", name.text));
+        let names = bindings.iter().map(|binding| &binding.name);
+        let parameters = bindings.iter().map(|binding| binding.parameters.iter().collect_vec());
+        for names in parameters.chain([names.collect()]) {
+            for again in names.iter().duplicates_by(|name| &name.text) {
+                let first = names.iter().find(|name| name.text == again.text).unwrap_or(again);
+                let message = format!("`{}` is defined twice", again.text);
+                checker.repeated::<()>(&first.span, &again.span, message);
+            }
         }
         let used_bindings = vec![false; bindings.len()];
         let (variables, expanding) = (vec![], vec![]);
@@ -57,22 +64,31 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             unpacking: None,
             terms: 0,
             depth: 0,
+            too_large: false,
         }
     }
 
     /// The variables, and the names of the `let`s that nothing used.
     pub fn finish(self) -> (Vec<Variable>, Vec<Name>) {
-        let unused = self.bindings.iter().zip(self.used_bindings).filter(|(_, used)| !used);
+        let bindings = self.bindings.iter().zip(self.used_bindings);
+        let unused =
+            bindings.unique_by(|(binding, _)| &binding.name.text).filter(|(_, used)| !used);
         (self.variables, unused.map(|(binding, _)| binding.name.clone()).collect())
     }
 
-    pub fn forget_wildcards(&mut self) {
+    /// Prepares to check the same text again, with its named variables already declared.
+    pub fn start_again(&mut self) {
         self.variables.retain(|variable| variable.name != "_");
+        (self.terms, self.too_large) = (0, false);
     }
 
     pub fn declare(&mut self, name: &Name, sort: Sort, members: Vec<Op>) -> Option<Slot> {
-        if self.slot(&name.text).is_some() || constant(&name.text).is_some() {
-            return self.checker.refuse(&name.span, format!("the name `{}` is taken", name.text));
+        if let Some(slot) = self.slot(&name.text) {
+            let message = format!("`{}` is defined twice", name.text);
+            return self.checker.repeated(&self.variables[slot].span, &name.span, message);
+        }
+        if constant(&name.text).is_some() {
+            return self.checker.refuse(&name.span, format!("`{}` is a constant", name.text));
         }
         self.variables.push(Variable {
             name: name.text.clone(),
@@ -91,6 +107,15 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         self.bindings.iter().position(|binding| binding.name.text == name)
     }
 
+    /// Whether `name` is a tensor variable, or would become one as an operand at `place`.
+    pub fn names_tensor(&self, name: &str, place: Place) -> bool {
+        let is_free = self.binding(name).is_none() && constant(name).is_none();
+        let is_tensor = |slot: Slot| self.variables[slot].sort == Sort::Tensor;
+        is_free
+            && self.expanding.is_empty()
+            && self.slot(name).map_or(place == Place::Pattern, is_tensor)
+    }
+
     pub fn local_names(&self) -> impl Iterator<Item = &str> {
         let bindings = self.bindings.iter().map(|binding| binding.name.text.as_str());
         self.variables.iter().map(|variable| variable.name.as_str()).chain(bindings)
@@ -106,10 +131,16 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             format!("expected {}, found {}", wanted.describe(), found.describe()),
         );
         let problem = match (&term, wanted, found) {
-            (_, Sort::Number, Sort::Tensor) => problem.help("`value(x)` is the number that an operand is; tensors are combined by `add`, `mul` and the like"),
+            (_, Sort::Number, Sort::Tensor) => {
+                problem.help("`value(x)` is the number that the operand `x` is")
+            }
             (Term::Variable(slot), ..) if self.variables[*slot].span != expr.span => {
                 let first = self.variables[*slot].span.clone();
-                problem.label(&self.checker.pack.source, first, format!("{} here", found.describe()))
+                problem.label(
+                    &self.checker.pack.source,
+                    first,
+                    format!("{} here", found.describe()),
+                )
             }
             _ => problem,
         };
@@ -177,7 +208,11 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         place: Place,
     ) -> Option<(Term, Sort)> {
         self.terms += 1;
+        if self.too_large {
+            return None;
+        }
         if self.terms > MAX_TERMS || self.depth > MAX_DEPTH {
+            self.too_large = true;
             return self
                 .checker
                 .refuse(&expr.span, "this rule is too large once its `let`s are expanded");
@@ -205,7 +240,12 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             ExprKind::Call(callee, arguments) => {
                 self.call(&expr.span, callee, arguments, hint, place)
             }
-            ExprKind::Operation(symbol, operands) => self.operation(symbol, operands),
+            ExprKind::Operation(symbol, operands) => {
+                if hint == Some(Sort::Tensor) {
+                    self.refuse_arithmetic_on_tensors(symbol, operands, place)?;
+                }
+                self.operation(symbol, operands)
+            }
             ExprKind::List(items) => {
                 let items = all(items.iter().map(|item| self.unnamed(item, None, place)))?;
                 let folded = constants(&items)
@@ -251,6 +291,10 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
                 let problem = self.checker.error(&name.span, format!("`{text}` is not bound"));
                 let problem =
                     problem.note("a variable is bound by standing on the side that is matched");
+                let problem = match ReduceOp::named(text) {
+                    Some(_) => problem.help(format!("the reduction is written `\"{text}\"`")),
+                    None => problem,
+                };
                 let known = self.local_names().chain(DType::ALL.map(DType::name)).chain(["world"]);
                 return self.checker.report(problem.suggest(text, known.collect_vec()));
             }
@@ -294,80 +338,6 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         self.expanding.pop();
         expanded
     }
-
-    fn operation(&mut self, symbol: &Name, operands: &'a [Expr]) -> Option<(Term, Sort)> {
-        match (symbol.text.as_str(), operands) {
-            ("and" | "or", _) => {
-                let sides = all(operands
-                    .iter()
-                    .map(|side| self.expect(side, Sort::Condition, Place::Value)))?;
-                let (first, second) = sides.into_iter().collect_tuple()?;
-                let settled = Term::Constant(Attr::Bool(symbol.text == "or"));
-                let parts = if symbol.text == "or" {
-                    [first, settled, second]
-                } else {
-                    [first, second, settled]
-                };
-                Some((Term::If(Box::new(parts)), Sort::Condition))
-            }
-            ("-", [operand]) => {
-                let operand = self.expect(operand, Sort::Number, Place::Value)?;
-                Some(applied(Function::named("*")?, vec![Term::Constant((-1i64).into()), operand]))
-            }
-            ("==" | "!=", [first, second]) => {
-                let (left, sort) = self.term(first, None, Place::Value)?;
-                if matches!(sort, Sort::Tensor | Sort::Operator) {
-                    let problem = self
-                        .checker
-                        .error(&first.span, format!("cannot compare {}", sort.describe()));
-                    return self.checker.report(
-                        problem.help(
-                            "a variable that stands twice in the pattern matches equal values",
-                        ),
-                    );
-                }
-                let right = self.expect(second, sort, Place::Value)?;
-                // A misspelt reduction would make the comparison silently false.
-                if matches!(left, Term::Variable(slot) if self.reductions.contains(&self.variables[slot].name))
-                {
-                    self.fits(AttrKind::ReduceOp, "op", &right, &second.span)?;
-                }
-                Some(applied(Function::named(&symbol.text)?, vec![left, right]))
-            }
-            _ => self.function(Function::named(&symbol.text)?, &symbol.span, operands.iter()),
-        }
-    }
-
-    pub fn function(
-        &mut self,
-        function: &'static Function,
-        span: &Span,
-        arguments: impl ExactSizeIterator<Item = &'a Expr>,
-    ) -> Option<(Term, Sort)> {
-        if arguments.len() != function.parameters.len() {
-            return self.checker.refuse(span, format!("expected `{}`", function.usage));
-        }
-        let arguments = arguments.zip(function.parameters).map(|(argument, sort)| match sort {
-            Some(sort) => self.expect(argument, *sort, Place::Value),
-            None => self.attribute(argument, Place::Value),
-        });
-        Some(applied(function, all(arguments)?))
-    }
-}
-
-/// A call of `function`, or its value if the arguments are constants.
-fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
-    let given =
-        constants(&arguments).map(|values| values.into_iter().map(Given::Attr).collect_vec());
-    let folded = given.and_then(|given| (function.evaluate)(&given));
-    (folded.map_or(Term::Function(function, arguments), Term::Constant), function.result)
-}
-
-fn constants(terms: &[Term]) -> Option<Vec<&Attr>> {
-    terms
-        .iter()
-        .map(|term| if let Term::Constant(value) = term { Some(value) } else { None })
-        .collect()
 }
 
 fn constant(name: &str) -> Option<(Term, Sort)> {

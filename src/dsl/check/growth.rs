@@ -1,0 +1,66 @@
+//! Finds a rule that would rewrite its own result for ever.
+
+use itertools::Itertools;
+
+use crate::dsl::{Application, Rule, Slot, Term};
+
+/// A variable that stands for a larger expression each time `rule` matches what it has just made.
+/// A rule is given the benefit of the doubt if a guard reads something that changes on the way.
+pub(super) fn growing_variable(rule: &Rule) -> Option<Slot> {
+    let ([left], [right]) = (&rule.left[..], &rule.right[..]) else { return None };
+    parts(right, None).into_iter().find_map(|part| {
+        let mut next = vec![None; rule.variables.len()];
+        bind(left, part, &mut next).then_some(())?;
+        let changes = |slot: Slot| next[slot].is_some_and(|term| *term != Term::Variable(slot));
+        if rule.guards.iter().flat_map(|guard| guard.condition.slots()).any(changes) {
+            return None;
+        }
+        // A copy of the left side under the new root is the root's own value, so nothing new.
+        let known = (part == right).then_some(left);
+        let holds = |slot: Slot| next[slot].map_or(vec![], |term| variables(term, known));
+        (0..next.len()).filter(|&slot| matches!(next[slot], Some(Term::Apply(_)))).find(|&slot| {
+            let step = |held: &Vec<Slot>| held.iter().flat_map(|&s| holds(s)).unique().collect();
+            let rounds = std::iter::successors(Some(holds(slot)), |held| Some(step(held)));
+            rounds.take(next.len()).any(|held| held.contains(&slot))
+        })
+    })
+}
+
+/// `term` and its operands at every depth, apart from `skipped` and what is under it.
+fn parts<'a>(term: &'a Term, skipped: Option<&Term>) -> Vec<&'a Term> {
+    match term {
+        _ if Some(term) == skipped => vec![],
+        Term::Each(_, inner) => parts(inner, skipped),
+        Term::Apply(Application { operands, .. }) => {
+            let inner = operands.iter().flat_map(|operand| parts(operand, skipped));
+            std::iter::once(term).chain(inner).collect()
+        }
+        _ => vec![term],
+    }
+}
+
+fn variables(term: &Term, skipped: Option<&Term>) -> Vec<Slot> {
+    let slot = |part: &Term| if let Term::Variable(slot) = part { Some(*slot) } else { None };
+    parts(term, skipped).into_iter().filter_map(slot).collect()
+}
+
+/// Whether `pattern` is sure to match what `term` builds. Notes what its variables then stand for.
+fn bind<'a>(pattern: &Term, term: &'a Term, bound: &mut [Option<&'a Term>]) -> bool {
+    match (pattern, term) {
+        (Term::Each(_, pattern), Term::Each(_, term)) => bind(pattern, term, bound),
+        (_, Term::Each(..)) => false,
+        (Term::Variable(slot), _) => *bound[*slot].get_or_insert(term) == term,
+        (Term::Apply(pattern), Term::Apply(made)) => {
+            let attrs = || pattern.attrs.iter().zip(&made.attrs);
+            let mut pairs = attrs().map(|(a, b)| (&a.1, &b.1));
+            pattern.head == made.head
+                && pattern.operands.len() == made.operands.len()
+                && pattern.attrs.len() == made.attrs.len()
+                && attrs().all(|(a, b)| a.0 == b.0)
+                && pattern.operands.iter().zip(&made.operands).all(|(a, b)| bind(a, b, bound))
+                && pairs.all(|(a, b)| bind(a, b, bound))
+        }
+        (Term::Constant(_) | Term::World, _) => pattern == term,
+        _ => false,
+    }
+}

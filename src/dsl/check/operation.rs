@@ -1,0 +1,119 @@
+//! Checks arithmetic, conditions and calls of functions, and folds those of constants.
+
+use itertools::Itertools;
+
+use super::all;
+use super::term::{Place, Scope};
+use crate::diagnostic::Span;
+use crate::dsl::function::Given;
+use crate::dsl::syntax::{Expr, ExprKind, Name};
+use crate::dsl::{Function, Sort, Term};
+use crate::ir::{Attr, AttrKind};
+
+impl<'a> Scope<'a, '_, '_> {
+    /// Where a tensor is wanted, `a + b` is most likely a slip for `add(a, b)`.
+    pub(super) fn refuse_arithmetic_on_tensors(
+        &mut self,
+        symbol: &Name,
+        operands: &[Expr],
+        place: Place,
+    ) -> Option<()> {
+        let meant = match (symbol.text.as_str(), operands.len()) {
+            ("-", 1) => "neg(a)",
+            ("+", _) => "add(a, b)",
+            ("-", _) => "sub(a, b)",
+            ("*", _) => "mul(a, b)",
+            ("/", _) => "div(a, b)",
+            _ => return Some(()),
+        };
+        let is_tensor = |operand: &Expr| match &operand.kind {
+            ExprKind::Call(callee, _) => self.head(&callee.text).is_some(),
+            ExprKind::Name(name) => self.names_tensor(name, place),
+            _ => false,
+        };
+        if !operands.iter().any(is_tensor) {
+            return Some(());
+        }
+        let message = format!("`{}` takes numbers, not tensors", symbol.text);
+        let help = format!("write `{meant}`, or `value(a)` for the number that an operand is");
+        self.checker.report(self.checker.error(&symbol.span, message).help(help))
+    }
+
+    pub(super) fn operation(
+        &mut self,
+        symbol: &Name,
+        operands: &'a [Expr],
+    ) -> Option<(Term, Sort)> {
+        match (symbol.text.as_str(), operands) {
+            ("and" | "or", _) => {
+                let sides = all(operands
+                    .iter()
+                    .map(|side| self.expect(side, Sort::Condition, Place::Value)))?;
+                let (first, second) = sides.into_iter().collect_tuple()?;
+                let settled = Term::Constant(Attr::Bool(symbol.text == "or"));
+                let parts = if symbol.text == "or" {
+                    [first, settled, second]
+                } else {
+                    [first, second, settled]
+                };
+                Some((Term::If(Box::new(parts)), Sort::Condition))
+            }
+            ("-", [operand]) => {
+                let operand = self.expect(operand, Sort::Number, Place::Value)?;
+                Some(applied(Function::named("*")?, vec![Term::Constant((-1i64).into()), operand]))
+            }
+            ("==" | "!=", [first, second]) => {
+                let (left, sort) = self.term(first, None, Place::Value)?;
+                if matches!(sort, Sort::Tensor | Sort::Operator) {
+                    let problem = self
+                        .checker
+                        .error(&first.span, format!("cannot compare {}", sort.describe()));
+                    return self.checker.report(
+                        problem.help(
+                            "a variable that stands twice in the pattern matches equal values",
+                        ),
+                    );
+                }
+                let right = self.expect(second, sort, Place::Value)?;
+                // A misspelt reduction would make the comparison silently false.
+                if matches!(left, Term::Variable(slot) if self.reductions.contains(&self.variables[slot].name))
+                {
+                    self.fits(AttrKind::ReduceOp, "op", &right, &second.span)?;
+                }
+                Some(applied(Function::named(&symbol.text)?, vec![left, right]))
+            }
+            _ => self.function(Function::named(&symbol.text)?, &symbol.span, operands.iter()),
+        }
+    }
+
+    pub(super) fn function(
+        &mut self,
+        function: &'static Function,
+        span: &Span,
+        arguments: impl ExactSizeIterator<Item = &'a Expr>,
+    ) -> Option<(Term, Sort)> {
+        if arguments.len() != function.parameters.len() {
+            return self.checker.refuse(span, format!("expected `{}`", function.usage));
+        }
+        let arguments = arguments.zip(function.parameters).map(|(argument, sort)| match sort {
+            Some(sort) => self.expect(argument, *sort, Place::Value),
+            None => self.attribute(argument, Place::Value),
+        });
+        Some(applied(function, all(arguments)?))
+    }
+}
+
+/// A call of `function`, or its value if the arguments are constants.
+fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
+    let given =
+        constants(&arguments).map(|values| values.into_iter().map(Given::Attr).collect_vec());
+    let folded = given.and_then(|given| (function.evaluate)(&given));
+    (folded.map_or(Term::Function(function, arguments), Term::Constant), function.result)
+}
+
+pub(super) fn constants(terms: &[Term]) -> Option<Vec<&Attr>> {
+    terms
+        .iter()
+        .map(|term| if let Term::Constant(value) = term { Some(value) } else { None })
+        .collect()
+}

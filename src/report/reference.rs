@@ -1,0 +1,58 @@
+//! The rules of some packs, described by their own doc comments.
+
+use itertools::Itertools;
+
+use super::table;
+use crate::dsl::{Pack, Rule, parse};
+
+/// A line for each rule.
+pub(crate) fn catalogue(packs: &[&Pack]) -> String {
+    let header = ["rule", "pack", "numerics", "summary"].map(str::to_owned);
+    let rows = packs.iter().flat_map(|pack| {
+        rules(pack).map(|rule| {
+            let numerics = rule.numerics.name().to_owned();
+            [rule.name.clone(), pack.name.clone(), numerics, first_sentence(&rule.doc)]
+        })
+    });
+    table(std::iter::once(header).chain(rows).map(Vec::from), usize::MAX)
+}
+
+/// A Markdown page with a section for each pack.
+pub(crate) fn reference(packs: &[&Pack]) -> String {
+    let overview = packs.iter().map(|pack| {
+        let (name, about) = (&pack.name, first_sentence(&pack.doc).replace('|', "\\|"));
+        format!("| [{name}](#{name}) | {} | {about} |", rules(pack).count())
+    });
+    format!(
+        "# Rule reference\n\n\
+         `commsat rules list --markdown` writes this page from the doc comments of the rule files.\n\n\
+         | pack | rules | subject |\n| --- | --- | --- |\n{}\n\n{}\n",
+        overview.format("\n"),
+        packs.iter().flat_map(|pack| paragraphs(pack)).filter(|p| !p.is_empty()).format("\n\n"),
+    )
+}
+
+fn paragraphs(pack: &Pack) -> Vec<String> {
+    let classes = pack.classes.iter().map(|c| (&c.span, &c.name, &c.doc, "Class".to_owned()));
+    let operators = pack.operators.iter().map(|o| (&o.span, &o.name, &o.doc, "Operator".into()));
+    let rules = rules(pack).filter(|rule| !rule.is_definition).map(|rule| {
+        (&rule.span, &rule.name, &rule.doc, format!("Rule, `{}`", rule.numerics.name()))
+    });
+    let (file, _) = parse(&pack.source);
+    let entries = classes.chain(operators).chain(rules).sorted_by_key(|(span, ..)| span.start);
+    let entries = entries.flat_map(|(span, name, doc, kind)| {
+        let code = format!("```rules\n{}\n```", file.code_at(span.start).lines().format("\n"));
+        [format!("### `{name}`"), format!("*{kind}.* {doc}").trim_end().to_owned(), code]
+    });
+    [format!("## {}", pack.name), pack.doc.clone()].into_iter().chain(entries).collect()
+}
+
+/// Each rule once, though a two-way rule is stored twice.
+fn rules(pack: &Pack) -> impl Iterator<Item = &Rule> {
+    pack.rules.iter().map(|rule| &**rule).unique_by(|rule| &rule.name)
+}
+
+fn first_sentence(doc: &str) -> String {
+    let paragraph = doc.split("\n\n").next().unwrap_or(doc);
+    paragraph.split_whitespace().take_while_inclusive(|word| !word.ends_with('.')).join(" ")
+}

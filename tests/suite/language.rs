@@ -1,0 +1,116 @@
+//! The rule language as its authors meet it: its messages, its formatter and its catalogue.
+
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use crate::support::{cases, commsat, commsat_in, keep_current, root, snapshot, stem};
+
+const UNTIDY: &str = "tests/cases/layout/untidy.rules";
+
+fn folder_with(files: &[(&str, &str)]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    folder
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(root().join(path)).unwrap()
+}
+
+fn formatted(text: &str) -> String {
+    let folder = folder_with(&[("pack.rules", text)]);
+    commsat_in(folder.path(), ["rules", "fmt", "pack.rules"]).succeeded();
+    read(folder.path().join("pack.rules"))
+}
+
+#[test]
+fn every_mistake_of_a_file_is_reported_in_one_run() {
+    for case in cases("tests/cases/bad_rules") {
+        let messages = commsat(["rules", "list", case.to_str().unwrap()]).failed(2);
+        snapshot("bad_rules", stem(&case), &messages);
+    }
+}
+
+#[test]
+fn unused_names_are_only_warnings() {
+    let ran = commsat(["rules", "list", "tests/cases/language/warnings.rules"]);
+    snapshot("language", "warnings", &ran.stderr);
+    assert!(ran.succeeded().contains("unused_variable"));
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let listed = |text: &str| {
+        let folder = folder_with(&[("pack.rules", text)]);
+        let ran = commsat_in(folder.path(), ["rules", "list", "--markdown", "pack.rules"]);
+        (ran.status, ran.stdout, ran.stderr)
+    };
+    for text in [UNTIDY, "tests/cases/bad_rules/syntax.rules"].map(read) {
+        assert_eq!(listed(&windows(&text)), listed(&text));
+    }
+    assert_eq!(formatted(&windows(&read(UNTIDY))), formatted(&read(UNTIDY)));
+}
+
+#[test]
+fn input_that_is_no_rule_file_is_refused() {
+    let rule = |right: String| format!("rule r {{ neg(x) => {right} }}");
+    let inputs = [
+        (rule("neg(".repeat(10_000)), "brackets nest more than 64 deep"),
+        (rule("-".repeat(10_000) + "1"), "is too long"),
+        (rule("if(".repeat(60)), "expected an expression"),
+        (rule("if true then x else ".repeat(300) + "x"), "is too long"),
+        (rule("if ".repeat(100_000)), "error: "),
+        ("commsat graph 1\nworld 2\n".to_owned(), "expected `rules`, found `graph`"),
+    ];
+    for (text, message) in inputs {
+        let folder = folder_with(&[("pack.rules", &text)]);
+        let messages = commsat_in(folder.path(), ["rules", "list", "pack.rules"]).failed(2);
+        assert!(messages.contains(message), "{messages}");
+    }
+}
+
+#[test]
+fn formatting_gives_one_layout_and_then_rests() {
+    let tidy = formatted(&read(UNTIDY));
+    snapshot("language", "layout", &tidy);
+    assert_eq!(formatted(&tidy), tidy);
+    assert_eq!(formatted("\n\n"), "");
+}
+
+#[test]
+fn checking_the_layout_prints_a_diff_and_writes_nothing() {
+    let untidy = "rule r { neg(neg(x)) => x }\n";
+    let folder = folder_with(&[("a.rules", untidy), ("b.rules", &formatted(untidy))]);
+    let ran = commsat_in(folder.path(), ["rules", "fmt", "--check", "a.rules", "b.rules"]);
+    assert_eq!(
+        ran.stdout,
+        "--- a.rules\n+++ a.rules\n@@ -1 +1,3 @@\n\
+         -rule r { neg(neg(x)) => x }\n+rule r {\n+    neg(neg(x)) => x\n+}\n"
+    );
+    assert_eq!(ran.failed(1), "error: `commsat rules fmt` would change a.rules\n");
+    assert_eq!(read(folder.path().join("a.rules")), untidy);
+    assert_eq!(commsat_in(folder.path(), ["rules", "fmt", "--check", "b.rules"]).succeeded(), "");
+}
+
+#[test]
+fn a_syntax_error_keeps_every_file_from_being_formatted() {
+    let files = [("a.rules", "rule r { neg(neg(x)) => x }"), ("b.rules", "rule r { neg(x }")];
+    let folder = folder_with(&files);
+    let messages = commsat_in(folder.path(), ["rules", "fmt", "."]).failed(2);
+    assert!(messages.contains("b.rules:1:16"), "{messages}");
+    for (name, text) in files {
+        assert_eq!(read(folder.path().join(name)), text);
+    }
+    commsat_in(folder.path(), ["rules", "fmt", "a.rules", "./a.rules"]).succeeded();
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), files.len());
+}
+
+#[test]
+fn the_rule_reference_is_current() {
+    keep_current("docs/rules.md", &commsat(["rules", "list", "--markdown"]).succeeded());
+}
