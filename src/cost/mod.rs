@@ -53,7 +53,10 @@ impl Cluster {
         let op = operator.op();
         if op.is(Class::Collective) {
             collective::price(self, operator, operands[0], result)
-        } else if op == Op::Input || op.is(Class::View) || op.is(Class::Generator) {
+        } else if matches!(op, Op::Input | Op::Wait)
+            || op.is(Class::View)
+            || op.is(Class::Generator)
+        {
             Price::default()
         } else {
             Price { time_us: compute::operator_us(self, op, operands, result), ..Price::default() }

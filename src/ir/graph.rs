@@ -202,6 +202,21 @@ impl Graph {
         graph
     }
 
+    /// The graph with every collective awaited at once.
+    pub fn without_waits(&self) -> Self {
+        let (mut graph, mut moved) = (self.emptied(), Vec::<NodeId>::with_capacity(self.len()));
+        for (_, node) in self.nodes() {
+            let operands = node.operands.iter().map(|operand| moved[operand.0]).collect_vec();
+            moved.push(if node.op() == Op::Wait {
+                operands[0]
+            } else {
+                graph.add_copy(node, operands)
+            });
+        }
+        graph.take_results(self, |id| moved[id.0]);
+        graph
+    }
+
     /// Gives this graph the outputs and updates of `other`, whose nodes `moved` finds here.
     pub fn take_results(&mut self, other: &Self, moved: impl Fn(NodeId) -> NodeId) {
         self.outputs = other.outputs.iter().map(|&id| moved(id)).collect();

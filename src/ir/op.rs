@@ -277,6 +277,9 @@ operators! {
     /// The tensor of the rank at position `root` in the group.
     Broadcast "broadcast" (ONE, root: Int, group: Group) in Collective -> broadcast;
 
+    /// The result of a collective, of which this is the only user. The collective runs beside the
+    /// work that stands between the two; one with no `wait` is awaited at once.
+    Wait "wait" (ONE) -> first;
     /// Reads a tensor's one integer on the host. Later sizes may use it as `symbol`.
     Item "item" (ONE, symbol: Text) -> item;
     /// An operator that commsat does not know, called with `args`, where `$0` is the first operand.

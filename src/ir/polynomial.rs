@@ -49,6 +49,16 @@ impl Polynomial {
         })
     }
 
+    /// The names in it, also those inside a function, whose own name is among them.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let words = self
+            .0
+            .keys()
+            .flatten()
+            .flat_map(|symbol| symbol.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        words.filter(|word| !word.is_empty())
+    }
+
     /// The value when every symbol is `guess`.
     pub fn estimate(&self, guess: f64) -> f64 {
         let term = |symbols: &[Arc<str>], n: i64| symbols.iter().fold(n as f64, |x, _| x * guess);

@@ -8,6 +8,7 @@ const FOREVER: usize = usize::MAX;
 
 /// Moves the plan's buffers, which all start at 0, so that those live together lie apart.
 pub(super) fn place(plan: &mut Plan) {
+    let completions = plan.completions();
     let Plan { buffers, inputs, outputs, steps, .. } = plan;
     let mut last_use = vec![0; buffers.len()];
     for (index, step) in steps.iter().enumerate() {
@@ -17,29 +18,42 @@ pub(super) fn place(plan: &mut Plan) {
     }
     inputs.iter().chain(&*outputs).for_each(|(_, view)| last_use[view.buffer.0] = FOREVER);
 
+    // A collective holds its memory until it is awaited.
+    let mut held = last_use.clone();
+    let collectives = steps.iter().filter(|step| matches!(step.work, Work::Collective(_)));
+    for (step, done) in collectives.zip(completions) {
+        for view in step.work.reads().into_iter().chain(step.work.writes()) {
+            held[view.buffer.0] = held[view.buffer.0].max(done);
+        }
+    }
+
     let mut arena = Arena::default();
+    let mut sent = vec![false; buffers.len()];
     let mut starts = vec![None; buffers.len()];
     for (_, view) in &*inputs {
         starts[view.buffer.0] = Some(arena.claim(buffers[view.buffer.0].len(), FOREVER));
     }
     for (index, step) in steps.iter().enumerate() {
         arena.live.retain(|_, claim| claim.last_use >= index);
-        // An all_reduce overwrites an operand that nothing else needs.
+        // An all_reduce overwrites an operand that nothing else needs, and no other collective may still hold.
         if let Work::Collective(Collective {
             kind: CollectiveKind::AllReduce(_), input, out, ..
         }) = &step.work
             && let (from, to) = (input.buffer.0, out.buffer.0)
             && last_use[from] == index
+            && !sent[from]
             && buffers[from] == buffers[to]
             && !input.is_empty()
             && let Some(claim) = starts[from].and_then(|start| arena.live.get_mut(&start))
         {
-            claim.last_use = last_use[to];
+            claim.last_use = held[to];
             starts[to] = starts[from];
         }
+        if let Work::Collective(Collective { input, .. }) = &step.work {
+            sent[input.buffer.0] = true;
+        }
         for buffer in step.work.writes().into_iter().map(|view| view.buffer.0) {
-            starts[buffer]
-                .get_or_insert_with(|| arena.claim(buffers[buffer].len(), last_use[buffer]));
+            starts[buffer].get_or_insert_with(|| arena.claim(buffers[buffer].len(), held[buffer]));
         }
     }
     for (buffer, start) in buffers.iter_mut().zip(starts) {

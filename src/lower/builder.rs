@@ -1,5 +1,7 @@
 //! The state of one rank's lowering: its values so far, and the steps that made them.
 
+use std::collections::{HashMap, HashSet};
+
 use commsat_runtime::plan::{Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, Step, View, Work};
 use commsat_runtime::{DType, Number};
 
@@ -60,12 +62,30 @@ pub(super) struct Builder<'a> {
     plan: Plan,
     /// The node being lowered, after which new steps are named.
     current: NodeId,
+    /// The collectives that have a `wait`.
+    awaited: HashSet<NodeId>,
+    /// For each collective not yet awaited, its number and where its result arrives.
+    in_flight: HashMap<NodeId, (usize, View)>,
+    launched: usize,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(graph: &'a Graph, layouts: &'a Layouts, rank: usize) -> Self {
         let (values, plan) = (vec![None; graph.len()], Plan { rank, ..Plan::default() });
-        Self { graph, layouts, rank, values, plan, current: NodeId(0) }
+        let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
+        let (awaited, in_flight) =
+            (waits.map(|(_, wait)| wait.operands[0]).collect(), HashMap::new());
+        Self {
+            graph,
+            layouts,
+            rank,
+            values,
+            plan,
+            current: NodeId(0),
+            awaited,
+            in_flight,
+            launched: 0,
+        }
     }
 
     pub fn passive(&mut self, id: NodeId) {
@@ -91,10 +111,29 @@ impl<'a> Builder<'a> {
         let op = self.graph[id].op();
         if op.is(Class::Pointwise) || op.is(Class::Reduction) {
             self.fused(nodes, writes);
+        } else if op.is(Class::Collective) {
+            let arrived = self.collective(id);
+            self.in_flight.insert(id, (self.launched, arrived));
+            self.launched += 1;
+            if !self.awaited.contains(&id) {
+                self.receive(id, id);
+            }
+        } else if op == Op::Wait {
+            let collective = self.graph[id].operands[0];
+            self.step(Work::Wait(self.in_flight[&collective].0));
+            self.receive(collective, id);
         } else {
-            let view = if op.is(Class::Collective) { self.collective(id) } else { self.single(id) };
+            let view = self.single(id);
             self.define(id, view);
         }
+    }
+
+    /// Makes the result of `collective`, which is done, the value of `id`.
+    fn receive(&mut self, collective: NodeId, id: NodeId) {
+        let (_, arrived) =
+            self.in_flight.remove(&collective).expect("it is launched, and awaited once");
+        let view = self.unpack(collective, arrived);
+        self.define(id, view);
     }
 
     pub fn finish(mut self, results: impl Iterator<Item = (String, NodeId)>) -> Plan {

@@ -3,13 +3,15 @@
 //! The dimension along which the ranks' parts follow each other is the outermost of the node's
 //! layout. An operand that already lies so is sent as it is.
 
+use commsat_runtime::Number;
 use commsat_runtime::plan::{Collective, CollectiveKind, View, Work};
 
-use super::builder::{Builder, Value};
+use super::builder::{Builder, Source, Value};
 use super::vocabulary;
 use crate::ir::{NodeId, Op};
 
 impl Builder<'_> {
+    /// Launches a collective, and returns where its result will arrive.
     pub(super) fn collective(&mut self, id: NodeId) -> View {
         let node = &self.graph[id];
         let (operator, operand) = (&node.operator, self.value(node.operands[0]));
@@ -45,30 +47,54 @@ impl Builder<'_> {
         self.step(Work::Collective(Collective { members, kind, input, out }));
     }
 
-    /// Shorter parts are sent at the length of the longest, and trimmed on arrival.
+    /// The sizes of the parts of a gather, along its dimension.
+    fn parts(&self, id: NodeId) -> Vec<usize> {
+        let node = &self.graph[id];
+        let size = &self.graph[node.operands[0]].ty.shape()[self.layouts[id][0]];
+        node.operator
+            .group()
+            .peers(self.rank)
+            .iter()
+            .map(|&rank| vocabulary::size(size, rank))
+            .collect()
+    }
+
+    /// Shorter parts are sent at the length of the longest.
     fn all_gather(&mut self, id: NodeId, operand: &Value) -> View {
-        let (node, order) = (&self.graph[id], &self.layouts[id]);
-        let (dim, members) = (order[0], node.operator.group().peers(self.rank));
-        let size = &self.graph[node.operands[0]].ty.shape()[dim];
-        let sizes = Vec::from_iter(members.iter().map(|&rank| vocabulary::size(size, rank)));
+        let (order, sizes) = (&self.layouts[id], self.parts(id));
+        let (dim, dtype) = (order[0], operand.view.dtype);
         let (own, longest) = (operand.view.shape[dim], sizes.iter().copied().max().unwrap_or(0));
         let with_size = |size| operand.view.slice(dim, 0, size, 1).shape;
 
         let input = if own == longest {
             self.dense(operand, order)
         } else {
-            let padded = self.buffer(operand.view.dtype, &with_size(longest), order);
-            self.copy(operand, &padded.slice(dim, 0, own, 1));
+            let padded = self.buffer(dtype, &with_size(longest), order);
+            let zeros = Value::generated(
+                Source::Constant(Number::Int(0)),
+                dtype,
+                &with_size(longest - own),
+            );
+            self.join(&[operand.clone(), zeros], dim, &padded);
             padded
         };
-        let gathered = self.buffer(input.dtype, &with_size(longest * sizes.len()), order);
+        let gathered = self.buffer(dtype, &with_size(longest * sizes.len()), order);
         self.exchange(id, CollectiveKind::AllGather, input.permute(order), &gathered);
+        gathered
+    }
 
+    /// The result of a collective that is done, from what `arrived`: a gather's padding is trimmed.
+    pub(super) fn unpack(&mut self, id: NodeId, arrived: View) -> View {
+        if self.graph[id].op() != Op::AllGather {
+            return arrived;
+        }
+        let (dim, sizes) = (self.layouts[id][0], self.parts(id));
+        let longest = sizes.iter().copied().max().unwrap_or(0);
         // As `torch.chunk` cuts, all the padding is at the end, and trimming it is a view.
         if sizes.iter().skip_while(|&&size| size == longest).skip(1).all(|&size| size == 0) {
-            return gathered.slice(dim, 0, sizes.iter().sum(), 1);
+            return arrived.slice(dim, 0, sizes.iter().sum(), 1);
         }
-        let part = |(position, &size)| gathered.slice(dim, position * longest, size, 1).into();
+        let part = |(position, &size)| arrived.slice(dim, position * longest, size, 1).into();
         let out = self.allocate(id);
         self.join(&Vec::from_iter((0_usize..).zip(&sizes).map(part)), dim, &out);
         out

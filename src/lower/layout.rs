@@ -42,8 +42,11 @@ impl Layouts {
                 Task::Launch(launch) => {
                     let order = layouts.launched(graph, launch);
                     // Results leave in row-major order, which a kernel can write at once.
-                    let free =
-                        |id: &&NodeId| !is_result[id.0] || graph[**id].op().is(Class::Collective);
+                    let free = |id: &&NodeId| {
+                        !is_result[id.0]
+                            || graph[**id].op().is(Class::Collective)
+                            || graph[**id].op() == Op::Wait
+                    };
                     launch
                         .writes
                         .iter()

@@ -21,7 +21,7 @@ use self::builder::Builder;
 use self::layout::Layouts;
 use crate::diagnostic::{Diagnostic, Result};
 use crate::ir::{Graph, Node, NodeId, Op};
-use crate::schedule::{Launch, launches};
+use crate::schedule::{Launch, launches, verify};
 
 /// A graph that can run.
 pub(crate) struct Lowering<'a> {
@@ -40,6 +40,7 @@ impl<'a> Lowering<'a> {
     /// Refuses a graph with a node that no back end can run.
     pub fn new(graph: &'a Graph) -> Result<Self> {
         graph.nodes().try_for_each(|(_, node)| check_runnable(node))?;
+        verify(graph)?;
         if let Some(name) = named_results(graph).map(|(name, _)| name).duplicates().next() {
             return Err(Diagnostic::error(format!("two results are called `{name}`")).into());
         }
@@ -70,7 +71,8 @@ impl<'a> Lowering<'a> {
         let root = NodeIndex::new(graph.len());
         let mut uses = DiGraph::<(), ()>::with_capacity(graph.len() + 1, 2 * graph.len());
         (0..=graph.len()).for_each(|_| _ = uses.add_node(()));
-        let always = graph.collectives().chain(graph.inputs()).map(|(id, _)| id);
+        let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
+        let always = graph.collectives().chain(waits).chain(graph.inputs()).map(|(id, _)| id);
         uses.extend_with_edges(
             always.chain(graph.results()).map(|id| (root, NodeIndex::new(id.0))),
         );

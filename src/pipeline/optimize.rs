@@ -11,7 +11,7 @@ use crate::dsl::{Numerics, RuleSet};
 use crate::extract::extract;
 use crate::ir::{Graph, Int};
 use crate::saturate::{Budget, Choices, Chosen, Rewrites, Saturated, Step, saturate};
-use crate::schedule::{Estimate, estimate};
+use crate::schedule::{Estimate, estimate, verify, verify_effects};
 
 /// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
 const STACK_BYTES: usize = 256 << 20;
@@ -75,8 +75,12 @@ impl Optimized {
 
 pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
     let given = rules.recognize_operators(graph)?;
+    verify(&given)?;
     let rewrites = Rewrites::new(rules, options.numerics);
-    with_deep_stack(|| improve(&given, &rewrites, options))
+    let optimized = with_deep_stack(|| improve(&given, &rewrites, options))?;
+    verify(&optimized.plan)?;
+    verify_effects(&optimized.plan, &given)?;
+    Ok(optimized)
 }
 
 pub(super) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
@@ -88,7 +92,7 @@ pub(super) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Resul
 }
 
 fn improve(given: &Graph, rewrites: &Rewrites, options: &Options) -> Optimized {
-    let input = given.pruned();
+    let input = given.without_waits().pruned();
     let regions = regions::split(&input);
     let (mut solutions, mut known) = (vec![], HashMap::new());
     let solution_of = regions.iter().map(|region| {

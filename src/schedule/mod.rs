@@ -2,6 +2,8 @@
 
 mod estimate;
 mod fuse;
+mod verify;
 
 pub(crate) use estimate::{Estimate, estimate};
 pub(crate) use fuse::{Launch, launches};
+pub(crate) use verify::{verify, verify_effects};

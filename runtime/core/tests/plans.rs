@@ -106,5 +106,41 @@ fn collectives_must_meet() {
     assert!(
         refusal(|p| collective(p).members = vec![1, 0]).starts_with("collective 0 does not meet")
     );
-    assert!(refusal(|p| p.steps.truncate(1)).starts_with("collective 0 does not meet"));
+    assert!(
+        refusal(|p| (p.steps, p.outputs) = (vec![], vec![]))
+            .starts_with("collective 0 does not meet")
+    );
+}
+
+/// Makes the gather asynchronous, with `between` running beside it.
+fn overlap(plan: &mut Plan, between: impl FnOnce(&Collective, &View) -> Kernel) {
+    let x = plan.inputs[0].1.clone();
+    let kernel = between(collective(plan), &x);
+    let steps = [("between", Work::Kernel(kernel)), ("wait", Work::Wait(0))];
+    plan.steps.extend(steps.map(|(name, work)| Step { name: name.into(), work }));
+    plan.buffers.push(768..776);
+}
+
+#[test]
+fn a_collective_holds_its_memory_until_it_is_awaited() {
+    let spare = View::row_major(BufferId(3), DType::F32, &[2]);
+    let mut sound = plan(1);
+    overlap(&mut sound, |_, x| Kernel::copy(x, &spare));
+    assert_eq!(run(&[plan(0), sound]), Ok(vec![1.0, 4.0, 9.0, 16.0]));
+
+    let early = |plan: &mut Plan| {
+        overlap(plan, |gather, _| Kernel::copy(&gather.out.slice(0, 0, 2, 1), &spare))
+    };
+    assert_eq!(refusal(early), "`between`: it reads the result of `gather` before waiting for it");
+    let reused = |plan: &mut Plan| overlap(plan, |gather, x| Kernel::copy(x, &gather.input));
+    assert_eq!(refusal(reused), "`between`: it overwrites memory that `gather` still holds");
+    let idle =
+        |plan: &mut Plan| plan.steps.insert(0, Step { name: "wait".into(), work: Work::Wait(0) });
+    assert_eq!(refusal(idle), "`wait`: it waits for no collective in flight");
+}
+
+#[test]
+fn a_read_must_follow_its_write() {
+    let swapped = refusal(|plan| plan.steps.swap(0, 1));
+    assert_eq!(swapped, "`gather`: it reads a buffer that is not yet written, or was reused");
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use commsat_runtime::plan::Plan;
 use commsat_runtime::{Backend, Error, Outcome, Peers, Result, Tensor, Tensors};
-use cudarc::driver::CudaFunction;
+use cudarc::driver::{CudaEvent, CudaFunction};
 
 use crate::api::blas::{Blas, Prepared};
 use crate::api::driver::{self, Allocation, Gpu, Replay};
@@ -134,11 +134,11 @@ impl<'a> Loaded<'a> {
 
     /// Returns the collectives that were launched, counted by kind.
     fn enqueue(&self) -> Result<Counts> {
-        let mut collectives = Counts::new();
+        let (mut collectives, mut in_flight) = (Counts::new(), Vec::new());
         for launch in &self.program.launches {
             // SAFETY: the program was made from a valid plan, so each launch stays within
             // `program.bytes` of the arena, which is freed in stream order.
-            unsafe { self.launch(launch) }?;
+            unsafe { self.launch(launch, &mut in_flight) }?;
             if let Launch::Collective { name, .. } = launch {
                 *collectives.entry(name).or_default() += 1;
             }
@@ -146,9 +146,11 @@ impl<'a> Loaded<'a> {
         Ok(collectives)
     }
 
+    /// `in_flight` holds, for each collective so far, the mark of its end until that is awaited.
+    ///
     /// # Safety
     /// `launch` must be one of this program's.
-    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+    unsafe fn launch(&self, launch: &Launch, in_flight: &mut Vec<Option<CudaEvent>>) -> Result<()> {
         let (gpu, base) = (self.gpu, self.arena.address);
         match launch {
             Launch::Kernel { kernel, blocks, arguments } => {
@@ -168,11 +170,19 @@ impl<'a> Loaded<'a> {
                 // SAFETY: by the caller's promise.
                 unsafe { blas.launch(gpu, &self.gemms[*gemm], base) }
             }
-            Launch::Collective { call: Some((group, call)), .. } => {
-                // SAFETY: by the caller's promise; the members checked that their calls agree.
-                unsafe { self.communicators[*group].launch(gpu, call, base) }
+            Launch::Collective { call, overlaps, .. } => {
+                let done = call.as_ref().map(|(group, call)| {
+                    // SAFETY: by the caller's promise; the members checked that their calls agree.
+                    gpu.communicate(|stream| unsafe {
+                        self.communicators[*group].launch(stream, call, base)
+                    })
+                });
+                let mut done = done.transpose()?;
+                let now = done.take_if(|_| !overlaps);
+                in_flight.push(done);
+                now.map_or(Ok(()), |done| gpu.wait(&done))
             }
-            Launch::Collective { call: None, .. } => Ok(()),
+            Launch::Wait(nth) => in_flight[*nth].take().map_or(Ok(()), |done| gpu.wait(&done)),
         }
     }
 

@@ -63,8 +63,9 @@ fn execute(
     memory: &mut Memory,
     peers: &mut dyn Peers,
 ) -> Result<BTreeMap<&'static str, usize>> {
-    let mut collectives = BTreeMap::new();
-    for step in &plan.steps {
+    let (mut collectives, completions) = (BTreeMap::new(), plan.completions());
+    let (mut launched, mut done) = (Vec::new(), 0);
+    for (index, step) in plan.steps.iter().enumerate() {
         let bad_index = |bad: BadIndex| Error::index_out_of_range(&step.name, bad.index, bad.size);
         match &step.work {
             Work::Kernel(kernel) => kernel::run(kernel, memory).map_err(bad_index)?,
@@ -75,10 +76,21 @@ fn execute(
             }
             Work::Scatter(scatter) => rows::scatter(scatter, memory).map_err(bad_index)?,
             Work::Collective(collective) => {
-                collective::run(collective, memory, peers)?;
+                launched.push(collective);
                 *collectives.entry(collective.kind.name()).or_default() += 1;
             }
+            Work::Wait(_) => {}
         }
+        // A collective runs as late as the plan allows, so that a wait that is missing shows.
+        let due = match step.work {
+            Work::Wait(nth) => nth + 1,
+            Work::Collective(_) if completions[launched.len() - 1] == index => launched.len(),
+            _ => 0,
+        };
+        for collective in launched.iter().take(due).skip(done) {
+            collective::run(collective, memory, peers)?;
+        }
+        done = done.max(due);
     }
     Ok(collectives)
 }

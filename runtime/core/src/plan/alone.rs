@@ -15,6 +15,7 @@ impl Plan {
                 let step = |kernel| Step { name: step.name.clone(), work: Work::Kernel(kernel) };
                 copies.into_iter().map(step).collect()
             }
+            Work::Wait(_) => vec![],
             _ => vec![step.clone()],
         };
         Self { rank: 0, steps: self.steps.iter().flat_map(local).collect(), ..self.clone() }

@@ -4,6 +4,7 @@
 
 mod alone;
 mod kernel;
+mod order;
 mod validate;
 mod view;
 
@@ -65,7 +66,11 @@ pub enum Work {
         out: View,
     },
     Scatter(Box<Scatter>),
+    /// Starts when all earlier steps are done. If a later step waits for it, the steps between run
+    /// beside it; otherwise it is awaited at once.
     Collective(Collective),
+    /// Waits for the plan's collective of this number, counted from 0.
+    Wait(usize),
 }
 
 /// `out = alpha * a @ b + beta * c`, rounded once. All views have the same batch dimensions.
@@ -167,6 +172,7 @@ impl Work {
             Self::Cumsum { input, .. } | Self::Argsort { input, .. } => vec![input],
             Self::Scatter(scatter) => vec![&scatter.base, &scatter.index, &scatter.source],
             Self::Collective(collective) => vec![&collective.input],
+            Self::Wait(_) => vec![],
         }
     }
 
@@ -178,6 +184,7 @@ impl Work {
             Self::Cumsum { out, .. } | Self::Argsort { out, .. } => vec![out],
             Self::Scatter(scatter) => vec![&scatter.out],
             Self::Collective(collective) => vec![&collective.out],
+            Self::Wait(_) => vec![],
         }
     }
 }

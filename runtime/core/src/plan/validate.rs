@@ -18,7 +18,7 @@ fn require(condition: bool, otherwise: &'static str) -> Check {
 }
 
 impl Plan {
-    /// Checks that every step is well typed and stays inside its buffers.
+    /// Checks that every step is well typed, stays inside its buffers, and finds them ready.
     pub fn validate(&self) -> Result<()> {
         let at =
             |name: &str, check: Check| check.map_err(|e| Error::Plan(format!("`{name}`: {e}")));
@@ -27,7 +27,8 @@ impl Plan {
         for (name, view) in self.inputs.iter().chain(&self.outputs) {
             at(name, self.reach(view).and_then(|_| contiguous(view)))?;
         }
-        self.steps.iter().try_for_each(|step| at(&step.name, self.check(&step.work)))
+        self.steps.iter().try_for_each(|step| at(&step.name, self.check(&step.work)))?;
+        self.check_order()
     }
 
     /// The tensors for [`Plan::inputs`], or an error that names one that is missing or unfit.
@@ -82,7 +83,7 @@ impl Plan {
             _ => (reach(work.reads())?, reach(work.writes())?),
         };
         match work {
-            Work::Kernel(_) => {}
+            Work::Kernel(_) | Work::Wait(_) => {}
             Work::Matmul(matmul) => check_matmul(matmul)?,
             Work::Cumsum { input, out } => {
                 check_lines(input, out, input.dtype.compute() == out.dtype.compute())?;

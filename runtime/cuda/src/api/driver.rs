@@ -1,4 +1,4 @@
-//! One GPU, with one stream on which all work is ordered.
+//! One GPU, with a stream for compute and one for communication, which always rejoins it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,7 @@ pub(crate) struct Allocation {
 
 pub(crate) struct Gpu {
     stream: Arc<CudaStream>,
+    communication: Arc<CudaStream>,
 }
 
 fn failed(error: DriverError) -> Error {
@@ -76,9 +77,12 @@ impl Gpu {
     /// Opens a GPU that [`models`] listed, and makes it the current one of this thread.
     pub(crate) fn open(ordinal: usize) -> Result<Self> {
         let context = CudaContext::new(ordinal).map_err(failed)?;
-        // SAFETY: all work goes to one stream, which orders it without events.
+        // SAFETY: the plan orders the two streams with events of its own.
         unsafe { context.disable_event_tracking() };
-        Ok(Self { stream: context.new_stream().map_err(failed)? })
+        // A collective must get its few blocks while a large kernel fills the GPU.
+        let (_, urgent) = result::stream::get_priority_range().map_err(failed)?;
+        let communication = context.new_stream_with_priority(urgent).map_err(failed)?;
+        Ok(Self { stream: context.new_stream().map_err(failed)?, communication })
     }
 
     pub(crate) fn make_current(&self) -> Result<()> {
@@ -91,6 +95,24 @@ impl Gpu {
 
     pub(super) fn raw_stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
+    }
+
+    /// Has `launch` enqueue on the communication stream, behind all work so far. Returns the mark
+    /// of its end, which must be given to [`Self::wait`].
+    pub(crate) fn communicate(
+        &self,
+        launch: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<CudaEvent> {
+        self.communication
+            .wait(&self.stream.record_event(None).map_err(failed)?)
+            .map_err(failed)?;
+        launch(self.communication.cu_stream())?;
+        self.communication.record_event(None).map_err(failed)
+    }
+
+    /// Holds later compute back until `done`.
+    pub(crate) fn wait(&self, done: &CudaEvent) -> Result<()> {
+        self.stream.wait(done).map_err(failed)
     }
 
     /// Zeroed memory.

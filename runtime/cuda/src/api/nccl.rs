@@ -11,7 +11,6 @@ use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
 use super::discover::Wanted;
-use super::driver::Gpu;
 
 super::bind! {
     Wanted {
@@ -147,10 +146,10 @@ impl Communicator {
 
     /// # Safety
     /// The call's ranges must have the sizes that its kind implies for this communicator, and lie
-    /// in memory at `base` that stays allocated until it has run.
-    pub(crate) unsafe fn launch(&self, gpu: &Gpu, call: &Call, base: u64) -> Result<()> {
+    /// in memory at `base` that stays allocated until it has run. `stream` must be alive.
+    pub(crate) unsafe fn launch(&self, stream: CUstream, call: &Call, base: u64) -> Result<()> {
         const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
-        let (api, comm, stream) = (self.api, self.handle, gpu.raw_stream());
+        let (api, comm) = (self.api, self.handle);
         let (mut input, mut out) = (base + call.input.start as u64, base + call.out.start as u64);
         let (input_len, out_len) = (call.input.len(), call.out.len());
         // SAFETY: the communicator and stream are alive, and the caller vouches for the memory.

@@ -9,7 +9,7 @@ use super::{Builder, Group, Launch};
 use crate::api::nccl::{Call, CallKind, Reduction};
 
 impl Builder {
-    pub(super) fn collective(&mut self, collective: &Collective) {
+    pub(super) fn collective(&mut self, collective: &Collective, awaited_later: bool) {
         let Collective { members, kind, input, out } = collective;
         let flat = |view: &View| view.reshape(&[view.len()]).expect("it is contiguous");
         let (input, out) = (&flat(input), &flat(out));
@@ -18,7 +18,11 @@ impl Builder {
             if self.address(input) != self.address(out) {
                 self.kernel(&Kernel::copy(input, out));
             }
-            self.program.launches.push(Launch::Collective { name: kind.name(), call: None });
+            self.program.launches.push(Launch::Collective {
+                name: kind.name(),
+                call: None,
+                overlaps: false,
+            });
         } else {
             match *kind {
                 CollectiveKind::AllGather => self.call(collective, CallKind::AllGather, input, out),
@@ -38,6 +42,12 @@ impl Builder {
                     self.reduce(collective, CallKind::ReduceScatter, how, input, out);
                 }
             }
+        }
+        // One that a kernel must finish, in scratch memory, cannot be left running.
+        if let Some(Launch::Collective { call: Some(_), overlaps, .. }) =
+            self.program.launches.last_mut()
+        {
+            *overlaps = awaited_later;
         }
         self.collectives += 1;
     }
@@ -64,7 +74,7 @@ impl Builder {
                 groups.len() - 1
             });
         let (name, call) = (collective.kind.name(), Some((group, call)));
-        self.program.launches.push(Launch::Collective { name, call });
+        self.program.launches.push(Launch::Collective { name, call, overlaps: false });
     }
 
     fn reduce(

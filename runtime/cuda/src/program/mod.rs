@@ -56,7 +56,11 @@ pub(crate) enum Launch {
     Collective {
         name: &'static str,
         call: Option<(usize, Call)>,
+        /// Whether later launches run beside it, up to its wait.
+        overlaps: bool,
     },
+    /// Waits for the collective of this number.
+    Wait(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +82,7 @@ impl Program {
             collectives: 0,
             scratch_end: 0,
         };
+        let completions = plan.completions();
         for (index, step) in plan.steps.iter().enumerate() {
             (builder.step, builder.scratch_end) = (index, builder.program.fault.end);
             match &step.work {
@@ -88,7 +93,10 @@ impl Program {
                     builder.argsort(input, *descending, out)
                 }
                 Work::Scatter(scatter) => builder.scatter(scatter),
-                Work::Collective(collective) => builder.collective(collective),
+                Work::Collective(collective) => {
+                    builder.collective(collective, completions[builder.collectives] > index);
+                }
+                Work::Wait(nth) => builder.program.launches.push(Launch::Wait(*nth)),
             }
         }
         builder.program
