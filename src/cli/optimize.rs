@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Outcome;
 use super::files::{self, Staged};
 use super::input::Input;
 use super::search::Search;
+use super::{Failure, Outcome};
 use crate::diagnostic::Result;
 use crate::format::{json, text, weights};
 use crate::ir::Graph;
-use crate::{pipeline, report};
+use crate::pipeline::{self, Verdict};
+use crate::report;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -24,6 +25,9 @@ pub(super) struct Arguments {
     /// Write the figures to this file, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Run the original and the plan on CPU ranks with random inputs, and compare them
+    #[arg(long)]
+    verify: bool,
     #[command(flatten)]
     search: Search,
 }
@@ -43,15 +47,24 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let (rules, options) = arguments.search.load()?;
     let optimized = pipeline::optimize(&arguments.input.load()?, &rules, &options)?;
 
+    let verification = match arguments.verify.then(|| optimized.verify(&rules)).transpose()? {
+        Some(Verdict::Differs(why)) => return Err(Failure::Check(why)),
+        Some(Verdict::Agrees(verification)) => Some(verification),
+        None => None,
+    };
+
     let mut staged = Staged::default();
     if let Some(path) = &arguments.output {
         stage_plan(&mut staged, &optimized.plan, path, arguments.emit)?;
     }
     if let Some(path) = &arguments.report {
-        staged.add(path, format!("{:#}\n", report::json(&optimized, &options)).as_bytes())?;
+        staged.add(
+            path,
+            format!("{:#}\n", report::json(&optimized, &options, verification)).as_bytes(),
+        )?;
     }
     staged.commit()?;
-    Ok(files::print(&report::summary(&optimized, &options))?)
+    Ok(files::print(&report::summary(&optimized, &options, verification))?)
 }
 
 fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {

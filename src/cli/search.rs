@@ -24,12 +24,18 @@ pub(super) struct Search {
     /// Leave out the built-in packs
     #[arg(long)]
     no_default_rules: bool,
+    /// Use the rules of --rules without checking them for soundness
+    #[arg(long)]
+    no_check_rules: bool,
 }
 
 impl Search {
     pub fn load(&self) -> Result<(RuleSet, Options), Failure> {
         let cluster = Cluster::preset(&self.cluster)?;
         let rules = rules::load(&self.rule_paths, !self.no_default_rules)?;
+        if !self.no_check_rules {
+            rules::vet(&rules)?;
+        }
         Ok((rules, Options { cluster, objective: self.objective, numerics: self.numerics }))
     }
 }

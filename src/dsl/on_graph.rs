@@ -2,8 +2,9 @@
 
 use std::convert::Infallible;
 
-use super::{Facts, Replacement, Values};
-use crate::ir::{Graph, Group, NodeId, Operator};
+use super::instantiate::Builder;
+use super::{Bound, Declaration, Facts, Replacement, Term, Values};
+use crate::ir::{Attr, Graph, Group, NodeId, Op, Operator};
 
 impl Values for Graph {
     type Id = NodeId;
@@ -33,5 +34,26 @@ impl Replacement<NodeId> {
             Ok::<_, Infallible>(graph.add_typed("", new.operator.clone(), operands, new.ty.clone()))
         });
         roots
+    }
+}
+
+impl Term {
+    /// The attribute that this stands for, if the variables that it needs are bound.
+    pub fn attr_in(&self, graph: &Graph, bound: &[Option<Bound<NodeId>>]) -> Result<Attr, String> {
+        Builder::new(graph, bound).attr(self)
+    }
+}
+
+impl Declaration {
+    /// Appends a call in declared form, or says why it is ill typed.
+    pub fn add_call(
+        &self,
+        graph: &mut Graph,
+        operands: &[NodeId],
+        attrs: &[(&str, Attr)],
+    ) -> Result<NodeId, String> {
+        let arguments = self.positional(attrs)?;
+        let ty = Builder::new(&*graph, &self.bind(&arguments, operands)).ty(&self.result)?;
+        graph.add("", Op::Call, operands, &self.call_attrs(arguments, ty))
     }
 }

@@ -199,6 +199,20 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
+    /// The subject of a message about it.
+    pub fn title(&self) -> String {
+        format!("rule `{}`{}", self.name, if self.reversed { ", from right to left," } else { "" })
+    }
+
+    /// Every term of its sides and guards, at any depth.
+    pub fn subterms(&self) -> Vec<&Term> {
+        let (mut all, guards) = (vec![], self.guards.iter().map(|guard| &guard.condition));
+        for root in self.left.iter().chain(&self.right).chain(guards) {
+            root.walk(&mut |term| all.push(term));
+        }
+        all
+    }
+
     /// A guard as it was written, on one line.
     pub fn spell(&self, guard: &Guard) -> String {
         itertools::join(self.source.text[guard.span.clone()].split_whitespace(), " ")

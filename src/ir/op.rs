@@ -305,6 +305,11 @@ impl Op {
         self.info().class == Some(class)
     }
 
+    /// Whether its second operand holds indices into `dim` of its first.
+    pub fn takes_indices(self) -> bool {
+        matches!(self, Self::TakeAlong | Self::IndexSelect | Self::IndexAdd | Self::IndexCopy)
+    }
+
     /// How the partial results of a reduction combine.
     pub fn combiner(self) -> Option<ReduceOp> {
         match self {

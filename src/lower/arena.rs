@@ -52,7 +52,9 @@ pub(super) fn place(plan: &mut Plan) {
         if let Work::Collective(Collective { input, .. }) = &step.work {
             sent[input.buffer.0] = true;
         }
-        for buffer in step.work.writes().into_iter().map(|view| view.buffer.0) {
+        // A buffer that holds nothing but padding is read without having been written.
+        let used = step.work.writes().into_iter().chain(step.work.reads());
+        for buffer in used.map(|view| view.buffer.0) {
             starts[buffer].get_or_insert_with(|| arena.claim(buffers[buffer].len(), held[buffer]));
         }
     }

@@ -1,14 +1,18 @@
 //! The entry points: chains the stages and returns plain results. Opens no file and prints nothing.
 
+mod check;
 mod execute;
 mod explain;
 mod optimize;
+#[cfg(test)]
+mod random_graphs;
 mod regions;
 mod rule_tests;
 mod verify;
 
+pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub(crate) use optimize::{Optimized, Options, optimize};
 pub(crate) use rule_tests::run_test;
-pub(crate) use verify::{Verdict, Verification, verify};
+pub(crate) use verify::{Verdict, Verification};

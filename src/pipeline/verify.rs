@@ -6,11 +6,15 @@ use std::thread;
 use commsat_runtime::{self as runtime, Number, Tensors};
 use itertools::{Itertools, izip};
 
-use super::Executable;
+use super::{Executable, Optimized};
 use crate::diagnostic::{Diagnostic, Error, Result};
+use crate::dsl::{Numerics, RuleSet};
 use crate::ir::{Graph, Op};
 use crate::lower::named_results;
 use crate::verify::{Data, Distance, Inputs, Precision, Reference, Tensor, Value, random_inputs};
+
+/// Aggressive rules may add error, but beyond this relative one no digit of a result is left.
+const AGGRESSIVE_ERROR: f64 = 0.3;
 
 /// What was seen of a plan that agrees with its original.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -29,10 +33,19 @@ pub(crate) enum Verdict {
     Differs(Error),
 }
 
-/// `exact` says that only exact rules led to the plan. Fails if the original cannot run.
-pub(crate) fn verify(original: &Graph, plan: &Graph, exact: bool, seed: u64) -> Result<Verdict> {
+impl Optimized {
+    /// Fails if the input cannot run. An operator that `rules` define runs as its definition.
+    pub fn verify(&self, rules: &RuleSet) -> Result<Verdict> {
+        let (input, plan) =
+            (rules.expand_operators(&self.input)?, rules.expand_operators(&self.plan)?);
+        verify(&input, &plan, self.numerics())
+    }
+}
+
+/// `numerics` is the loosest class among the rules that led to the plan.
+fn verify(original: &Graph, plan: &Graph, numerics: Numerics) -> Result<Verdict> {
     let (executable, planned) = (Executable::new(original)?, Executable::new(plan)?);
-    let (inputs, before) = telling_run(&executable, original, seed)?;
+    let (inputs, before) = telling_run(&executable, original)?;
     let (wide_before, wide_after) = thread::scope(|scope| {
         let before = scope.spawn(|| Reference::new(original, &inputs, Precision::Wide));
         let after = Reference::new(plan, &inputs, Precision::Wide);
@@ -52,10 +65,11 @@ pub(crate) fn verify(original: &Graph, plan: &Graph, exact: bool, seed: u64) -> 
     let fault = if let Some(index) = reference.first_unequal(&wide_after) {
         let distance = Distance::between(&wide_after.results[index], &reference.results[index]);
         Some((index, format!("in f64 the two differ by {}", spell(distance))))
-    } else if exact && has_one_order(original) {
+    } else if numerics == Numerics::Exact && has_one_order(original) {
         changed.map(|index| (index, "only exact rules were used, but its bits changed".to_owned()))
     } else {
-        reference.first_inaccurate(&before, &after).map(|index| {
+        let forgiven = if numerics == Numerics::Aggressive { AGGRESSIVE_ERROR } else { 0.0 };
+        reference.first_inaccurate(&before, &after, forgiven).map(|index| {
             let (before, after) = (spell(errors_before[index]), spell(errors_after[index]));
             (index, format!("its error against an f64 run grew from {before} to {after}"))
         })
@@ -85,10 +99,10 @@ fn has_one_order(graph: &Graph) -> bool {
 
 /// Inputs and their results, of the kind that leaves the fewest NaNs and infinities: those are
 /// equal in a right plan and in a wrong one.
-fn telling_run(executable: &Executable, graph: &Graph, seed: u64) -> Result<(Inputs, Vec<Value>)> {
+fn telling_run(executable: &Executable, graph: &Graph) -> Result<(Inputs, Vec<Value>)> {
     let mut best: Option<(usize, Inputs, Vec<Value>)> = None;
     for data in [Data::Signed, Data::Small, Data::Positive] {
-        let inputs = random_inputs(graph, data, &mut fastrand::Rng::with_seed(seed))?;
+        let inputs = random_inputs(graph, data, &mut fastrand::Rng::with_seed(0))?;
         let results = run(executable, graph, &inputs)?;
         let lost = count(&results, |x| !x.is_finite());
         if lost == 0 {
@@ -153,19 +167,20 @@ fn from_runtime(tensor: &runtime::Tensor) -> Tensor {
 mod tests {
     use super::*;
     use crate::diagnostic::Source;
+    use crate::dsl::Numerics::{Exact, Reassociate};
     use crate::format::text;
 
     fn verdict(
         inputs: &str,
         original: &str,
         plan: &str,
-        exact: bool,
+        numerics: Numerics,
     ) -> Result<Verification, String> {
         let graph = |body: &str| {
             let text = format!("commsat graph 1\nworld 4\n{inputs}\n{body}\n");
             text::parse(&Source::new("test", text)).unwrap().graph
         };
-        match verify(&graph(original), &graph(plan), exact, 0) {
+        match verify(&graph(original), &graph(plan), numerics) {
             Ok(Verdict::Agrees(verification)) => Ok(verification),
             Ok(Verdict::Differs(why)) | Err(why) => Err(why.to_string()),
         }
@@ -177,36 +192,39 @@ mod tests {
 
     #[test]
     fn honest_rounding_passes() {
-        let seen = verdict(ROWS, TOTAL, &format!("output {PARTIAL}"), false).unwrap();
+        let seen = verdict(ROWS, TOTAL, &format!("output {PARTIAL}"), Reassociate).unwrap();
         assert!(seen.original_error > 0.0 && seen.plan_error < 0.1, "{seen:?}");
     }
 
     #[test]
     fn a_mistake_smaller_than_bf16_rounding_is_caught() {
-        let why = verdict(ROWS, TOTAL, &format!("output mul({PARTIAL}, 1.0001)"), false);
+        let why = verdict(ROWS, TOTAL, &format!("output mul({PARTIAL}, 1.0001)"), Reassociate);
         assert!(why.unwrap_err().contains("in f64 the two differ by 1.0e-4"));
     }
 
     #[test]
     fn a_plan_that_loses_its_digits_is_caught() {
-        let why = verdict(ROWS, "output x", "output sub(add(x, 512), 512)", false);
+        let why = verdict(ROWS, "output x", "output sub(add(x, 512), 512)", Reassociate);
         assert!(why.unwrap_err().contains("its error against an f64 run grew from 0.0e0"));
     }
 
     #[test]
     fn exact_rules_must_keep_the_bits() {
         let (original, plan) = ("output div(x, 3)", "output mul(x, 0.3333333333333333)");
-        assert!(!verdict("input x: f32[64]", original, plan, false).unwrap().identical);
-        let why = verdict("input x: f32[64]", original, plan, true);
+        assert!(!verdict("input x: f32[64]", original, plan, Reassociate).unwrap().identical);
+        let why = verdict("input x: f32[64]", original, plan, Exact);
         assert!(why.unwrap_err().contains("its bits changed"));
     }
 
     #[test]
     fn nan_hides_no_mistake() {
         let root = "sum(sqrt(x), dims=[0, 1])";
-        let why = verdict(ROWS, &format!("output {root}"), &format!("output neg({root})"), false);
+        let why =
+            verdict(ROWS, &format!("output {root}"), &format!("output neg({root})"), Reassociate);
         assert!(why.unwrap_err().contains("in f64 the two differ by 2.0e0"));
         let hopeless = "output log(sub(neg(abs(x)), 1))";
-        assert!(verdict(ROWS, hopeless, hopeless, false).unwrap_err().contains("cannot verify"));
+        assert!(
+            verdict(ROWS, hopeless, hopeless, Reassociate).unwrap_err().contains("cannot verify")
+        );
     }
 }

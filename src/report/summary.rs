@@ -5,12 +5,16 @@ use serde_json::{Value, json};
 
 use super::table::{bytes, microseconds, table};
 use crate::dsl::Numerics;
-use crate::pipeline::{Optimized, Options};
+use crate::pipeline::{Optimized, Options, Verification};
 
 const REPORT_VERSION: u64 = 1;
 const LINE_WIDTH: usize = 100;
 
-pub(crate) fn summary(optimized: &Optimized, options: &Options) -> String {
+pub(crate) fn summary(
+    optimized: &Optimized,
+    options: &Options,
+    verification: Option<Verification>,
+) -> String {
     let Optimized { before, after, .. } = optimized;
     let row =
         |name: &str, cells: [String; 2]| [name.to_owned()].into_iter().chain(cells).collect_vec();
@@ -53,6 +57,17 @@ pub(crate) fn summary(optimized: &Optimized, options: &Options) -> String {
             "note: the search ran out of budget in {count} region(s); this is the best plan found\n"
         );
     }
+    text + &verification.map(verified).unwrap_or_default()
+}
+
+fn verified(verification: Verification) -> String {
+    let Verification { identical, original_error, plan_error, not_finite } = verification;
+    let how = if identical { "bit for bit" } else { "up to rounding" };
+    let mut text = format!("verified: the plan gives the original's results {how}\n");
+    text += &format!("error against f64: original {original_error:.1e}, plan {plan_error:.1e}\n");
+    if not_finite > 0 {
+        text += &format!("note: {not_finite} element(s) of the results were NaN or infinite\n");
+    }
     text
 }
 
@@ -68,7 +83,11 @@ fn wrapped(heading: &str, items: &[String]) -> String {
     lines.join("\n") + if items.is_empty() { " none" } else { "" }
 }
 
-pub(crate) fn json(optimized: &Optimized, options: &Options) -> Value {
+pub(crate) fn json(
+    optimized: &Optimized,
+    options: &Options,
+    verification: Option<Verification>,
+) -> Value {
     json!({
         "version": REPORT_VERSION,
         "cluster": options.cluster.name,
@@ -78,5 +97,6 @@ pub(crate) fn json(optimized: &Optimized, options: &Options) -> Value {
         "numerics": optimized.numerics().name(),
         "unfinished_regions": optimized.unfinished_regions,
         "assumptions": optimized.assumptions,
+        "verification": verification,
     })
 }

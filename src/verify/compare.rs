@@ -11,6 +11,8 @@ use crate::ir::Graph;
 
 /// How often a graph is shaken before a difference is taken to be real.
 const SHAKES: u64 = 8;
+/// By what factor one error may exceed another of the same order.
+const SAME_ORDER: f64 = 3.0;
 
 /// How far a value is from a reference, over all ranks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,7 +48,8 @@ impl Distance {
 
     /// Whether this is of the same order as `other`, or less.
     fn is_explained_by(self, other: Self) -> bool {
-        self.gap <= 3.0 * other.gap && self.mismatches <= 3 * other.mismatches
+        self.gap <= SAME_ORDER * other.gap
+            && self.mismatches as f64 <= SAME_ORDER * other.mismatches as f64
     }
 
     fn larger(self, other: Self) -> Self {
@@ -92,10 +95,16 @@ impl<'a> Reference<'a> {
     }
 
     /// The first of the `candidate` results whose error is of a higher order than this graph's,
-    /// which gave `own` when it was run in its dtypes.
-    pub fn first_inaccurate(&self, own: &[Value], candidate: &[Value]) -> Option<usize> {
-        let allowed = izip!(self.distances(own), own)
-            .map(|(error, value)| error.larger(error.share(rounding::epsilon(value[0].dtype))));
+    /// which gave `own` when it was run in its dtypes. A relative error up to `forgiven` is none.
+    pub fn first_inaccurate(
+        &self,
+        own: &[Value],
+        candidate: &[Value],
+        forgiven: f64,
+    ) -> Option<usize> {
+        let allowed = izip!(self.distances(own), own).map(|(error, value)| {
+            error.larger(error.share(rounding::epsilon(value[0].dtype).max(forgiven / SAME_ORDER)))
+        });
         let shakes = (0..SHAKES).map(|seed| self.shaken(Precision::Faithful, seed));
         first_excess(&self.distances(candidate), allowed.collect(), shakes)
     }

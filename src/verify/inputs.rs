@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::{Cell, Inputs, Tensor, Value, rounding};
 use crate::diagnostic::{Error, Result};
-use crate::ir::{DType, Graph, Node, Op, Type};
+use crate::ir::{DType, Graph, Node, Type};
 
 /// The kind of numbers that inputs hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,10 +82,8 @@ fn input_on(
 fn index_limits(graph: &Graph) -> Vec<Option<i64>> {
     let mut limits: Vec<Option<i64>> = vec![None; graph.len()];
     for (id, node) in graph.nodes().rev() {
-        let indexes =
-            matches!(node.op(), Op::TakeAlong | Op::IndexSelect | Op::IndexAdd | Op::IndexCopy);
         for (position, operand) in node.operands.iter().enumerate() {
-            let limit = if indexes && position == 1 {
+            let limit = if node.op().takes_indices() && position == 1 {
                 let size = &graph[node.operands[0]].ty.shape()[node.operator.dim("dim")];
                 size.values().and_then(|sizes| sizes.iter().copied().min())
             } else {

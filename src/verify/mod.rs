@@ -3,15 +3,21 @@
 //!
 //! Must not know the e-graph, and shares no arithmetic with the back ends.
 
+mod check;
 mod compare;
 mod evaluate;
 mod inputs;
+mod palette;
 mod rounding;
 mod tensor;
 
+#[cfg(test)]
+pub(crate) use check::draft;
+pub(crate) use check::{check_rule, left_sides};
 pub(crate) use compare::{Distance, Reference};
 pub(crate) use evaluate::{Inputs, Value, evaluate};
 pub(crate) use inputs::{Data, random_inputs};
+pub(crate) use palette::{Palette, Scale};
 pub(crate) use rounding::{Precision, Rounding};
 pub(crate) use tensor::{Cell, Tensor};
 

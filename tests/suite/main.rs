@@ -8,4 +8,5 @@ mod jobs;
 mod language;
 mod rule_tests;
 mod run;
+mod soundness;
 mod support;

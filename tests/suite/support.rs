@@ -30,9 +30,18 @@ pub fn root() -> PathBuf {
     env!("CARGO_MANIFEST_DIR").into()
 }
 
-/// Runs commsat in `folder`.
+/// Runs commsat in `folder`, with an empty cache.
 pub fn commsat_in<S: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = S>) -> Ran {
+    commsat_cached(folder, tempfile::tempdir().unwrap().path(), arguments)
+}
+
+pub fn commsat_cached<S: AsRef<OsStr>>(
+    folder: &Path,
+    cache: &Path,
+    arguments: impl IntoIterator<Item = S>,
+) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_commsat"));
+    command.env("COMMSAT_CACHE", cache);
     let output = command.args(arguments).current_dir(folder).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Ran {

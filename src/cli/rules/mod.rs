@@ -1,5 +1,6 @@
 //! `commsat rules`, and how every command finds rule files.
 
+mod check;
 mod fmt;
 mod list;
 mod test;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+pub(super) use self::check::vet;
 use super::Outcome;
 use super::files::{self, Disk};
 use crate::diagnostic::{Error, Result, Source};
@@ -18,6 +20,8 @@ use crate::format::Files;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
+    /// Look for counterexamples to rules
+    Check(check::Arguments),
     /// Run the tests in rule files and compare their plans with snapshots
     Test(test::Arguments),
     /// List rules with their numerics and what they do
@@ -28,6 +32,7 @@ pub(super) enum Command {
 
 pub(super) fn run(command: &Command) -> Outcome {
     match command {
+        Command::Check(arguments) => check::run(arguments),
         Command::Test(arguments) => test::run(arguments),
         Command::List(arguments) => list::run(arguments),
         Command::Fmt(arguments) => fmt::run(arguments),

@@ -166,11 +166,10 @@ impl<'a> Site<'a> {
 
     /// A plain number, in the type in which `dtype` is computed.
     fn operand(&self, number: &Tensor, dtype: DType) -> Cell {
-        let cell = pointwise::cast(number.dtype, dtype, number.cells[0]);
-        if dtype.is_float() {
-            self.rounding.while_computing(dtype, cell.real()).into()
-        } else {
-            cell
+        let cell = number.cells[0];
+        if !dtype.is_float() {
+            return cell;
         }
+        self.rounding.while_computing(dtype, cell.number(number.dtype)).into()
     }
 }

@@ -1,0 +1,79 @@
+//! Checks rules: each must be sound, and must not make terms without end.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use itertools::Itertools;
+
+use super::optimize::with_deep_stack;
+use crate::diagnostic::{Diagnostic, Error, Result};
+use crate::dsl::{Pack, Rule, RuleSet};
+use crate::saturate::{Budget, Rewrites, saturate};
+use crate::verify::{check_rule, left_sides};
+
+/// Far more than one rule needs on its own left side, yet too few iterations for a size that
+/// doubles in each to reach the limit of a type.
+const GROWTH_BUDGET: Budget = Budget { iterations: 16, nodes: 2000 };
+const GROWTH_INSTANCES: usize = 9;
+
+pub(crate) enum Judgement {
+    /// It held on this many instances.
+    Sound(usize),
+    /// It has a counterexample, or could not be tried.
+    Unsound(Error),
+    /// It is true, but a search with it would never end.
+    Endless(Error),
+}
+
+/// Each rule of `packs`, which belong to `set`, in order and with its judgement. Uses all cores;
+/// the judgements depend only on the rules and the seed.
+pub(crate) fn check_packs<'a>(
+    set: &RuleSet,
+    packs: &[&'a Pack],
+    seed: u64,
+) -> Result<Vec<(&'a Pack, &'a Rule, Judgement)>> {
+    let rules = packs.iter().flat_map(|&pack| pack.rules.iter().map(move |rule| (pack, &**rule)));
+    let (rules, next) = (rules.collect_vec(), AtomicUsize::new(0));
+    let work = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let taken = indices.map_while(|index| Some((index, *rules.get(index)?)));
+        let judged =
+            taken.map(|(index, (pack, rule))| (index, (pack, rule, judge(set, pack, rule, seed))));
+        judged.collect_vec()
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(rules.len());
+    let judged: Vec<_> = thread::scope(|scope| {
+        let workers = (0..cores).map(|_| scope.spawn(|| with_deep_stack(work))).collect_vec();
+        let joined = workers.into_iter().map(|worker| worker.join());
+        joined
+            .map(|done| done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .flatten_ok()
+            .try_collect()
+    })?;
+    Ok(judged.into_iter().sorted_by_key(|(index, _)| *index).map(|(_, judged)| judged).collect())
+}
+
+fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
+    match check_rule(set, rule, seed) {
+        Err(why) => Judgement::Unsound(why),
+        Ok(_) if is_endless(set, pack, rule, seed) => Judgement::Endless(
+            Diagnostic::error(format!("{} grows without bound", rule.title()))
+                .label(&rule.source, rule.span.clone(), "it applies again to what it builds")
+                .help("write it the other way round, or bound it with a `limit` guard")
+                .into(),
+        ),
+        Ok(instances) => Judgement::Sound(instances),
+    }
+}
+
+/// Most instances must agree: a rule that folds constants loops on a rare one, such as a factor 0.
+fn is_endless(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> bool {
+    let directions = pack.rules.iter().filter(|other| other.name == rule.name).map(Arc::clone);
+    let (rewrites, graphs) =
+        (Rewrites::of(directions.collect()), left_sides(set, rule, GROWTH_INSTANCES, seed));
+    let unfinished =
+        graphs.iter().filter(|graph| !saturate(graph, &rewrites, GROWTH_BUDGET).complete);
+    2 * unfinished.count() > graphs.len()
+}

@@ -1,0 +1,196 @@
+//! Builds a random graph in the form of a rule's left side. Knows nothing of guards.
+//!
+//! Works from the leaves up, and draws a node again, with all below it, until it is well typed.
+
+use itertools::Itertools;
+
+use crate::dsl::{Application, Bound, Head, Rule, Slot, Sort, Term};
+use crate::ir::{Arity, Attr, AttrKind, Graph, NodeId, Op, TensorType};
+use crate::verify::Palette;
+
+const TRIES_PER_NODE: usize = 12;
+const TRIES_IN_ALL: usize = 150;
+
+/// A graph whose outputs are the roots and whose inputs are named after the variables. It may hold
+/// dead nodes, and declares no replication. Fails with the last type error.
+pub(crate) fn draft(rule: &Rule, palette: &mut Palette) -> Result<Graph, String> {
+    // Drawn once, or the members that are easiest to fit would crowd out the others.
+    let members =
+        rule.variables.iter().map(|v| palette.random.choice(&v.members).copied()).collect();
+    let mut draft = Draft {
+        rule,
+        graph: Graph::new(palette.world_size()),
+        palette,
+        members,
+        bound: vec![None; rule.variables.len()],
+        seen: vec![],
+        tries_left: TRIES_IN_ALL,
+    };
+    draft.graph.outputs = rule.left.iter().map(|root| draft.operand(root)).try_collect()?;
+    Ok(draft.graph)
+}
+
+struct Draft<'a> {
+    rule: &'a Rule,
+    palette: &'a mut Palette,
+    graph: Graph,
+    /// By slot, what each operator variable stands for.
+    members: Vec<Option<Op>>,
+    bound: Vec<Option<Bound<NodeId>>>,
+    /// The types of the values built so far.
+    seen: Vec<TensorType>,
+    tries_left: usize,
+}
+
+impl Draft<'_> {
+    fn operand(&mut self, term: &Term) -> Result<NodeId, String> {
+        match term {
+            Term::Apply(application) => self.retry(application),
+            Term::Variable(slot) if self.rule.variables[*slot].sort == Sort::Tensor => {
+                if let Some(Bound::Tensor(id)) = self.bound[*slot] {
+                    return Ok(id);
+                }
+                let id = self.fresh(*slot)?;
+                self.bound[*slot] = Some(Bound::Tensor(id));
+                Ok(id)
+            }
+            _ => {
+                let drawn = self.palette.number();
+                let value = self.attr(term, drawn);
+                let id = self.graph.add_literal(value)?;
+                self.bind(term, &self.graph[id].operator.attrs()[0].clone());
+                Ok(id)
+            }
+        }
+    }
+
+    fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
+        if self.palette.chance(if is_read_as_number(self.rule, slot) { 0.7 } else { 0.15 }) {
+            return self.graph.add_literal(self.palette.number());
+        }
+        let (name, ty) = (self.rule.variables[slot].name.as_str(), self.palette.tensor(&self.seen));
+        self.seen.push(ty.clone());
+        let attrs = [("name", name.into()), ("result", Attr::Type(ty.into()))];
+        self.graph.add(name, Op::Input, &[], &attrs)
+    }
+
+    fn retry(&mut self, application: &Application) -> Result<NodeId, String> {
+        let (bound, seen) = (self.bound.clone(), self.seen.len());
+        for tries in 1.. {
+            match self.apply(application) {
+                Ok(id) => {
+                    self.seen.extend(self.graph[id].ty.tensor().cloned());
+                    return Ok(id);
+                }
+                Err(why) if tries == TRIES_PER_NODE || self.tries_left == 0 => return Err(why),
+                Err(_) => self.tries_left -= 1,
+            }
+            self.bound.clone_from(&bound);
+            self.seen.truncate(seen);
+        }
+        unreachable!("the tries run out")
+    }
+
+    fn apply(&mut self, application: &Application) -> Result<NodeId, String> {
+        let (op, slot) = match application.head {
+            Head::Op(op) => (op, None),
+            Head::Variable(slot) => (self.members[slot].ok_or("the class is empty")?, Some(slot)),
+            Head::Declared(_) => (Op::Call, None),
+        };
+        let operands = self.operands(&application.operands, op.info().arity)?;
+        let specs: Vec<(&str, AttrKind)> = match &application.head {
+            Head::Declared(declaration) => {
+                declaration.parameters.iter().filter_map(|p| Some((&*p.name, p.kind?))).collect()
+            }
+            _ => op.info().attrs.iter().map(|spec| (spec.name, spec.kind)).collect(),
+        };
+        let mut attrs = vec![];
+        for (name, kind) in specs {
+            let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
+            let drawn = self.palette.attr(op, (name, kind), &types, &attrs);
+            let written = application.attrs.iter().find(|(known, _)| **known == *name);
+            let value = match (written, slot.map(|slot| &self.bound[slot])) {
+                (Some((_, term)), _) => self.attr(term, drawn),
+                (None, Some(Some(Bound::Operator(earlier)))) => earlier.attr(name).clone(),
+                (None, Some(_)) => drawn,
+                (None, None) => continue,
+            };
+            attrs.push((name, value));
+        }
+
+        let id = match &application.head {
+            Head::Declared(declaration) => {
+                declaration.add_call(&mut self.graph, &operands, &attrs)?
+            }
+            _ => self.graph.add("", op, &operands, &attrs)?,
+        };
+        let operator = self.graph[id].operator.clone();
+        for (name, given) in &attrs {
+            if let Some((_, term)) = application.attrs.iter().find(|(known, _)| **known == **name) {
+                self.bind(term, if op == Op::Call { given } else { operator.attr(name) });
+            }
+        }
+        if let Some(slot) = slot {
+            self.bound[slot].get_or_insert(Bound::Operator(operator));
+        }
+        Ok(id)
+    }
+
+    /// Applications come first, so that the variables beside them can take after their types.
+    fn operands(&mut self, terms: &[Term], arity: Arity) -> Result<Vec<NodeId>, String> {
+        let mut lists = terms.iter().filter(|term| matches!(term, Term::Each(..))).count();
+        let mut spare = match arity {
+            Arity::Exactly(count) => count.saturating_sub(terms.len() - lists),
+            Arity::AtLeast(_) => self.palette.random.usize(..=2),
+        };
+        let mut operands = vec![vec![]; terms.len()];
+        for index in (0..terms.len()).sorted_by_key(|&i| !matches!(terms[i], Term::Apply(_))) {
+            let Term::Each(slot, _) = terms[index] else {
+                operands[index] = vec![self.operand(&terms[index])?];
+                continue;
+            };
+            lists -= 1;
+            let count = if lists == 0 { spare } else { self.palette.random.usize(..=spare) };
+            operands[index] = match &self.bound[slot] {
+                Some(Bound::Tensors(ids)) => ids.clone(),
+                _ => (0..count).map(|_| self.fresh(slot)).try_collect()?,
+            };
+            spare = spare.saturating_sub(operands[index].len());
+            self.bound[slot] = Some(Bound::Tensors(operands[index].clone()));
+        }
+        Ok(operands.concat())
+    }
+
+    /// The value of `term` as far as the variables bound so far fix it, and else as `drawn`.
+    fn attr(&mut self, term: &Term, drawn: Attr) -> Attr {
+        match (term.attr_in(&self.graph, &self.bound), term) {
+            (Ok(value), _) => value,
+            (Err(_), Term::List(items)) => Attr::list(items.iter().enumerate().map(|(i, item)| {
+                let drawn = drawn.as_list().and_then(|list| list.get(i)).cloned();
+                let drawn = drawn.unwrap_or_else(|| self.palette.size().into());
+                self.attr(item, drawn)
+            })),
+            (Err(_), _) => drawn,
+        }
+    }
+
+    fn bind(&mut self, term: &Term, value: &Attr) {
+        match (term, value.as_list()) {
+            (Term::Variable(slot), _) => {
+                _ = self.bound[*slot].get_or_insert(Bound::Attr(value.clone()))
+            }
+            (Term::List(items), Some(values)) => {
+                items.iter().zip(values).for_each(|(item, value)| self.bind(item, value));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Whether the rule asks for the operand's `value`, or whether it has one.
+fn is_read_as_number(rule: &Rule, slot: Slot) -> bool {
+    rule.subterms().into_iter().any(|term| {
+        matches!(term, Term::Function(function, arguments)
+            if matches!(function.name, "value" | "is_number") && arguments[..] == [Term::Variable(slot)])
+    })
+}

@@ -1,0 +1,169 @@
+//! A place where a rule applies, with data as unlike between ranks as its guards allow.
+
+use itertools::Itertools;
+
+use super::draft::draft;
+use crate::dsl::{Match, Refusal, Rule, RuleSet};
+use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Replication};
+use crate::verify::Palette;
+
+/// The most elements that an instance's values may have on one rank.
+const MAX_ELEMENTS: i64 = 1 << 16;
+
+/// Why a draw gave no instance that tests the rule, from the earliest obstacle to the latest.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Obstacle {
+    IllTyped(String),
+    NoMatch,
+    /// The guard with this index failed.
+    Guard(usize),
+    Unfit(String),
+    Trivial,
+    TooLarge,
+}
+
+impl Obstacle {
+    /// The later of the two. Of two alike it is `earlier`, which came from a smaller draw.
+    pub fn or_later(self, earlier: Option<Self>) -> Self {
+        let stage = |obstacle: &Self| match obstacle {
+            Self::IllTyped(_) => Self::IllTyped(String::new()),
+            Self::Unfit(_) => Self::Unfit(String::new()),
+            other => other.clone(),
+        };
+        earlier.filter(|earlier| stage(earlier) >= stage(&self)).unwrap_or(self)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Instance {
+    /// Both sides, with every node as an output, and a user's operators as calls.
+    pub whole: Graph,
+    pub found: Match<NodeId>,
+    /// The nodes of `whole` before this one are the left side's.
+    pub first_right: usize,
+    /// These three have a user's operators replaced by their definitions.
+    pub expanded: Graph,
+    pub left: Graph,
+    pub right: Graph,
+}
+
+impl Instance {
+    pub fn draw(set: &RuleSet, rule: &Rule, palette: &mut Palette) -> Result<Self, Obstacle> {
+        let draft = draft(rule, palette).map_err(Obstacle::IllTyped)?;
+        let (mut whole, found, roots) = least_replicated(rule, &draft, palette)?;
+        let first_right = whole.outputs.len();
+        whole.outputs = (0..whole.len()).map(NodeId).collect();
+        if elements(&whole) > MAX_ELEMENTS {
+            return Err(Obstacle::TooLarge);
+        }
+        let expanded = set.expand_operators(&whole);
+        let expanded = expanded.map_err(|why| Obstacle::IllTyped(why.0[0].message.clone()))?;
+        let side = |roots: &[NodeId]| {
+            let mut side = expanded.clone();
+            side.outputs = roots.iter().map(|root| expanded.outputs[root.0]).collect();
+            side
+        };
+        Ok(Self {
+            left: side(&found.roots),
+            right: side(&roots),
+            whole,
+            found,
+            first_right,
+            expanded,
+        })
+    }
+
+    /// Whether the roots are empty, or a group has no two ranks together.
+    pub fn is_trivial(&self) -> bool {
+        let attrs = self.whole.nodes().flat_map(|(_, node)| node.operator.attrs());
+        attrs.filter_map(Attr::as_group).any(|group| group.parts().len() == group.world_size())
+            || self.found.roots.iter().all(|&root| largest_numel(&self.whole[root]) == 0)
+    }
+}
+
+/// The sum over the nodes of the most elements that a rank holds.
+pub(super) fn elements(graph: &Graph) -> i64 {
+    graph.nodes().map(|(_, node)| largest_numel(node)).fold(0, i64::saturating_add)
+}
+
+fn largest_numel(node: &Node) -> i64 {
+    let numel = Int::product(node.ty.shape());
+    numel.values().and_then(|counts| counts.iter().copied().max()).unwrap_or(i64::MAX)
+}
+
+/// Both sides, with the left side's nodes as outputs; the match; and the right side's roots.
+type Applied = (Graph, Match<NodeId>, Vec<NodeId>);
+
+/// Applies the rule with each input replicated no further than the guards need. Now and then the
+/// inputs stay replicated, so that there are replication facts to test.
+fn least_replicated(
+    rule: &Rule,
+    draft: &Graph,
+    palette: &mut Palette,
+) -> Result<Applied, Obstacle> {
+    let (live, seed) = (draft.liveness(), palette.random.usize(..));
+    let apply = |sets: &[Replication]| apply(rule, redeclared(draft, &live, sets), seed);
+    let mut sets = vec![Replication::Nowhere; draft.len()];
+    let stays = palette.chance(0.1);
+    let unshared = apply(&sets);
+    if !matches!(unshared, Err(Obstacle::Guard(_))) && !stays {
+        return unshared;
+    }
+
+    let mut inputs = draft.inputs().filter(|(id, _)| live[id.0]).collect_vec();
+    for (id, node) in &inputs {
+        sets[id.0] = Replication::of_attr(&Attr::list(node.ty.shape().iter().cloned()));
+    }
+    let mut best = apply(&sets).or_else(|why| unshared.map_err(|other| why.max(other)))?;
+    palette.random.shuffle(&mut inputs);
+    let within = palette.groups.iter().map(Replication::within);
+    let weaker = [Replication::Nowhere].into_iter().chain(within).collect_vec();
+    for (id, _) in inputs.into_iter().filter(|_| !stays) {
+        for weaker in &weaker {
+            let mut fewer = sets.clone();
+            fewer[id.0] = sets[id.0].meet(weaker);
+            if fewer != sets
+                && let Ok(applied) = apply(&fewer)
+            {
+                (sets, best) = (fewer, applied);
+            }
+        }
+    }
+    Ok(best)
+}
+
+/// The `live` nodes of `draft`, with its inputs declared replicated as `sets` says.
+fn redeclared(draft: &Graph, live: &[bool], sets: &[Replication]) -> Graph {
+    let (mut graph, mut moved) = (draft.emptied(), vec![NodeId(0); draft.len()]);
+    for (id, node) in draft.nodes().filter(|(id, _)| live[id.0]) {
+        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect();
+        moved[id.0] = if node.op() == Op::Input {
+            let (name, sets) =
+                (node.operator.text("name"), sets[id.0].to_group(draft.world_size()));
+            let numbered = (2..graph.len() + 3).map(|n| format!("{name}{n}"));
+            let mut names = [name.to_owned()].into_iter().chain(numbered);
+            let add = |name: String| graph.add_input(&name, node.ty.clone(), sets.clone()).ok();
+            names.find_map(add).expect("some name is free")
+        } else {
+            graph.add_typed("", node.operator.clone(), operands, node.ty.clone())
+        };
+    }
+    graph.take_results(draft, |id| moved[id.0]);
+    graph
+}
+
+/// `choice` picks among several matches.
+fn apply(rule: &Rule, mut graph: Graph, choice: usize) -> Result<Applied, Obstacle> {
+    let mut matches = rule.matches(&graph, graph.outputs[0], 8);
+    if matches.is_empty() {
+        return Err(Obstacle::NoMatch);
+    }
+    let found = matches.swap_remove(choice % matches.len());
+    let replacement = rule.instantiate(&graph, &found).map_err(|refusal| match refusal {
+        Refusal::Guard(index) => Obstacle::Guard(index),
+        Refusal::Unfit(why) => Obstacle::Unfit(why),
+    })?;
+    graph.outputs = (0..graph.len()).map(NodeId).collect();
+    let roots = replacement.append_to(&mut graph);
+    Ok((graph, found, roots))
+}

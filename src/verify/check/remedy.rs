@@ -1,0 +1,163 @@
+//! Looks for a small change that makes an unsound rule hold, by trying the usual ones.
+
+use itertools::{Itertools, iproduct};
+
+use super::search::{Counterexample, Finding, Search};
+use crate::dsl::{
+    Application, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
+};
+use crate::ir::{Attr, AttrKind, Class, ReduceOp};
+
+/// How many amended rules are checked at most.
+const MAX_ATTEMPTS: usize = 40;
+
+/// The clause to add, such as `where replicated(w, g)`.
+pub(super) fn remedy(
+    set: &RuleSet,
+    rule: &Rule,
+    found: &Counterexample,
+    seed: u64,
+) -> Option<String> {
+    let check = |rule: &Rule| Search::new(set, rule, seed).run();
+    let mut looser = Numerics::ALL.into_iter().filter(|&numerics| numerics > rule.numerics);
+    let holds = |&numerics: &Numerics| {
+        matches!(check(&Rule { numerics, ..rule.clone() }), Finding::Holds(_))
+    };
+    if let Some(numerics) = looser.find(holds) {
+        return Some(format!("numerics {}", numerics.name()));
+    }
+
+    // Breadth first, so that one guard is preferred to two.
+    let candidates = candidates(rule);
+    let mut pending =
+        std::collections::VecDeque::from([(Vec::<&Expression>::new(), found.clone())]);
+    let mut attempts = 0..MAX_ATTEMPTS;
+    while let Some((added, found)) = pending.pop_front() {
+        for candidate in &candidates {
+            let added = added.iter().copied().chain([candidate]).collect_vec();
+            let amended = with_guards(rule, &added);
+            let outcome = amended.instantiate(&found.instance.whole, &found.instance.found);
+            if !matches!(outcome, Err(Refusal::Guard(_))) {
+                continue;
+            }
+            attempts.next()?;
+            match check(&amended) {
+                Finding::Holds(_) => {
+                    return Some(format!("where {}", added.iter().map(|g| &g.text).format(", ")));
+                }
+                Finding::Refuted(next) if added.len() < 2 => pending.push_back((added, *next)),
+                _ => {}
+            }
+        }
+    }
+    None
+}
+
+fn with_guards(rule: &Rule, guards: &[&Expression]) -> Rule {
+    let guard = |guard: &&Expression| Guard {
+        condition: guard.term.clone(),
+        span: 0..0,
+        only_limits: false,
+    };
+    let guards = rule.guards.iter().cloned().chain(guards.iter().map(guard)).collect();
+    Rule { guards, ..rule.clone() }
+}
+
+/// A term, and how a user would write it.
+#[derive(Clone)]
+struct Expression {
+    text: String,
+    term: Term,
+}
+
+impl Expression {
+    fn constant(value: impl Into<Attr>) -> Self {
+        let value = value.into();
+        Self { text: value.to_string(), term: Term::Constant(value) }
+    }
+
+    fn call(name: &str, arguments: &[&Self]) -> Self {
+        let function = Function::named(name).expect("the language has this function");
+        let text = match arguments {
+            [a, b] if !function.usage.contains('(') => format!("{} {name} {}", a.text, b.text),
+            [a] if name == "not" => format!("not {}", a.text),
+            _ => format!("{name}({})", arguments.iter().map(|a| &a.text).format(", ")),
+        };
+        Self {
+            text,
+            term: Term::Function(function, arguments.iter().map(|a| a.term.clone()).collect()),
+        }
+    }
+}
+
+/// The guards that rules most often lack, the likeliest first.
+fn candidates(rule: &Rule) -> Vec<Expression> {
+    let mut applications = vec![];
+    for root in &rule.left {
+        root.walk(&mut |term| {
+            if let Term::Apply(application) = term {
+                applications.push(application)
+            }
+        });
+    }
+    let spell = |term: &Term| match term {
+        Term::Variable(slot) if rule.variables[*slot].name != "_" => {
+            Some(Expression { text: rule.variables[*slot].name.clone(), term: term.clone() })
+        }
+        Term::Constant(value) => Some(Expression::constant(value.clone())),
+        Term::World => Some(Expression { text: "world".to_owned(), term: Term::World }),
+        _ => None,
+    };
+    let attrs = |kind| {
+        let terms = applications.iter().flat_map(|application| attrs_of(rule, application, kind));
+        terms.filter_map(spell).unique_by(|found| found.text.clone()).collect_vec()
+    };
+    let variables = |sort| {
+        let slots = rule.variables.iter().positions(|variable| variable.sort == sort);
+        slots.filter_map(|slot| spell(&Term::Variable(slot))).collect_vec()
+    };
+    // Replicating what a collective sends mends many a rule, by making the collective pointless.
+    let is_sent = |x: &&Expression| {
+        let sends = |a: &Application| matches!(a.head, Head::Op(op) if op.is(Class::Collective));
+        applications.iter().any(|a| sends(a) && a.operands.contains(&x.term))
+    };
+    let (tensors, groups, dims) =
+        (variables(Sort::Tensor), attrs(AttrKind::Group), attrs(AttrKind::Dim));
+    let local = tensors.iter().filter(|x| !is_sent(x)).collect_vec();
+    let (call, number) = (Expression::call, |n: i64| Expression::constant(n));
+    let sum = Expression::constant(ReduceOp::Sum);
+
+    let mut guards = vec![];
+    guards.extend(iproduct!(&local, &groups).map(|(x, g)| call("replicated", &[x, g])));
+    guards.extend(groups.iter().tuple_combinations().map(|(g, h)| call("==", &[g, h])));
+    for relation in ["!=", "=="] {
+        guards.extend(dims.iter().tuple_combinations().map(|(d, e)| call(relation, &[d, e])));
+    }
+    for (d, list) in iproduct!(&dims, &attrs(AttrKind::Dims)) {
+        let inside = call("in", &[d, list]);
+        guards.extend([call("not", &[&inside]), inside]);
+    }
+    let reductions = attrs(AttrKind::ReduceOp);
+    guards.extend(reductions.iter().tuple_combinations().map(|(a, b)| call("==", &[a, b])));
+    guards.extend(reductions.iter().map(|op| call("==", &[op, &sum])));
+    guards.extend(tensors.first().map(|x| call("is_float", &[&call("dtype", &[x])])));
+    guards.extend(local.iter().map(|x| call(">", &[&call("value", &[x]), &number(0)])));
+    for (t, x) in iproduct!(&attrs(AttrKind::DType), &tensors) {
+        guards.push(call("holds", &[t, &call("dtype", &[x])]));
+    }
+    guards.extend(tensors.iter().map(|x| call("==", &[&call("ndim", &[x]), &number(2)])));
+    guards.retain(|guard| !guard.term.slots().is_empty());
+    guards
+}
+
+/// The attributes of one kind that an application writes.
+fn attrs_of<'a>(rule: &Rule, application: &'a Application, kind: AttrKind) -> Vec<&'a Term> {
+    let op = match application.head {
+        Head::Op(op) => Some(op),
+        Head::Variable(slot) => rule.variables[slot].members.first().copied(),
+        Head::Declared(_) => None,
+    };
+    let specs = op.map_or(&[][..], |op| op.info().attrs);
+    let of_kind = |name: &str| specs.iter().any(|spec| spec.name == name && spec.kind == kind);
+    application.attrs.iter().filter(|(name, _)| of_kind(name)).map(|(_, term)| term).collect()
+}

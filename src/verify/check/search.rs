@@ -1,0 +1,206 @@
+//! Looks for a counterexample to a rule, and makes it small.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use itertools::Itertools;
+
+use super::instance::{Instance, Obstacle, elements};
+use super::trial::{Fault, Outcome, Trial};
+use crate::dsl::{Rule, RuleSet, Term};
+use crate::ir::{Attr, DType, Int, Replication};
+use crate::verify::{Cell, Inputs, Palette, Scale, Tensor, random_inputs, seed_of};
+
+/// Small instances are quick and find most faults; some faults need room.
+const SCALES: [Scale; 4] = [
+    Scale { ranks: 2, ndim: 2, size: 2 },
+    Scale { ranks: 4, ndim: 2, size: 3 },
+    Scale { ranks: 4, ndim: 4, size: 2 },
+    Scale { ranks: 6, ndim: 3, size: 4 },
+];
+const SHRUNK_SCALES: [Scale; 4] = [
+    Scale { ranks: 2, ndim: 1, size: 1 },
+    Scale { ranks: 4, ndim: 1, size: 1 },
+    SCALES[0],
+    SCALES[1],
+];
+
+/// How many instances must pass, and how many more for each operator that a class stands for.
+const INSTANCES: usize = 600;
+const INSTANCES_PER_MEMBER: usize = 20;
+const DRAWS_PER_INSTANCE: usize = 20;
+const DRAWS_TO_SHRINK: usize = 4000;
+/// Large instances count for more, so that a rule that needs them is checked in bounded time.
+const ELEMENTS_PER_INSTANCE: i64 = 1000;
+
+#[derive(Clone)]
+pub(super) struct Counterexample {
+    pub instance: Instance,
+    pub trial: Trial,
+    pub inputs: Inputs,
+    pub fault: Fault,
+}
+
+pub(super) enum Finding {
+    /// It held on this many instances.
+    Holds(usize),
+    Refuted(Box<Counterexample>),
+    /// The furthest that any draw came.
+    Untested(Obstacle),
+}
+
+/// A stream of instances of one rule.
+pub(super) struct Search<'a> {
+    set: &'a RuleSet,
+    rule: &'a Rule,
+    mentioned: Vec<Attr>,
+    random: Rng,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(set: &'a RuleSet, rule: &'a Rule, seed: u64) -> Self {
+        let mut mentioned = vec![];
+        for term in rule.subterms() {
+            if let Term::Constant(attr) = term {
+                attr.walk(&mut |attr| mentioned.push(attr.clone()));
+            }
+        }
+        let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
+        Self { set, rule, mentioned, random }
+    }
+
+    pub fn run(&mut self) -> Finding {
+        let members: usize = self.rule.variables.iter().map(|v| v.members.len()).sum();
+        let wanted = INSTANCES + INSTANCES_PER_MEMBER * members;
+        let (mut passed, mut work, mut furthest) = (0, 0, None);
+        for &scale in SCALES.iter().cycle().take(wanted * DRAWS_PER_INSTANCE) {
+            let instance = match self.draw(scale) {
+                Ok(instance) => instance,
+                Err(obstacle) => {
+                    furthest = obstacle.or_later(furthest).into();
+                    continue;
+                }
+            };
+            match self.test(&instance) {
+                Err(counterexample) => return Finding::Refuted(counterexample),
+                Ok(true) if !instance.is_trivial() => passed += 1,
+                Ok(_) => furthest = Obstacle::Trivial.or_later(furthest).into(),
+            }
+            work += (elements(&instance.whole) / ELEMENTS_PER_INSTANCE) as usize;
+            if passed + work / 4 >= wanted {
+                break;
+            }
+        }
+        match furthest {
+            Some(obstacle) if passed == 0 => Finding::Untested(obstacle),
+            _ => Finding::Holds(passed),
+        }
+    }
+
+    /// Instances that are not trivial, as far as a bounded number of draws gives them.
+    pub fn instances(&mut self) -> impl Iterator<Item = Instance> {
+        let scales = SCALES.iter().cycle().take(INSTANCES * DRAWS_PER_INSTANCE);
+        scales.filter_map(|&scale| self.draw(scale).ok()).filter(|found| !found.is_trivial())
+    }
+
+    /// The plainest counterexample among `first` and those of small instances, with plain numbers.
+    pub fn shrink(&mut self, first: Counterexample) -> Counterexample {
+        let mut best = first;
+        for &scale in SHRUNK_SCALES.iter().cycle().take(DRAWS_TO_SHRINK) {
+            let Ok(instance) = self.draw(scale) else { continue };
+            let bound = self.complexity(&best.instance, best.trial);
+            if self.complexity(&instance, Trial::all(self.rule.numerics)[0]) < bound
+                && let Err(found) = self.test(&instance)
+                && self.complexity(&found.instance, found.trial) < bound
+            {
+                best = *found;
+            }
+        }
+        // One element's change can free another's.
+        best.simplify_numbers();
+        best.simplify_numbers();
+        best
+    }
+
+    fn draw(&mut self, scale: Scale) -> Result<Instance, Obstacle> {
+        let mut palette = Palette::new(self.random.fork(), scale, self.mentioned.clone());
+        Instance::draw(self.set, self.rule, &mut palette)
+    }
+
+    /// Whether any trial had something to compare.
+    fn test(&mut self, instance: &Instance) -> Result<bool, Box<Counterexample>> {
+        let mut compared = false;
+        let trials = Trial::all(self.rule.numerics).iter();
+        for &trial in trials.filter(|trial| trial.suits(self.rule, instance)) {
+            let Ok(inputs) = random_inputs(&instance.whole, trial.data(), &mut self.random) else {
+                continue;
+            };
+            match trial.run(instance, &inputs) {
+                Outcome::Void => {}
+                Outcome::Passed => compared = true,
+                Outcome::Failed(fault) => {
+                    let instance = instance.clone();
+                    return Err(Box::new(Counterexample { instance, trial, inputs, fault }));
+                }
+            }
+        }
+        Ok(compared)
+    }
+
+    /// Orders counterexamples by how hard they are to read.
+    fn complexity(&self, instance: &Instance, trial: Trial) -> impl Ord + use<> {
+        let graph = &instance.whole;
+        let tensors = graph.nodes().filter_map(|(_, node)| node.ty.tensor()).collect_vec();
+        let sizes = tensors.iter().flat_map(|x| x.shape.iter()).collect_vec();
+        let has_empty = sizes.iter().any(|size| size.somewhere_below(&Int::Const(1)));
+        let odd_sizes = sizes.iter().filter(|size| size.as_const().is_none()).count();
+        let replicas =
+            graph.inputs().filter(|(_, x)| x.replication != Replication::Nowhere).count();
+        let odd_dtypes = tensors.iter().filter(|x| x.dtype != DType::F32).count();
+        let attrs = graph.nodes().flat_map(|(_, node)| node.operator.attrs());
+        let odd_groups = attrs.filter_map(Attr::as_group).filter(|group| !group.is_world()).count();
+        (
+            has_empty || instance.is_trivial(),
+            Trial::all(self.rule.numerics).iter().position(|&other| other == trial),
+            (graph.world_size(), odd_sizes, odd_dtypes),
+            (elements(graph), sizes.len(), odd_groups, replicas),
+        )
+    }
+}
+
+impl Counterexample {
+    /// Replaces each input element by 0 or a small whole number, where the fault survives that.
+    fn simplify_numbers(&mut self) {
+        const MOST_ELEMENTS: usize = 64;
+        for name in self.inputs.keys().cloned().collect_vec() {
+            for rank in 0..self.inputs[&name].len() {
+                // Backwards, so that the numbers that matter are left at the front.
+                for index in (0..self.inputs[&name][rank].cells.len().min(MOST_ELEMENTS)).rev() {
+                    for plain in [0, 1, -1, 2] {
+                        if self.try_number(&name, rank, index, plain) {
+                            break;
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn try_number(&mut self, name: &Arc<str>, rank: usize, index: usize, plain: i32) -> bool {
+        let old = &self.inputs[name][rank];
+        let cell = match old.dtype.integer_range() {
+            None => Cell::from(f64::from(plain)),
+            Some((low, high)) if (low..=high).contains(&plain.into()) => i128::from(plain).into(),
+            Some(_) => return false,
+        };
+        let mut new = Tensor::clone(old);
+        new.cells[index] = cell;
+        // The ranks that share the tensor are those on which the input is replicated.
+        let (new, mut inputs) = (Arc::new(new), self.inputs.clone());
+        let replace = |x: &Arc<Tensor>| if Arc::ptr_eq(x, old) { &new } else { x }.clone();
+        inputs.insert(name.clone(), self.inputs[name].iter().map(replace).collect());
+        let Outcome::Failed(fault) = self.trial.run(&self.instance, &inputs) else { return false };
+        (self.inputs, self.fault) = (inputs, fault);
+        true
+    }
+}

@@ -1,0 +1,176 @@
+//! Evaluates both sides of an instance, and holds them to a numerics class.
+
+use itertools::izip;
+
+use super::instance::Instance;
+use crate::dsl::{Application, Head, Numerics, Rule, Term};
+use crate::ir::{DType, Graph, NodeId, Replication};
+use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate};
+
+/// One way to put a rule to the test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trial {
+    /// The sides have the same bits.
+    Bits(Data),
+    /// The sides are equal in f64, NaN for NaN, while a narrowing cast still rounds.
+    Values(Data),
+    /// The sides are equal in f64 wherever the left is defined.
+    Reals(Data),
+    /// In f32, the right side's error is of the same order as the left's.
+    Accuracy(Data),
+    /// What is proved replicated has the same bits on those ranks.
+    Facts,
+}
+
+pub(super) enum Outcome {
+    /// The data says nothing of the rule.
+    Void,
+    Passed,
+    Failed(Fault),
+}
+
+#[derive(Clone)]
+pub(super) enum Fault {
+    /// The values of a root on which the sides differ.
+    Differ {
+        left: Value,
+        right: Value,
+    },
+    Inaccurate {
+        left: Value,
+        right: Value,
+        truth: Value,
+    },
+    /// Only the right side cannot be evaluated, for this reason.
+    Fails(String),
+    /// This node of the whole instance is not as replicated as it is proved to be.
+    FalseFact(NodeId, Value),
+}
+
+impl Trial {
+    /// The trials of a class, those with the plainest counterexamples first.
+    pub fn all(numerics: Numerics) -> &'static [Self] {
+        use Data::*;
+        use Trial::*;
+        match numerics {
+            Numerics::Exact => &[Bits(Whole), Bits(Signed), Bits(Scattered), Bits(Special), Facts],
+            Numerics::Reassociate => &[
+                Values(Whole),
+                Values(Signed),
+                Values(Positive),
+                Values(Scattered),
+                Values(Special),
+                Accuracy(Signed),
+                Accuracy(Offset),
+                Facts,
+            ],
+            Numerics::Aggressive => {
+                &[Reals(Whole), Reals(Signed), Reals(Positive), Reals(Scattered), Facts]
+            }
+        }
+    }
+
+    pub fn data(self) -> Data {
+        match self {
+            Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
+                data
+            }
+            Self::Facts => Data::Signed,
+        }
+    }
+
+    /// Whether running it on `instance` can show anything.
+    pub fn suits(self, rule: &Rule, instance: &Instance) -> bool {
+        let mut computed = instance.whole.nodes().filter(|(_, node)| !node.operands.is_empty());
+        let inputs = instance.whole.inputs().filter_map(|(_, node)| node.ty.tensor());
+        let mut floats = inputs.map(|x| x.dtype).filter(|dtype| dtype.is_float()).peekable();
+        match self {
+            Self::Facts if defines_a_collective(rule) => false,
+            Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
+            Self::Accuracy(_) => floats.peek().is_some() && floats.all(|dtype| dtype == DType::F32),
+            _ => true,
+        }
+    }
+
+    pub fn run(self, instance: &Instance, inputs: &Inputs) -> Outcome {
+        let outcome = match self {
+            Self::Bits(_) => bits(instance, inputs),
+            Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
+            Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
+            Self::Accuracy(_) => accuracy(instance, inputs),
+            Self::Facts => facts(instance, inputs),
+        };
+        outcome.unwrap_or(Outcome::Void)
+    }
+
+    fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Option<Outcome> {
+        let left = Reference::new(&instance.left, inputs, precision).ok()?;
+        let right = match Reference::new(&instance.right, inputs, precision) {
+            Ok(right) => right,
+            Err(why) => return Some(fails(&why)),
+        };
+        let Some(root) = left.first_unequal(&right) else { return Some(passed(&left.results)) };
+        // The reals have no infinity, and f64 overflows and underflows where they do not.
+        let values = evaluate(&instance.expanded, inputs, precision).ok()?;
+        let excused = match self {
+            _ if self.data() == Data::Scattered => any(&values, |x| x != 0.0 && !x.is_normal()),
+            Self::Reals(_) => any(&values[..instance.first_right], |x| !x.is_finite()),
+            _ => any(&values[..instance.first_right], f64::is_infinite),
+        };
+        (!excused).then(|| differ(&left.results, &right.results, root))
+    }
+}
+
+/// Such an operator is replaced by its definition on import, so its facts are never used.
+fn defines_a_collective(rule: &Rule) -> bool {
+    let root = &rule.left[0];
+    rule.is_definition
+        && matches!(root, Term::Apply(Application { head: Head::Declared(d), .. }) if d.communicates())
+}
+
+fn bits(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+    let left = evaluate(&instance.left, inputs, Precision::Faithful).ok()?;
+    let right = match evaluate(&instance.right, inputs, Precision::Faithful) {
+        Ok(right) => right,
+        Err(why) => return Some(fails(&why)),
+    };
+    let root = izip!(&left, &right).position(|(a, b)| izip!(a, b).any(|(a, b)| !a.is_identical(b)));
+    Some(root.map_or_else(|| passed(&left), |root| differ(&left, &right, root)))
+}
+
+fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+    let faithful = |graph: &Graph| evaluate(graph, inputs, Precision::Faithful).ok();
+    let (left, right) = (faithful(&instance.left)?, faithful(&instance.right)?);
+    let truth = Reference::new(&instance.left, inputs, Precision::Wide).ok()?;
+    let Some(root) = truth.first_inaccurate(&left, &right, 0.0) else { return Some(passed(&left)) };
+    let excused = any(&faithful(&instance.expanded)?[..instance.first_right], |x| !x.is_finite());
+    let [left, right, truth] = [&left, &right, &truth.results].map(|side| side[root].clone());
+    (!excused).then_some(Outcome::Failed(Fault::Inaccurate { left, right, truth }))
+}
+
+fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+    let values = evaluate(&instance.expanded, inputs, Precision::Faithful).ok()?;
+    let (id, _) = instance.whole.nodes().find(|(id, node)| {
+        let value = &values[id.0];
+        (0..value.len())
+            .any(|rank| !value[rank].is_identical(&value[node.replication.leader(rank)]))
+    })?;
+    Some(Outcome::Failed(Fault::FalseFact(id, values[id.0].clone())))
+}
+
+fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
+    values.iter().flatten().flat_map(|tensor| tensor.numbers()).any(holds)
+}
+
+/// Results that hold only NaN agree whatever the rule does.
+fn passed(results: &[Value]) -> Outcome {
+    if any(results, |x| !x.is_nan()) { Outcome::Passed } else { Outcome::Void }
+}
+
+fn differ(left: &[Value], right: &[Value], root: usize) -> Outcome {
+    Outcome::Failed(Fault::Differ { left: left[root].clone(), right: right[root].clone() })
+}
+
+fn fails(why: &crate::Error) -> Outcome {
+    Outcome::Failed(Fault::Fails(why.0[0].message.clone()))
+}

@@ -1,0 +1,106 @@
+//! `rules check`, the check of `--rules`, and `--verify`.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::{cases, commsat, commsat_cached, commsat_in, snapshot, stem};
+
+const HEADER: &str = "commsat graph 1\nworld 4\n";
+const GATHERED_RELU: &str = r#"input x: f32[8, 8]
+output shard(relu(all_gather(x, dim=0, group=world)), dim=0, group=world)
+"#;
+
+#[test]
+fn the_built_in_rules_are_sound() {
+    let printed = commsat(["rules", "check"]).succeeded();
+    assert!(printed.contains("rule gram::contract_gathered ... ok"), "{printed}");
+}
+
+#[test]
+fn sound_rules_raise_no_false_alarm() {
+    let printed = commsat(["rules", "check", "tests/cases/sound.rules"]).succeeded();
+    assert!(printed.ends_with("30 passed, 0 failed\n"), "{printed}");
+}
+
+#[test]
+fn unsound_rules_are_rejected_with_a_counterexample() {
+    for case in cases("tests/cases/unsound") {
+        let ran = commsat([Path::new("rules"), Path::new("check"), &case]);
+        let mut verdicts = ran.stdout.lines().filter(|line| !line.contains("_definition"));
+        assert!(verdicts.all(|line| !line.contains("... ok")), "{}", ran.stdout);
+        snapshot("unsound", stem(&case), &ran.failed(1));
+    }
+}
+
+#[test]
+fn rules_that_never_stop_are_malformed() {
+    let ran = commsat(["rules", "check", "tests/cases/endless.rules"]);
+    snapshot("soundness", "endless", &ran.failed(2));
+}
+
+/// A folder with a graph as `job.graph` and one rule as `own.rules`.
+fn workplace(graph: &str, rule: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("job.graph"), format!("{HEADER}{graph}")).unwrap();
+    write_rule(folder.path(), rule);
+    folder
+}
+
+fn write_rule(folder: &Path, rule: &str) {
+    fs::write(folder.join("own.rules"), format!("commsat rules 1\nrule own {{ {rule} }}\n"))
+        .unwrap();
+}
+
+#[test]
+fn a_users_rules_are_checked_once_for_each_text() {
+    let folder = workplace(GATHERED_RELU, "relu(relu(x)) => relu(x)");
+    let (cache, command) = (folder.path().join("cache"), "optimize job.graph --rules own.rules");
+    let optimize = || commsat_cached(folder.path(), &cache, command.split(' '));
+    assert_eq!(optimize().failed(0), "checking the rules in own.rules\n");
+    assert_eq!(optimize().failed(0), "");
+    write_rule(folder.path(), "relu(x) => x");
+    for _ in 0..2 {
+        assert!(optimize().failed(1).contains("error: rule `own` is unsound"));
+    }
+}
+
+#[test]
+fn verify_stops_the_plan_of_an_unchecked_rule() {
+    let folder = workplace(GATHERED_RELU, "relu(x) => x");
+    let command = "optimize job.graph --rules own.rules --no-check-rules --verify -o plan.graph";
+    snapshot("soundness", "mismatch", &commsat_in(folder.path(), command.split(' ')).failed(1));
+    assert!(!folder.path().join("plan.graph").exists());
+}
+
+#[test]
+fn verify_finds_the_bits_of_an_exact_plan_unchanged() {
+    let folder = workplace(GATHERED_RELU, "");
+    let printed = commsat_in(folder.path(), ["optimize", "job.graph", "--verify"]).succeeded();
+    assert!(printed.contains("shard_of_gather") && printed.contains("bit for bit"), "{printed}");
+}
+
+#[test]
+fn verify_reports_both_errors_of_a_bf16_plan() {
+    let graph = "input x: bf16[4096, 16]
+        whole = all_gather(x, dim=0, group=world)
+        output matmul(transpose(whole, perm=[1, 0]), whole)";
+    let folder = workplace(graph, "");
+    let command = "optimize job.graph --verify --objective bytes --report report.json";
+    let printed = commsat_in(folder.path(), command.split(' ')).succeeded();
+    assert!(printed.contains("results up to rounding"), "{printed}");
+    let report = fs::read(folder.path().join("report.json")).unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+    for side in ["original_error", "plan_error"] {
+        let error = report["verification"][side].as_f64().unwrap();
+        assert!((1e-4..1e-2).contains(&error), "{side} is {error}");
+    }
+}
+
+#[test]
+fn verify_names_an_operator_that_cannot_run() {
+    let graph = r#"input x: f32[4]
+        output call(x, target="lib.f", args=[$0], result=f32[4], purity="pure")"#;
+    let folder = workplace(graph, "");
+    let why = commsat_in(folder.path(), ["optimize", "job.graph", "--verify"]).failed(2);
+    assert!(why.contains("commsat has no kernel for `lib.f`"), "{why}");
+}
