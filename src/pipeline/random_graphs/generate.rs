@@ -103,7 +103,7 @@ impl Grower {
             _ => None,
         };
         let usable =
-            |op: &&Op| op.info().class == class && ![Input, Literal, Item, Get].contains(op);
+            |op: &&Op| op.info().class == class && ![Input, Literal, Wait, Item, Get].contains(op);
         *self.palette.pick(&Op::ALL.iter().filter(usable).collect_vec())
     }
 

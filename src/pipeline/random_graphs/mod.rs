@@ -48,7 +48,9 @@ fn plans_keep_the_results() {
         let chosen = [Objective::Time, Objective::Bytes].map(|objective| {
             let options =
                 Options { objective, numerics: Numerics::Aggressive, ..Options::default() };
-            let optimized = optimize(&graph, &set, &options).unwrap();
+            let optimized = optimize(&graph, &set, &options);
+            let optimized =
+                optimized.unwrap_or_else(|why| panic!("seed {seed}: {why}\n{}", show(&graph)));
             (optimized.plan, optimized.steps)
         });
         let plans = chosen.into_iter().chain(arbitrary_plan(&graph, &rewrites, seed));
