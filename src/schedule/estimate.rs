@@ -1,13 +1,14 @@
-//! Predicts what a whole graph costs when its launches run one after another.
+//! Sums a graph's timeline up in the figures that reports give.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{Launch, launches};
-use crate::cost::{Cluster, Price, bytes, kernel_us};
-use crate::ir::{Class, Graph, NodeId, Op};
+use super::timeline::Timeline;
+use super::work::Work;
+use crate::cost::{Cluster, Price};
+use crate::ir::{Graph, Op};
 
 /// For the busiest rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -33,83 +34,15 @@ impl Estimate {
 }
 
 pub(crate) fn estimate(graph: &Graph, cluster: &Cluster) -> Estimate {
-    let (launches, homes) = (launches(graph), homes(graph));
-    let (mut total, mut wire_bytes) = (Estimate::default(), 0.0);
-    for launch in &launches {
-        let node = &graph[launch.nodes[0]];
-        let price = if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
-            // A broadcast is read once, and a generator not at all.
-            let read = |id: &NodeId| {
-                homes[id.0].map_or(0.0, |home| bytes(&graph[home].ty).min(bytes(&graph[*id].ty)))
-            };
-            let written = launch.writes.iter().map(|&id| bytes(&graph[id].ty));
-            Price {
-                time_us: kernel_us(cluster, launch.reads.iter().map(read).chain(written).sum()),
-                ..Price::default()
-            }
-        } else {
-            cluster.price(
-                &node.operator,
-                &node.operands.iter().map(|&id| &graph[id].ty).collect_vec(),
-                &node.ty,
-            )
-        };
-        total.time_us += price.time_us;
-        wire_bytes += price.wire_bytes;
-        if let Some(kind) = node.op().collective_kind() {
-            *total.collectives.entry(kind).or_default() += 1;
-            total.exposed_us += price.time_us;
-        }
-    }
-    let reads_host = launches.iter().map(|launch| graph[launch.nodes[0]].op() == Op::Item);
+    let work = Work::new(graph, cluster);
+    let timeline = Timeline::of(&work);
+    let ops = work.tasks.iter().map(|task| graph[task.launch.nodes[0]].op());
     Estimate {
-        wire_bytes: wire_bytes.round() as u64,
-        peak_bytes: peak_bytes(graph, &launches, &homes) as u64,
-        host_syncs: reads_host.dedup().filter(|&reads| reads).count(),
-        ..total
+        collectives: ops.clone().filter_map(Op::collective_kind).counts().into_iter().collect(),
+        wire_bytes: work.tasks.iter().map(|task| task.price.wire_bytes).sum::<f64>().round() as u64,
+        time_us: timeline.end_us,
+        exposed_us: timeline.exposed_us(),
+        peak_bytes: timeline.peak_bytes(),
+        host_syncs: ops.map(|op| op == Op::Item).dedup().filter(|&reads| reads).count(),
     }
-}
-
-/// For each node, the node whose memory holds it, unless it is generated where it is used.
-fn homes(graph: &Graph) -> Vec<Option<NodeId>> {
-    let mut homes = Vec::<Option<NodeId>>::with_capacity(graph.len());
-    for (id, node) in graph.nodes() {
-        let is_view = node.op().is(Class::View) || node.op().is(Class::Generator);
-        homes.push(if is_view {
-            node.operands.first().and_then(|base| homes[base.0])
-        } else {
-            Some(id)
-        });
-    }
-    homes
-}
-
-/// Inputs and results stay throughout; the rest lives from its launch to its last reader.
-fn peak_bytes(graph: &Graph, launches: &[Launch], homes: &[Option<NodeId>]) -> f64 {
-    let mut last_use = vec![None; graph.len()];
-    for (index, launch) in launches.iter().enumerate() {
-        launch
-            .reads
-            .iter()
-            .chain(&launch.writes)
-            .filter_map(|id| homes[id.0])
-            .for_each(|home| last_use[home.0] = Some(index));
-    }
-    graph
-        .results()
-        .chain(graph.inputs().map(|(id, _)| id))
-        .filter_map(|id| homes[id.0])
-        .for_each(|home| last_use[home.0] = None);
-    let mut freed = vec![0.0; launches.len()];
-    for (id, node) in graph.nodes() {
-        last_use[id.0].into_iter().for_each(|index| freed[index] += bytes(&node.ty));
-    }
-    let mut live: f64 = graph.inputs().map(|(_, node)| bytes(&node.ty)).sum();
-    let mut peak = live;
-    for (launch, freed) in launches.iter().zip(freed) {
-        live += launch.writes.iter().map(|&id| bytes(&graph[id].ty)).sum::<f64>();
-        peak = peak.max(live);
-        live -= freed;
-    }
-    peak
 }

@@ -1,0 +1,174 @@
+//! A graph's launches as tasks: what each costs, follows and holds. Knows nothing of their order.
+
+use itertools::Itertools;
+
+use super::{Launch, launches};
+use crate::cost::{Cluster, Price, bytes, kernel_us};
+use crate::ir::{Class, Graph, NodeId, Op};
+
+/// A task's place in its graph's order.
+pub(super) type TaskId = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Compute,
+    /// Runs on the communication stream. With no wait of its own it is awaited at once.
+    Collective {
+        wait: Option<TaskId>,
+    },
+    Wait {
+        collective: TaskId,
+    },
+}
+
+pub(super) struct Task {
+    pub launch: Launch,
+    pub role: Role,
+    pub price: Price,
+    /// The tasks that must come first, in order.
+    pub needs: Vec<TaskId>,
+    pub users: Vec<TaskId>,
+    /// The bytes of its results.
+    pub allocates: f64,
+    /// The temporaries that must exist while it runs, as indices of [`Work::temporaries`].
+    pub holds: Vec<usize>,
+}
+
+impl Task {
+    pub fn is_collective(&self) -> bool {
+        matches!(self.role, Role::Collective { .. })
+    }
+}
+
+/// A buffer that is freed once all its holders have run. Inputs and results stay throughout.
+pub(super) struct Temporary {
+    pub bytes: f64,
+    /// In order.
+    pub holders: Vec<TaskId>,
+}
+
+pub(super) struct Work {
+    pub tasks: Vec<Task>,
+    pub temporaries: Vec<Temporary>,
+    pub input_bytes: f64,
+}
+
+impl Work {
+    pub fn new(graph: &Graph, cluster: &Cluster) -> Self {
+        let homes = homes(graph);
+        let tasks = launches(graph).into_iter().map(|launch| Task {
+            role: Role::Compute,
+            price: price(graph, &launch, &homes, cluster),
+            needs: vec![],
+            users: vec![],
+            allocates: (launch.writes.iter().filter(|&&id| homes[id.0] == Some(id)))
+                .map(|&id| bytes(&graph[id].ty))
+                .sum(),
+            holds: vec![],
+            launch,
+        });
+        let input_bytes = graph.inputs().map(|(_, node)| bytes(&node.ty)).sum();
+        let mut work = Self { tasks: tasks.collect(), temporaries: vec![], input_bytes };
+        work.follow_values(graph);
+        work.fence_barriers(graph);
+        work.list_users();
+        work.hold_temporaries(graph, &homes);
+        work
+    }
+
+    pub fn ids(&self) -> std::ops::Range<TaskId> {
+        0..self.tasks.len()
+    }
+
+    fn follow_values(&mut self, graph: &Graph) {
+        // For each node, the tasks that write it or what it is a view of.
+        let mut writers = vec![vec![]; graph.len()];
+        for (id, task) in self.tasks.iter().enumerate() {
+            task.launch.nodes.iter().for_each(|node| writers[node.0].push(id));
+        }
+        for (id, node) in graph.nodes().filter(|(_, node)| node.op().is(Class::View)) {
+            let behind = node.operands.iter().flat_map(|operand| &writers[operand.0]);
+            writers[id.0] = behind.copied().sorted_unstable().dedup().collect();
+        }
+        for id in self.ids() {
+            let task = &mut self.tasks[id];
+            task.needs.extend(task.launch.reads.iter().flat_map(|read| &writers[read.0]));
+            let op = graph[task.launch.nodes[0]].op();
+            if op.is(Class::Collective) {
+                task.role = Role::Collective { wait: None };
+            } else if let (Op::Wait, &[collective]) = (op, task.needs.as_slice()) {
+                task.role = Role::Wait { collective };
+                self.tasks[collective].role = Role::Collective { wait: Some(id) };
+            }
+        }
+    }
+
+    /// Nothing passes a barrier, and no collective is in flight while one runs.
+    fn fence_barriers(&mut self, graph: &Graph) {
+        let mut last = None;
+        for (id, task) in self.tasks.iter_mut().enumerate() {
+            task.needs.extend(last);
+            if graph[task.launch.nodes[0]].operator.is_barrier() {
+                task.needs.extend(last.unwrap_or(0)..id);
+                last = Some(id);
+            }
+        }
+    }
+
+    fn list_users(&mut self) {
+        for id in self.ids() {
+            let needs = self.tasks[id].needs.drain(..).sorted_unstable().dedup().collect_vec();
+            needs.iter().for_each(|&need| self.tasks[need].users.push(id));
+            self.tasks[id].needs = needs;
+        }
+    }
+
+    fn hold_temporaries(&mut self, graph: &Graph, homes: &[Option<NodeId>]) {
+        let mut holders = vec![vec![]; graph.len()];
+        for (id, task) in self.tasks.iter().enumerate() {
+            let awaited = match task.role {
+                Role::Wait { collective } => self.tasks[collective].launch.reads.as_slice(),
+                _ => &[],
+            };
+            let values = task.launch.reads.iter().chain(&task.launch.writes).chain(awaited);
+            values.filter_map(|value| homes[value.0]).for_each(|home| holders[home.0].push(id));
+        }
+        let lasting = graph.results().chain(graph.inputs().map(|(id, _)| id));
+        lasting.filter_map(|id| homes[id.0]).for_each(|home| holders[home.0].clear());
+        for ((_, node), mut holders) in graph.nodes().zip(holders).filter(|(_, h)| !h.is_empty()) {
+            holders.dedup();
+            holders.iter().for_each(|&id| self.tasks[id].holds.push(self.temporaries.len()));
+            self.temporaries.push(Temporary { bytes: bytes(&node.ty), holders });
+        }
+    }
+}
+
+fn price(graph: &Graph, launch: &Launch, homes: &[Option<NodeId>], cluster: &Cluster) -> Price {
+    let node = &graph[launch.nodes[0]];
+    if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
+        // A broadcast is read once, and a generator not at all.
+        let read = |id: &NodeId| {
+            homes[id.0].map_or(0.0, |home| bytes(&graph[home].ty).min(bytes(&graph[*id].ty)))
+        };
+        let written = launch.writes.iter().map(|&id| bytes(&graph[id].ty));
+        let traffic = launch.reads.iter().map(read).chain(written).sum();
+        Price { time_us: kernel_us(cluster, traffic), ..Price::default() }
+    } else {
+        let operands = node.operands.iter().map(|&id| &graph[id].ty).collect_vec();
+        cluster.price(&node.operator, &operands, &node.ty)
+    }
+}
+
+/// For each node, the node whose memory holds it, unless it is generated where it is used.
+fn homes(graph: &Graph) -> Vec<Option<NodeId>> {
+    let mut homes = Vec::<Option<NodeId>>::with_capacity(graph.len());
+    for (id, node) in graph.nodes() {
+        let op = node.op();
+        homes.push(if op.is(Class::View) || op.is(Class::Generator) || op == Op::Wait {
+            node.operands.first().and_then(|base| homes[base.0])
+        } else {
+            Some(id)
+        });
+    }
+    homes
+}
