@@ -104,6 +104,25 @@ fn imported_graphs_compute_what_pytorch_did() {
 }
 
 #[test]
+fn their_plans_compute_it_too() {
+    let folder = TempDir::new().unwrap();
+    let plan = folder.path().join("plan.graph");
+    for (job, case, facts) in jobs() {
+        if let Some(tolerance) = facts["tolerance"].as_f64() {
+            commsat([
+                Path::new("optimize"),
+                &job,
+                Path::new("--objective=bytes"),
+                Path::new("-o"),
+                &plan,
+            ])
+            .succeeded();
+            assert_matches_pytorch(&plan, &case, tolerance);
+        }
+    }
+}
+
+#[test]
 fn imported_graphs_parse_back() {
     for (job, ..) in jobs().filter(|(.., facts)| facts["expect"]["refuse"].is_null()) {
         // Stored values are not part of the text.

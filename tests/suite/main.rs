@@ -6,6 +6,8 @@ mod graphs;
 mod import;
 mod jobs;
 mod language;
+mod layers;
+mod optimize;
 mod rule_tests;
 mod run;
 mod soundness;

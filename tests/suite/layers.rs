@@ -1,0 +1,65 @@
+//! The parts of the crate use only what docs/architecture.md allows them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+
+use crate::support::root;
+
+/// Each source file under `folder`, without its unit tests.
+fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let read = |path: PathBuf| {
+        if path.is_dir() {
+            return sources(&path);
+        }
+        let text = fs::read_to_string(&path).unwrap();
+        let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap().to_owned();
+        Vec::from_iter(Some((path, code)).filter(|(path, _)| !path.ends_with("tests.rs")))
+    };
+    paths.flat_map(read).collect()
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+#[test]
+fn imports_follow_the_table() {
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let rows = page
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|line| line.split('|').collect_vec());
+    let table = rows
+        .map(|cells| (words(cells[1]).next().unwrap(), words(cells[3]).collect_vec()))
+        .collect_vec();
+    let folders = fs::read_dir(root().join("src"))
+        .unwrap()
+        .filter(|entry| entry.as_ref().unwrap().path().is_dir());
+    assert_eq!(folders.count(), table.len());
+
+    let mut breaches = vec![];
+    for (part, allowed) in &table {
+        for (path, code) in sources(&root().join("src").join(part)) {
+            let paths =
+                code.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+                    Some(list) => words(list.split('}').next().unwrap()).collect_vec(),
+                    None => words(rest).take(1).collect(),
+                });
+            let mut used =
+                paths.filter(|used| table.iter().any(|(other, _)| other == used)).collect_vec();
+            used.retain(|used| {
+                ![part, "ir", "diagnostic"].contains(used) && !allowed.contains(used)
+            });
+            used.extend(
+                ["egg::"].into_iter().filter(|name| *part != "saturate" && code.contains(name)),
+            );
+            let does_io = |name: &&str| !["cli", "lsp"].contains(part) && code.contains(name);
+            used.extend(["std::fs", "println!"].into_iter().filter(does_io));
+            breaches.extend(used.iter().map(|used| format!("{} uses {used}", path.display())));
+        }
+    }
+    assert_eq!(breaches, Vec::<String>::new());
+}
