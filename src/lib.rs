@@ -8,6 +8,7 @@ mod extract;
 mod format;
 mod ir;
 mod lower;
+mod lsp;
 mod pipeline;
 mod report;
 mod saturate;

@@ -6,6 +6,7 @@ mod explain;
 mod files;
 mod input;
 mod job;
+mod lsp;
 mod optimize;
 mod rules;
 mod run;
@@ -43,6 +44,8 @@ enum Command {
     Rules(rules::Command),
     /// Say which GPUs and libraries were found
     Doctor(doctor::Arguments),
+    /// Serve an editor that has rule files open, over the Language Server Protocol
+    Lsp(lsp::Arguments),
 }
 
 /// Why a command did not succeed.
@@ -71,6 +74,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Lsp(arguments) => lsp::run(&arguments),
     };
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

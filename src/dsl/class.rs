@@ -33,6 +33,6 @@ pub(crate) static BUILT_IN_CLASSES: [BuiltInClass; 3] = [
 ];
 
 /// Whether rules may name `op`. The others are reached as variables, numbers or declared operators.
-pub(super) fn is_nameable(op: Op) -> bool {
+pub(crate) fn is_nameable(op: Op) -> bool {
     !matches!(op, Op::Input | Op::Literal | Op::Wait | Op::Item | Op::Call | Op::Get)
 }

@@ -48,7 +48,7 @@ impl RuleSet {
     pub fn analyze(read: ReadSource, paths: &[PathBuf], built_in: bool) -> (Self, Vec<Diagnostic>) {
         let mut loader =
             Loader { read, set: Self::default(), problems: vec![], open: vec![], faulty: vec![] };
-        for name in Self::built_in_names().filter(|_| built_in) {
+        for (name, _) in BUILT_IN.iter().filter(|_| built_in) {
             let _ = loader.built_in(name);
         }
         for path in paths {
@@ -61,8 +61,11 @@ impl RuleSet {
         (loader.set, loader.problems)
     }
 
-    pub fn built_in_names() -> impl Iterator<Item = &'static str> + Clone {
-        BUILT_IN.iter().map(|(name, _)| *name)
+    /// The name and the text of each built-in pack.
+    pub fn built_in_sources() -> impl Iterator<Item = (&'static str, Arc<Source>)> {
+        BUILT_IN
+            .iter()
+            .map(|&(name, text)| (name, Source::new(format!("rules/{name}.rules"), text)))
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -97,14 +100,15 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn built_in(&mut self, name: &str) -> Result<usize, Diagnostic> {
-        let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
-            let names = RuleSet::built_in_names();
+        let Some((_, source)) = RuleSet::built_in_sources().find(|(known, _)| *known == name)
+        else {
+            let names = BUILT_IN.iter().map(|(name, _)| *name);
             let known = "`commsat rules list` shows the built-in packs; a file is named in quotes";
             return Err(Diagnostic::error(format!("unknown pack `{name}`"))
                 .note(known)
                 .suggest(name, names));
         };
-        self.pack(Source::new(format!("rules/{name}.rules"), *text), true)
+        self.pack(source, true)
     }
 
     fn file(&mut self, path: &Path) -> Result<usize, Diagnostic> {

@@ -5,6 +5,8 @@ mod check;
 mod class;
 mod declared;
 mod function;
+#[cfg(test)]
+mod fuzz;
 mod grammar;
 mod instantiate;
 mod layout;
@@ -15,8 +17,9 @@ mod parse;
 mod rule;
 pub(crate) mod syntax;
 mod syntax_error;
+mod vocabulary;
 
-pub(crate) use class::{BUILT_IN_CLASSES, BuiltInClass};
+pub(crate) use class::{BUILT_IN_CLASSES, is_nameable};
 pub(crate) use function::{Facts, Function};
 pub(crate) use grammar::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 pub(crate) use instantiate::{Refusal, Replacement};
@@ -28,3 +31,4 @@ pub(crate) use rule::{
     Application, Declaration, Guard, Head, NamedClass, Numerics, Pack, Parameter, Rule, Slot, Sort,
     Term, Test, Variable,
 };
+pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{cases, commsat, commsat_in, keep_current, root, snapshot, stem};
 
+const FEATURES: &str = "tests/cases/language/features.rules";
 const UNTIDY: &str = "tests/cases/layout/untidy.rules";
 
 fn folder_with(files: &[(&str, &str)]) -> TempDir {
@@ -113,4 +114,57 @@ fn a_syntax_error_keeps_every_file_from_being_formatted() {
 #[test]
 fn the_rule_reference_is_current() {
     keep_current("docs/rules.md", &commsat(["rules", "list", "--markdown"]).succeeded());
+}
+
+#[test]
+fn a_pack_is_listed_without_those_that_it_uses() {
+    snapshot("language", "list", &commsat(["rules", "list", FEATURES]).succeeded());
+    let operators = "tests/cases/language/operators.rules";
+    snapshot(
+        "language",
+        "reference",
+        &commsat(["rules", "list", "--markdown", operators]).succeeded(),
+    );
+}
+
+/// The names of the rules that led to the plan of a graph in `tests/cases/language`, and the plan.
+fn optimized(graph: &str, options: &[&str]) -> (Vec<String>, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let [plan, report] =
+        ["plan", "report"].map(|name| folder.path().join(name).display().to_string());
+    let graph = format!("tests/cases/language/graphs/{graph}.graph");
+    let arguments = ["optimize", &graph, "--objective", "bytes", "-o", &plan, "--report", &report];
+    commsat(arguments.iter().chain(options)).succeeded();
+    let report: serde_json::Value = read(report).parse().unwrap();
+    (report["rules"].as_object().unwrap().keys().cloned().collect(), read(plan))
+}
+
+#[test]
+fn each_feature_of_the_language_rewrites_a_graph() {
+    let cases = [
+        ("odd_gathered", "odd_gathered"),
+        ("join_then_reduce", "join_then_reduce"),
+        ("slice_twice", "slice_twice"),
+        ("sum_once", "sum_once"),
+        ("scatter_and_gather", "scatter_and_gather"),
+        ("one_extreme", "one_extreme"),
+        ("fuse_gate", "fuse_gate"),
+        ("vllm", "sum_once"),
+        ("typed_only", ""),
+    ];
+    for (graph, wanted) in cases {
+        let (rules, plan) = optimized(graph, &["--no-default-rules", "--rules", FEATURES]);
+        assert_eq!(rules.join(" "), wanted, "{graph}");
+        snapshot("language/plans", graph, &plan);
+    }
+}
+
+#[test]
+fn the_core_of_the_language_works_alone_and_beside_built_in_rules_of_the_same_names() {
+    let core = "tests/cases/language/core.rules";
+    let (rules, plan) = optimized("core", &["--no-default-rules", "--rules", core]);
+    assert_eq!(rules.len(), read(core).matches("rule ").count(), "{rules:?}");
+    snapshot("language/plans", "core", &plan);
+    let (_, beside) = optimized("core", &["--rules", core]);
+    assert!(beside.contains("reduce_scatter(") && !beside.contains("all_gather(x"), "{beside}");
 }

@@ -7,6 +7,7 @@ mod import;
 mod jobs;
 mod language;
 mod layers;
+mod lsp;
 mod optimize;
 mod rule_tests;
 mod run;

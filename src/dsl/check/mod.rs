@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 use super::class::is_nameable;
 use super::syntax::{self, File, ItemKind, Name};
-use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, Pack, Rule, Test};
+use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, OBJECTIVES, Pack, Rule, Test};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Op;
 
@@ -252,11 +252,7 @@ impl Checker<'_> {
             fires: texts(&test.fires),
             silent: texts(&test.silent),
             numerics: self.numerics(&test.numerics),
-            for_time: self.choice(
-                "objective",
-                &test.objective,
-                &[("bytes", false), ("time", true)],
-            ) == Some(true),
+            for_time: self.choice("objective", &test.objective, &OBJECTIVES) == Some(true),
             graph: test.graph.clone(),
         };
         self.pack.tests.push(checked);

@@ -6,17 +6,11 @@ use super::term::{Place, Scope};
 use super::{Checker, all};
 use crate::dsl::declared::full_target;
 use crate::dsl::syntax;
-use crate::dsl::{Application, Declaration, Head, Numerics, Parameter, Rule, Sort, Term, Variable};
-use crate::ir::{AttrKind, AttrSpec, Purity};
-
-const KINDS: [(&str, AttrKind); 6] = [
-    ("integer", AttrKind::Int),
-    ("integers", AttrKind::Ints),
-    ("number", AttrKind::Number),
-    ("bool", AttrKind::Bool),
-    ("string", AttrKind::Text),
-    ("dtype", AttrKind::DType),
-];
+use crate::dsl::{
+    Application, Declaration, Head, Numerics, PARAMETER_KINDS, Parameter, Rule, Sort, Term,
+    Variable,
+};
+use crate::ir::{AttrSpec, Purity};
 
 impl Checker<'_> {
     pub(super) fn operator(&mut self, operator: &syntax::Operator, doc: &str) {
@@ -119,7 +113,9 @@ impl Checker<'_> {
 impl<'a> Scope<'a, '_, '_> {
     fn parameter(&mut self, parameter: &'a syntax::Parameter) -> Option<Parameter> {
         let kind = match &parameter.kind {
-            Some(kind) => Some(self.checker.choice("kind", std::slice::from_ref(kind), &KINDS)?),
+            Some(kind) => {
+                Some(self.checker.choice("kind", std::slice::from_ref(kind), &PARAMETER_KINDS)?)
+            }
             None => None,
         };
         let mut default = None;

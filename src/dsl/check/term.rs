@@ -6,7 +6,7 @@ use super::operation::constants;
 use super::{Checker, all};
 use crate::diagnostic::Span;
 use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
-use crate::dsl::{Slot, Sort, Term, Variable};
+use crate::dsl::{CONSTANTS, Slot, Sort, Term, Variable};
 use crate::ir::{Attr, DType, Op, ReduceOp};
 
 /// `let`s that use each other twice grow exponentially.
@@ -295,7 +295,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
                     Some(_) => problem.help(format!("the reduction is written `\"{text}\"`")),
                     None => problem,
                 };
-                let known = self.local_names().chain(DType::ALL.map(DType::name)).chain(["world"]);
+                let known = self.local_names().chain(DType::ALL.map(DType::name)).chain(CONSTANTS);
                 return self.checker.report(problem.suggest(text, known.collect_vec()));
             }
         };

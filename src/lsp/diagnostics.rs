@@ -1,0 +1,82 @@
+//! The mistakes of an open file, as the protocol carries them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use gen_lsp_types::{
+    self as protocol, DiagnosticRelatedInformation, DiagnosticSeverity, Message,
+    PublishDiagnosticsParams,
+};
+use itertools::Itertools;
+
+use super::position;
+use super::workspace::{Buffer, Workspace};
+use crate::diagnostic::{Diagnostic, Severity, Source};
+use crate::dsl::parse;
+use crate::dsl::syntax::{ItemKind, Use};
+use crate::format::text::parse_within;
+
+pub(super) fn of(workspace: &Workspace, buffer: &Buffer) -> PublishDiagnosticsParams {
+    let (analysis, source) = (workspace.analyze(buffer), &buffer.source);
+    let graphs = analysis.pack().tests.iter().map(|test| parse_within(source, test.graph.clone()));
+    let in_graphs = graphs.filter_map(Result::err).flat_map(|error| error.0).collect_vec();
+    let (own, foreign): (Vec<_>, Vec<_>) = analysis.problems.into_iter().partition(|problem| {
+        problem.labels.first().is_some_and(|label| Arc::ptr_eq(&label.source, source))
+    });
+    let all = used_packs(workspace, source, &foreign).into_iter().chain(own).chain(in_graphs);
+    PublishDiagnosticsParams {
+        uri: buffer.uri.clone(),
+        version: Some(buffer.version),
+        diagnostics: all.map(|problem| translate(workspace, &problem)).collect(),
+    }
+}
+
+/// An error for each other file that has one, shown at its `use`, or else at the first `use`.
+fn used_packs(
+    workspace: &Workspace,
+    source: &Arc<Source>,
+    problems: &[Diagnostic],
+) -> Vec<Diagnostic> {
+    let (file, _) = parse(source);
+    let uses = file.items.iter().filter_map(|item| match &item.kind {
+        ItemKind::Use(Use::Path(name)) => {
+            let used = workspace.read(&Path::new(&source.name).with_file_name(&name.text));
+            Some((used.ok()?, name.span.clone()))
+        }
+        _ => None,
+    });
+    let uses = uses.collect_vec();
+    let errors = problems.iter().filter(|problem| problem.severity == Severity::Error);
+    let places = errors.filter_map(|problem| Some((problem.labels.first()?, &problem.message)));
+    let summaries = places.unique_by(|(place, _)| &place.source.name).filter_map(|(place, why)| {
+        let (_, span) = uses.iter().find_or_first(|(used, _)| *used == place.source)?;
+        let name = Path::new(&place.source.name).file_name()?.display();
+        let problem = Diagnostic::error(format!("{name} has mistakes")).at(source, span.clone());
+        Some(problem.label(&place.source, place.span.clone(), why))
+    });
+    summaries.collect()
+}
+
+fn translate(workspace: &Workspace, problem: &Diagnostic) -> protocol::Diagnostic {
+    let notes = problem.notes.iter().map(|note| format!("\nnote: {note}"));
+    let help = problem.help.iter().map(|help| format!("\nhelp: {help}"));
+    let related = problem.labels.iter().skip(1).filter_map(|label| {
+        let location = workspace.location(&label.source, &label.span)?;
+        Some(DiagnosticRelatedInformation { location, message: label.text.clone() })
+    });
+    let place = problem.labels.first().map(|at| position::range(&at.source.text, &at.span));
+    protocol::Diagnostic {
+        range: place.unwrap_or_default(),
+        severity: Some(match problem.severity {
+            Severity::Error => DiagnosticSeverity::Error,
+            Severity::Warning => DiagnosticSeverity::Warning,
+        }),
+        code: None,
+        code_description: None,
+        source: Some("commsat".to_owned()),
+        message: Message::String(problem.message.clone() + &notes.chain(help).join("")),
+        tags: None,
+        related_information: Some(related.collect()),
+        data: None,
+    }
+}

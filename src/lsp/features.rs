@@ -1,0 +1,84 @@
+//! Answers to the editor's requests. Each but formatting is a view of what can stand at the cursor.
+
+use gen_lsp_types::{
+    CompletionItem, Contents, DocumentFormattingParams, Documentation, Hover, Location,
+    MarkupContent, MarkupKind, TextDocumentPositionParams, TextEdit,
+};
+
+use super::context::Context;
+use super::names::{Entry, entries};
+use super::position;
+use super::workspace::Workspace;
+use crate::diagnostic::Span;
+use crate::dsl;
+
+type Answer<T> = Result<T, String>;
+
+pub(super) fn completion(
+    workspace: &Workspace,
+    at: TextDocumentPositionParams,
+) -> Answer<Vec<CompletionItem>> {
+    let buffer = workspace.buffer(&at.text_document.uri)?;
+    let context =
+        Context::at(&buffer.source.text, position::offset(&buffer.source.text, at.position));
+    let offered = entries(workspace, &workspace.analyze(buffer), &context);
+    let items = offered.into_iter().enumerate().map(|(rank, entry)| CompletionItem {
+        label: entry.label,
+        kind: Some(entry.kind),
+        detail: entry.code.lines().next().map(|line| line.trim_end_matches(" {").to_owned()),
+        documentation: Some(Documentation::MarkupContent(markdown(entry.about))),
+        sort_text: Some(format!("{rank:04}")),
+        ..Default::default()
+    });
+    Ok(items.collect())
+}
+
+pub(super) fn hover(
+    workspace: &Workspace,
+    at: TextDocumentPositionParams,
+) -> Answer<Option<Hover>> {
+    let text = &workspace.buffer(&at.text_document.uri)?.source.text;
+    Ok(entry_at(workspace, &at)?.map(|(Entry { code, about, .. }, span)| Hover {
+        contents: Contents::MarkupContent(markdown(format!("```rules\n{code}\n```\n\n{about}"))),
+        range: Some(position::range(text, &span)),
+    }))
+}
+
+pub(super) fn definition(
+    workspace: &Workspace,
+    at: TextDocumentPositionParams,
+) -> Answer<Option<Location>> {
+    let place = entry_at(workspace, &at)?.and_then(|(entry, _)| entry.definition);
+    Ok(place.and_then(|(source, span)| workspace.location(&source, &span)))
+}
+
+/// A file with a syntax error is left alone; its diagnostics say why.
+pub(super) fn formatting(
+    workspace: &Workspace,
+    params: DocumentFormattingParams,
+) -> Answer<Vec<TextEdit>> {
+    let source = &workspace.buffer(&params.text_document.uri)?.source;
+    let changed = dsl::format(source).ok().filter(|formatted| *formatted != source.text);
+    let range = position::range(&source.text, &(0..source.text.len()));
+    Ok(changed.map(|new_text| TextEdit { range, new_text }).into_iter().collect())
+}
+
+/// What the word under the cursor stands for, and where the word is.
+fn entry_at(
+    workspace: &Workspace,
+    at: &TextDocumentPositionParams,
+) -> Answer<Option<(Entry, Span)>> {
+    let buffer = workspace.buffer(&at.text_document.uri)?;
+    let context =
+        Context::at(&buffer.source.text, position::offset(&buffer.source.text, at.position));
+    let Some(word) = &context.word else { return Ok(None) };
+    let known = entries(workspace, &workspace.analyze(buffer), &context);
+    // `size` can be a variable, an attribute and a function in one call.
+    let named = known.into_iter().filter(|entry| entry.name() == word.text.trim_matches('"'));
+    let best = named.min_by_key(|entry| entry.followed_by() != context.follower);
+    Ok(best.map(|entry| (entry, word.span.clone())))
+}
+
+fn markdown(value: String) -> MarkupContent {
+    MarkupContent { kind: MarkupKind::Markdown, value: value.trim_end().to_owned() }
+}
