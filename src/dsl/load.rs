@@ -18,7 +18,7 @@ macro_rules! embedded {
 static BUILT_IN: &[(&str, &str)] = embedded!("gather", "gram", "products", "views");
 
 /// Gives the text of the rule file at a path, named by that path.
-pub(crate) type ReadSource<'a> = &'a dyn Fn(&Path) -> Result<Arc<Source>>;
+type ReadSource<'a> = &'a dyn Fn(&Path) -> Result<Arc<Source>>;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RuleSet {

@@ -24,7 +24,7 @@ pub(crate) use function::{Facts, Function};
 pub(crate) use grammar::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 pub(crate) use instantiate::{Refusal, Replacement};
 pub(crate) use layout::format;
-pub(crate) use load::{ReadSource, RuleSet};
+pub(crate) use load::RuleSet;
 pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
 pub(crate) use rule::{

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{cases, commsat, commsat_in, keep_current, root, snapshot, stem};
 
+const CORE: &str = "tests/cases/language/core.rules";
 const FEATURES: &str = "tests/cases/language/features.rules";
 const UNTIDY: &str = "tests/cases/layout/untidy.rules";
 
@@ -134,9 +135,15 @@ fn optimized(graph: &str, options: &[&str]) -> (Vec<String>, String) {
         ["plan", "report"].map(|name| folder.path().join(name).display().to_string());
     let graph = format!("tests/cases/language/graphs/{graph}.graph");
     let arguments = ["optimize", &graph, "--objective", "bytes", "-o", &plan, "--report", &report];
-    commsat(arguments.iter().chain(options)).succeeded();
+    commsat(arguments.iter().chain(options).chain(&["--no-check-rules"])).succeeded();
     let report: serde_json::Value = read(report).parse().unwrap();
     (report["rules"].as_object().unwrap().keys().cloned().collect(), read(plan))
+}
+
+#[test]
+fn the_rules_of_these_tests_are_sound() {
+    let verdicts = commsat(["rules", "check", FEATURES, CORE]).succeeded();
+    assert!(verdicts.ends_with("16 passed, 0 failed\n"), "{verdicts}");
 }
 
 #[test]
@@ -161,10 +168,9 @@ fn each_feature_of_the_language_rewrites_a_graph() {
 
 #[test]
 fn the_core_of_the_language_works_alone_and_beside_built_in_rules_of_the_same_names() {
-    let core = "tests/cases/language/core.rules";
-    let (rules, plan) = optimized("core", &["--no-default-rules", "--rules", core]);
-    assert_eq!(rules.len(), read(core).matches("rule ").count(), "{rules:?}");
+    let (rules, plan) = optimized("core", &["--no-default-rules", "--rules", CORE]);
+    assert_eq!(rules.len(), read(CORE).matches("rule ").count(), "{rules:?}");
     snapshot("language/plans", "core", &plan);
-    let (_, beside) = optimized("core", &["--rules", core]);
+    let (_, beside) = optimized("core", &["--rules", CORE]);
     assert!(beside.contains("reduce_scatter(") && !beside.contains("all_gather(x"), "{beside}");
 }

@@ -13,3 +13,4 @@ mod rule_tests;
 mod run;
 mod soundness;
 mod support;
+mod tutorial;
