@@ -22,7 +22,11 @@ impl Builder<'_> {
             Op::Shard => {
                 let (group, sizes) = (operator.group(), &node.ty.shape()[operator.dim("dim")]);
                 let before = &group.peers(self.rank)[..group.position(self.rank)];
-                along(before.iter().map(|&rank| vocabulary::size(sizes, rank)).sum(), 1)
+                // Equal shares are of this rank's own operand, which may be longer than a peer's.
+                let uneven = operator.attr("sizes").as_int().is_some();
+                let share =
+                    |&rank: &usize| vocabulary::size(sizes, if uneven { rank } else { self.rank });
+                along(before.iter().map(share).sum(), 1)
             }
             Op::Reshape => match operand.view.reshape(&shape) {
                 Some(view) => view,

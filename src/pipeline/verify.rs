@@ -227,4 +227,11 @@ mod tests {
             verdict(ROWS, hopeless, hopeless, Reassociate).unwrap_err().contains("cannot verify")
         );
     }
+
+    #[test]
+    fn an_equal_share_is_of_the_ranks_own_length() {
+        let share = "output shard(x, dim=0, group=world)";
+        let seen = verdict("input x: f32[{4, 8, 4, 12}]", share, share, Exact).unwrap();
+        assert_eq!(seen.original_error, 0.0);
+    }
 }

@@ -29,9 +29,7 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, Stri
                 Attr::None => before.count() * own,
                 _ => before.filter_map(|&peer| sizes.at(peer)).sum::<i64>() as usize,
             };
-            if start + own > x.shape[site.dim()] {
-                return Err("the ranks disagree on the size that they share out".to_owned());
-            }
+
             x.select(site.dim(), start..start + own).cells
         }
         (Op::ByRank, _) => operands[site.count("pick")].cells.clone(),
