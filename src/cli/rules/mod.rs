@@ -16,7 +16,7 @@ use super::Outcome;
 use super::files::{self, Disk};
 use crate::diagnostic::{Error, Result, Source};
 use crate::dsl::RuleSet;
-use crate::format::Files;
+use crate::format::{Files, text};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -43,7 +43,12 @@ pub(super) fn run(command: &Command) -> Outcome {
 pub(super) fn load(paths: &[PathBuf], built_in: bool) -> Result<RuleSet> {
     let set = RuleSet::load(&read, &rule_files(paths)?, built_in)?;
     set.warnings.iter().for_each(|warning| eprintln!("{warning}\n"));
-    Ok(set)
+    let own = set.packs.iter().filter(|pack| !pack.built_in);
+    let graphs = own.flat_map(|pack| {
+        pack.tests.iter().map(|test| text::parse_within(&pack.source, test.graph.clone()))
+    });
+    let mistakes = graphs.filter_map(Result::err).flat_map(|error| error.0).collect_vec();
+    if mistakes.is_empty() { Ok(set) } else { Err(Error(mistakes)) }
 }
 
 fn read(path: &Path) -> Result<Arc<Source>> {
