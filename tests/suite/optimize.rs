@@ -122,7 +122,12 @@ fn frozen_samples_still_open_whole() {
     let rules = format!("{folder}/v1.rules");
     let (_, report) = optimize(
         "tests/cases/explain/gram.graph",
-        &["--no-default-rules", "--rules", root().join(rules).to_str().unwrap()],
+        &[
+            "--objective=bytes",
+            "--no-default-rules",
+            "--rules",
+            root().join(rules).to_str().unwrap(),
+        ],
     );
     assert_eq!(report["after"]["collectives"], json!({"all_reduce": 1}));
 

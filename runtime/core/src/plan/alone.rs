@@ -1,19 +1,23 @@
 //! A rank's work without its peers, for timing compute apart from communication.
 
-use super::{Collective, Kernel, Plan, Step, View, Work};
+use super::{Collective, CollectiveKind, Kernel, Plan, Step, View, Work};
 
 impl Plan {
     /// The plan as the only rank of its job would time it. Its results mean nothing.
     ///
-    /// A collective in place is dropped. Any other fills its output with copies of its input,
-    /// since later steps would run faster on zeros than on real numbers.
+    /// An all_reduce in place is left with no peer, and so no work. Any other collective fills its
+    /// output with copies of its input, since later steps would run faster on zeros.
     pub fn without_collectives(&self) -> Self {
         let local = |step: &Step| match &step.work {
+            Work::Collective(
+                own @ Collective { kind: CollectiveKind::AllReduce(_), input, out, .. },
+            ) if self.bytes_of(input) == self.bytes_of(out) => {
+                let work = Work::Collective(Collective { members: vec![0], ..own.clone() });
+                vec![Step { name: step.name.clone(), work }]
+            }
             Work::Collective(Collective { input, out, .. }) => {
-                let in_place = self.bytes_of(input) == self.bytes_of(out);
-                let copies = if in_place { vec![] } else { tile(input, out) };
                 let step = |kernel| Step { name: step.name.clone(), work: Work::Kernel(kernel) };
-                copies.into_iter().map(step).collect()
+                tile(input, out).into_iter().map(step).collect()
             }
             Work::Wait(_) => vec![],
             _ => vec![step.clone()],
