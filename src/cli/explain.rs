@@ -15,7 +15,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let (rules, options) = arguments.search.load()?;
-    let optimized = pipeline::optimize(&arguments.input.load()?, &rules, &options)?;
+    let optimized = pipeline::rewrite(&arguments.input.load()?, &rules, &options)?;
     let reasons = pipeline::explain(&optimized.plan, &rules, &options)?;
     Ok(files::print(&report::explanation(&optimized, &reasons))?)
 }

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
+
 use super::{Failure, rules};
 use crate::cost::{Cluster, Objective};
 use crate::dsl::{Numerics, RuleSet};
-use crate::pipeline::Options;
+use crate::pipeline::{Options, Pass, Passes};
 
 #[derive(clap::Args)]
 pub(super) struct Search {
@@ -27,6 +29,16 @@ pub(super) struct Search {
     /// Use the rules of --rules without checking them for soundness
     #[arg(long)]
     no_check_rules: bool,
+    /// Schedule with only these passes, separated by commas [default: all]
+    #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',')]
+    passes: Option<Vec<Pass>>,
+    /// Keep these values together, and fuse them only with each other; repeatable
+    #[arg(long = "pin", value_name = "A,B,...")]
+    pins: Vec<String>,
+    /// The most memory that a rank may hold, such as 60GiB [default: the input's peak, plus 10% or
+    /// 1 GiB, whichever is more]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<u64>,
 }
 
 impl Search {
@@ -36,6 +48,20 @@ impl Search {
         if !self.no_check_rules {
             rules::vet(&rules)?;
         }
-        Ok((rules, Options { cluster, objective: self.objective, numerics: self.numerics }))
+        let names = |list: &String| list.split(',').map(|name| name.trim().to_owned()).collect();
+        let options = Options {
+            cluster,
+            objective: self.objective,
+            numerics: self.numerics,
+            passes: self.passes.clone().map(Passes::from_iter).unwrap_or_default(),
+            pins: self.pins.iter().map(names).collect(),
+            memory_limit: self.memory_limit,
+        };
+        Ok((rules, options))
     }
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let size = text.parse::<ByteSize>().map(|size| size.as_u64());
+    size.map_err(|_| "expected a number of bytes, or a size such as 512MiB or 60GB")
 }

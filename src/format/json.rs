@@ -27,6 +27,8 @@ struct File {
     assumptions: Vec<String>,
     inputs: Vec<Input>,
     nodes: Vec<Definition>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pins: Vec<Vec<Value>>,
     #[serde(default)]
     updates: Map<String, Value>,
     outputs: Vec<Value>,
@@ -97,6 +99,11 @@ pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
         assumptions: graph.assumptions.clone(),
         inputs: graph.inputs().map(|(_, node)| input(node)).collect(),
         nodes: computed.map(|(_, node)| definition(node)).collect(),
+        pins: graph
+            .pins()
+            .into_iter()
+            .map(|pin| pin.into_iter().map(reference).collect())
+            .collect(),
         updates: graph
             .updates
             .iter()
@@ -157,6 +164,10 @@ impl Reader {
         }
         for node in &file.nodes {
             reader.define(&node.name, |reader| reader.definition(node))?;
+        }
+        for pin in &file.pins {
+            let members: Vec<_> = pin.iter().map(|name| reader.operand(name)).try_collect()?;
+            reader.graph.add_pin(&members)?;
         }
         for (name, value) in &file.updates {
             let update =

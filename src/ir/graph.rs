@@ -22,6 +22,8 @@ pub(crate) struct Node {
     pub replication: Replication,
     /// The line of the user's program that this came from, as `file.py:12`.
     pub source: Option<Arc<str>>,
+    /// The pinned group that it is in. Its members run together and fuse only with each other.
+    pub pin: Option<usize>,
 }
 
 impl Node {
@@ -152,7 +154,15 @@ impl Graph {
         };
         let replication =
             Replication::of(&operator, operands.iter().map(|&id| &self[id].replication));
-        self.nodes.push(Node { name, operator, operands, ty, replication, source: None });
+        self.nodes.push(Node {
+            name,
+            operator,
+            operands,
+            ty,
+            replication,
+            source: None,
+            pin: None,
+        });
         NodeId(self.nodes.len() - 1)
     }
 
@@ -160,6 +170,7 @@ impl Graph {
     pub fn add_copy(&mut self, node: &Node, operands: Vec<NodeId>) -> NodeId {
         let id = self.add_typed(&node.name, node.operator.clone(), operands, node.ty.clone());
         self.set_source(id, node.source.clone());
+        self.set_pin(id, node.pin);
         id
     }
 
@@ -177,6 +188,38 @@ impl Graph {
 
     pub fn set_source(&mut self, id: NodeId, source: Option<Arc<str>>) {
         self.nodes[id.0].source = source;
+    }
+
+    pub fn set_pin(&mut self, id: NodeId, pin: Option<usize>) {
+        self.nodes[id.0].pin = pin;
+    }
+
+    /// Makes `members` a pinned group, unless they already are one.
+    pub fn add_pin(&mut self, members: &[NodeId]) -> Result<(), String> {
+        let members = members.iter().copied().sorted().dedup().collect_vec();
+        if self.pins().contains(&members) {
+            return Ok(());
+        }
+        let pin = self.nodes.iter().filter_map(|node| node.pin).max().map_or(0, |last| last + 1);
+        for id in members {
+            let node = &self[id];
+            let why = match node.op() {
+                Op::Input | Op::Literal => "it is not computed",
+                _ if node.pin.is_some() => "it is in another pinned group",
+                _ => {
+                    self.set_pin(id, Some(pin));
+                    continue;
+                }
+            };
+            return Err(format!("cannot pin `{}`: {why}", node.name));
+        }
+        Ok(())
+    }
+
+    /// The members of each pinned group, all in order.
+    pub fn pins(&self) -> Vec<Vec<NodeId>> {
+        let pinned = self.nodes().filter_map(|(id, node)| Some((node.pin?, id)));
+        pinned.into_group_map().into_values().sorted().collect()
     }
 
     /// For each node, whether it is a barrier or something that lasts depends on it.

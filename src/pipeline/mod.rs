@@ -13,6 +13,8 @@ mod verify;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
-pub(crate) use optimize::{Optimized, Options, optimize};
+pub(crate) use optimize::{Optimized, Options, optimize, rewrite};
 pub(crate) use rule_tests::run_test;
 pub(crate) use verify::{Verdict, Verification};
+
+pub(crate) use crate::schedule::{Pass, Passes};

@@ -11,7 +11,9 @@ use crate::dsl::{Numerics, RuleSet};
 use crate::extract::extract;
 use crate::ir::{Graph, Int};
 use crate::saturate::{Budget, Choices, Chosen, Rewrites, Saturated, Step, saturate};
-use crate::schedule::{Estimate, estimate, verify, verify_effects};
+use crate::schedule::{
+    Estimate, Goal, Passes, default_memory_limit, estimate, pin, schedule, verify, verify_effects,
+};
 
 /// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
 const STACK_BYTES: usize = 256 << 20;
@@ -22,6 +24,11 @@ pub(crate) struct Options {
     pub objective: Objective,
     /// The loosest class of rule allowed.
     pub numerics: Numerics,
+    pub passes: Passes,
+    /// Groups of values, by name, that stay together.
+    pub pins: Vec<Vec<String>>,
+    /// In bytes on a rank. `None` for a little more than the input needs.
+    pub memory_limit: Option<u64>,
 }
 
 impl Options {
@@ -49,6 +56,9 @@ pub(crate) struct Optimized {
     /// In how many regions a budget ran out, so that a better plan may exist.
     pub unfinished_regions: usize,
     pub assumptions: Vec<String>,
+    is_rewritten: bool,
+    /// What the plan's buckets and pipelines do to the numbers.
+    schedule_numerics: Numerics,
 }
 
 impl Optimized {
@@ -63,24 +73,60 @@ impl Optimized {
             .collect()
     }
 
-    /// The loosest class among the rules that the plan needs.
+    /// The loosest class among the rules that the plan needs and its schedule.
     pub fn numerics(&self) -> Numerics {
         self.steps
             .iter()
             .filter_map(|step| Some(step.rule.as_ref()?.numerics))
-            .max()
-            .unwrap_or(Numerics::Exact)
+            .fold(self.schedule_numerics, Numerics::max)
     }
 }
 
 pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    rewrite_and(graph, rules, options, |given, rewritten| scheduled(given, rewritten, options))
+}
+
+/// What the rules alone make of `graph`: the plan before it is scheduled.
+pub(crate) fn rewrite(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    rewrite_and(graph, rules, options, |_, rewritten| Ok(rewritten))
+}
+
+fn rewrite_and(
+    graph: &Graph,
+    rules: &RuleSet,
+    options: &Options,
+    finish: impl FnOnce(&Graph, Optimized) -> Result<Optimized> + Send,
+) -> Result<Optimized> {
     let given = rules.recognize_operators(graph)?;
     verify(&given)?;
     let rewrites = Rewrites::new(rules, options.numerics);
-    let optimized = with_deep_stack(|| improve(&given, &rewrites, options))?;
-    verify(&optimized.plan)?;
-    verify_effects(&optimized.plan, &given)?;
-    Ok(optimized)
+    with_deep_stack(|| {
+        let given = pin(given, &options.pins, &options.cluster)?;
+        let optimized = finish(&given, improve(&given, &rewrites, options))?;
+        verify(&optimized.plan)?;
+        verify_effects(&optimized.plan, &given)?;
+        Ok(optimized)
+    })?
+}
+
+fn scheduled(given: &Graph, optimized: Optimized, options: &Options) -> Result<Optimized> {
+    let input_peak = optimized.before.peak_bytes;
+    let goal = Goal {
+        cluster: &options.cluster,
+        objective: options.objective,
+        passes: options.passes,
+        may_round: options.numerics >= Numerics::Reassociate,
+        memory_limit: options.memory_limit.unwrap_or_else(|| default_memory_limit(input_peak)),
+    };
+    let best = schedule(&given.pruned(), optimized.is_rewritten.then_some(&optimized.plan), &goal)?;
+    Ok(Optimized {
+        plan: best.graph,
+        after: best.estimate,
+        steps: if best.origin.is_rewritten { optimized.steps } else { vec![] },
+        is_rewritten: best.origin.is_rewritten,
+        schedule_numerics: if best.origin.rounds { Numerics::Reassociate } else { Numerics::Exact },
+        ..optimized
+    })
 }
 
 pub(super) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
@@ -116,7 +162,8 @@ fn improve(given: &Graph, rewrites: &Rewrites, options: &Options) -> Optimized {
         solution.steps.iter().map(|step| Step { at: region.nodes[step.at.0], ..step.clone() })
     });
     let mut steps = steps.collect_vec();
-    if options.score(&plan) >= options.score(&input) {
+    let is_rewritten = options.score(&plan) < options.score(&input);
+    if !is_rewritten {
         (plan, steps) = (input.clone(), vec![]);
     }
 
@@ -133,6 +180,8 @@ fn improve(given: &Graph, rewrites: &Rewrites, options: &Options) -> Optimized {
         fired: solutions.iter().flat_map(|solution| solution.fired.iter().cloned()).collect(),
         unfinished_regions: solved.iter().filter(|(_, solution)| !solution.complete).count(),
         assumptions,
+        is_rewritten,
+        schedule_numerics: Numerics::Exact,
         plan,
         input,
     }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use petgraph::unionfind::UnionFind;
 
-use crate::ir::{Class, Graph, Int, NodeId, Op, Operator};
+use crate::ir::{Class, Graph, Int, Node, NodeId, Op, Operator};
 use crate::saturate::Chosen;
 
 pub(super) struct Region {
@@ -36,7 +36,7 @@ pub(super) fn split(graph: &Graph) -> Vec<Region> {
     for (id, node) in
         graph.nodes().filter(|(_, node)| node.op() != Op::Input && !node.op().is(Class::Generator))
     {
-        if node.operator.is_barrier() {
+        if cuts(node) {
             barriers += 1;
             continue;
         }
@@ -65,6 +65,11 @@ pub(super) fn split(graph: &Graph) -> Vec<Region> {
         .into_group_map();
     let ordered = members.into_iter().sorted_by_key(|(_, members)| members[0]);
     ordered.map(|((stretch, _), members)| region(graph, &members, &escapes, stretch)).collect()
+}
+
+/// Pinned operators must reach the scheduler as they are, so they count as barriers here.
+fn cuts(node: &Node) -> bool {
+    node.operator.is_barrier() || (node.pin.is_some() && !node.op().is(Class::Generator))
 }
 
 fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], stretch: usize) -> Region {
@@ -99,8 +104,7 @@ fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], stretch: usize) -
 pub(super) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> Graph {
     let mut joined = Joined { whole, graph: whole.emptied(), moved: vec![None; whole.len()] };
     whole.inputs().for_each(|(id, _)| _ = joined.value(id));
-    let mut barriers =
-        whole.nodes().filter(|(_, node)| node.operator.is_barrier()).map(|(id, _)| id);
+    let mut barriers = whole.nodes().filter(|(_, node)| cuts(node)).map(|(id, _)| id);
     let mut passed = 0;
     for stretch in plans.chunk_by(|a, b| a.0.stretch == b.0.stretch) {
         barriers.by_ref().take(stretch[0].0.stretch - passed).for_each(|id| _ = joined.value(id));

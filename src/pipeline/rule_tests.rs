@@ -1,6 +1,6 @@
 //! Runs the tests that stand beside rules.
 
-use super::{Options, optimize};
+use super::{Options, rewrite};
 use crate::cost::Objective;
 use crate::diagnostic::{Diagnostic, Result};
 use crate::dsl::{RuleSet, Test};
@@ -18,7 +18,7 @@ pub(crate) fn run_test(rules: &RuleSet, test: &Test) -> Result<TestResult> {
     let source = &rules.packs[rules.packs.len() - 1].source;
     let graph = text::parse_within(source, test.graph.clone())?;
     let objective = if test.for_time { Objective::Time } else { Objective::Bytes };
-    let optimized = optimize(
+    let optimized = rewrite(
         &graph,
         rules,
         &Options { objective, numerics: test.numerics, ..Options::default() },

@@ -36,10 +36,10 @@ impl Estimate {
 pub(crate) fn estimate(graph: &Graph, cluster: &Cluster) -> Estimate {
     let work = Work::new(graph, cluster);
     let timeline = Timeline::of(&work);
-    let ops = work.tasks.iter().map(|task| graph[task.launch.nodes[0]].op());
+    let ops = work.ids().map(|id| graph[work.node(id)].op());
     Estimate {
         collectives: ops.clone().filter_map(Op::collective_kind).counts().into_iter().collect(),
-        wire_bytes: work.tasks.iter().map(|task| task.price.wire_bytes).sum::<f64>().round() as u64,
+        wire_bytes: work.least_price().wire_bytes as u64,
         time_us: timeline.end_us,
         exposed_us: timeline.exposed_us(),
         peak_bytes: timeline.peak_bytes(),

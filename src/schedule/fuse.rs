@@ -77,6 +77,7 @@ impl Fuser<'_> {
             let operand = &graph[*operand];
             fusible
                 && operand.op().is(Class::Pointwise)
+                && operand.pin == node.pin
                 && operand.ty.shape() == shape
                 && !shape.contains(&Int::Unknown)
         };

@@ -1,12 +1,31 @@
-//! Decides what runs together and prices the result. Knows nothing of rules or back ends.
+//! Decides what runs together and in which order, and prices the result. Knows nothing of rules or
+//! back ends.
+//!
+//! A schedule is a graph. Its order is the order of issue, and its waits say where the compute
+//! stream meets the one communication stream.
 
+mod bucket;
+mod choose;
+mod chunk;
 mod estimate;
 mod fuse;
+mod goal;
+mod memory;
+mod overlap;
+mod pack;
+mod rebuild;
+mod sweep;
+#[cfg(test)]
+mod tests;
 mod timeline;
+mod together;
 mod verify;
 mod work;
 
+pub(crate) use choose::schedule;
 pub(crate) use estimate::{Estimate, estimate};
 pub(crate) use fuse::{Launch, launches};
+pub(crate) use goal::{Goal, Pass, Passes, default_memory_limit};
 pub(crate) use timeline::{Span, Stall, Stream, Timeline, timeline};
+pub(crate) use together::pin;
 pub(crate) use verify::{verify, verify_effects};

@@ -59,7 +59,7 @@ impl Timeline {
             let span = |stream| Span { nodes: task.launch.nodes.clone(), stream, start_us, end_us };
             timeline.spans.extend(stream.map(span));
             if let Some(awaited) = awaited.filter(|_| clock.now_us > issued_us) {
-                let collective = work.tasks[awaited].launch.nodes[0];
+                let collective = work.node(awaited);
                 timeline.stalls.push(Stall {
                     collective,
                     start_us: issued_us,
@@ -103,6 +103,10 @@ impl<'a> Clock<'a> {
             Role::Wait { collective } => (self.ends_us[collective] - self.now_us).max(0.0),
             _ => 0.0,
         }
+    }
+
+    pub fn stalls_at(&self, id: TaskId) -> bool {
+        self.stall_us(id) > 0.0
     }
 
     /// Issues `id`, and returns when it runs.

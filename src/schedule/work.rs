@@ -28,6 +28,8 @@ pub(super) struct Task {
     /// The tasks that must come first, in order.
     pub needs: Vec<TaskId>,
     pub users: Vec<TaskId>,
+    /// Whether it is pinned to the task before it.
+    pub follows: bool,
     /// The bytes of its results.
     pub allocates: f64,
     /// The temporaries that must exist while it runs, as indices of [`Work::temporaries`].
@@ -61,6 +63,7 @@ impl Work {
             price: price(graph, &launch, &homes, cluster),
             needs: vec![],
             users: vec![],
+            follows: false,
             allocates: (launch.writes.iter().filter(|&&id| homes[id.0] == Some(id)))
                 .map(|&id| bytes(&graph[id].ty))
                 .sum(),
@@ -71,6 +74,7 @@ impl Work {
         let mut work = Self { tasks: tasks.collect(), temporaries: vec![], input_bytes };
         work.follow_values(graph);
         work.fence_barriers(graph);
+        work.chain_pins(graph);
         work.list_users();
         work.hold_temporaries(graph, &homes);
         work
@@ -78,6 +82,31 @@ impl Work {
 
     pub fn ids(&self) -> std::ops::Range<TaskId> {
         0..self.tasks.len()
+    }
+
+    /// The first node of a task, which is its only one unless it is a fused kernel.
+    pub fn node(&self, id: TaskId) -> NodeId {
+        self.tasks[id].launch.nodes[0]
+    }
+
+    /// `id` and the tasks that are pinned behind it.
+    pub fn with_followers(&self, id: TaskId) -> std::ops::Range<TaskId> {
+        id..id + 1 + self.tasks[id + 1..].iter().take_while(|task| task.follows).count()
+    }
+
+    /// How long one of the two streams has work.
+    pub fn busy_us(&self, communicating: bool) -> f64 {
+        let own = self.tasks.iter().filter(|task| task.is_collective() == communicating);
+        own.map(|task| task.price.time_us).sum()
+    }
+
+    /// No order of these tasks costs less.
+    pub fn least_price(&self) -> Price {
+        Price {
+            time_us: self.busy_us(false).max(self.busy_us(true)),
+            wire_bytes: self.tasks.iter().map(|task| task.price.wire_bytes).sum::<f64>().round(),
+            collectives: self.tasks.iter().filter(|task| task.is_collective()).count(),
+        }
     }
 
     fn follow_values(&mut self, graph: &Graph) {
@@ -112,6 +141,22 @@ impl Work {
                 task.needs.extend(last.unwrap_or(0)..id);
                 last = Some(id);
             }
+        }
+    }
+
+    /// A pinned group starts when all its members can, and ends before any of their users starts.
+    fn chain_pins(&mut self, graph: &Graph) {
+        let pins = self.ids().map(|id| graph[self.node(id)].pin).collect_vec();
+        for id in self.ids().skip(1) {
+            self.tasks[id].follows = pins[id].is_some() && pins[id] == pins[id - 1];
+        }
+        let mut first = 0;
+        for id in self.ids() {
+            first = if self.tasks[id].follows { first } else { id };
+            let outside = self.tasks[id].needs.iter().filter(|&&need| need < first);
+            let outside = outside.map(|&need| self.with_followers(need).end - 1).collect_vec();
+            self.tasks[first].needs.extend(outside);
+            self.tasks[id].needs.extend((id > first).then(|| id - 1));
         }
     }
 

@@ -11,6 +11,7 @@ mod lsp;
 mod optimize;
 mod rule_tests;
 mod run;
+mod schedule;
 mod soundness;
 mod support;
 mod tutorial;

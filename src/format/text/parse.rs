@@ -104,6 +104,11 @@ impl<'a> Reader<'a> {
             (Rule::definition, [name, rest @ ..]) => {
                 self.define(name, |reader| reader.definition(name.as_str(), rest))?;
             }
+            (Rule::pin, names) => {
+                let members: Vec<_> =
+                    names.iter().map(|name| self.operand(name, "")).try_collect()?;
+                self.document.graph.add_pin(&members).map_err(|why| mistake(&whole, why))?;
+            }
             (Rule::update, [input, value]) => {
                 let update =
                     Update { input: self.operand(input, "")?, value: self.operand(value, "")? };

@@ -78,13 +78,20 @@ pub(crate) fn print_body(graph: &Graph, weights_file: Option<&str>) -> String {
         format!("{}: {} = {}{source}", node.name, node.ty, groups.expression(graph, node))
     });
 
+    let names = |pin: Vec<NodeId>| pin.iter().map(|&id| &graph[id].name).join(", ");
+    let pins = graph.pins().into_iter().map(|pin| format!("pin {}", names(pin)));
+
     let updates = graph.updates.iter();
     let updates =
         updates.map(|u| format!("update {} = {}", graph[u.input].name, reference(graph, u.value)));
     let outputs = graph.outputs.iter().map(|&id| format!("output {}", reference(graph, id)));
 
-    let sections =
-        [head, inputs.collect(), definitions.collect(), updates.chain(outputs).collect()];
+    let sections = [
+        head,
+        inputs.collect(),
+        definitions.collect(),
+        pins.chain(updates).chain(outputs).collect(),
+    ];
     sections
         .iter()
         .filter(|lines| !lines.is_empty())

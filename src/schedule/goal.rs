@@ -1,0 +1,64 @@
+//! What the scheduler may do, and what it aims for.
+
+use clap::ValueEnum;
+
+use crate::cost::{Cluster, Objective};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Pass {
+    /// Issue collectives early
+    Raise,
+    /// Wait for them late
+    Sink,
+    /// Move work under them, first what the next one needs
+    Fill,
+    /// Try further moves of single launches
+    Polish,
+    /// Send like collectives as one
+    Bucket,
+    /// Cut a matmul and its collective into chunks that overlap
+    Pipeline,
+    /// Keep the given order
+    None,
+}
+
+/// A set of passes. The default is all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Passes(u8);
+
+impl Passes {
+    pub(super) fn has(self, pass: Pass) -> bool {
+        self.0 & 1 << pass as u8 != 0
+    }
+
+    pub(super) fn without(self, pass: Pass) -> Self {
+        Self(self.0 & !(1 << pass as u8))
+    }
+}
+
+impl Default for Passes {
+    fn default() -> Self {
+        Pass::value_variants().iter().copied().collect()
+    }
+}
+
+impl FromIterator<Pass> for Passes {
+    fn from_iter<I: IntoIterator<Item = Pass>>(passes: I) -> Self {
+        Self(passes.into_iter().fold(0, |set, pass| set | 1 << pass as u8))
+    }
+}
+
+pub(crate) struct Goal<'a> {
+    pub cluster: &'a Cluster,
+    pub objective: Objective,
+    pub passes: Passes,
+    /// Whether sums may be rounded in another order.
+    pub may_round: bool,
+    /// The most bytes that may be live on a rank.
+    pub memory_limit: u64,
+}
+
+/// A tenth more than the input needs, or 1 GiB more if that is larger.
+pub(crate) fn default_memory_limit(input_peak: u64) -> u64 {
+    input_peak.saturating_add((input_peak / 10).max(1 << 30))
+}

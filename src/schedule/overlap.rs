@@ -1,0 +1,118 @@
+//! Finds the order of given tasks that takes the least time within a memory limit.
+
+use itertools::Itertools;
+
+use super::memory::{peak, profile};
+use super::sweep::sweep;
+use super::timeline::Clock;
+use super::work::{Role, TaskId, Work};
+use super::{Pass, Passes};
+
+/// Looking far ahead keeps the wire busy, but may delay a collective that is needed sooner.
+const REACHES: [usize; 3] = [1, 4, 16];
+
+/// How many tasks polishing may play in all.
+const POLISH_BUDGET: usize = 100_000;
+
+/// The order of `work` is kept unless another is faster.
+pub(super) fn overlap(work: &Work, passes: Passes, limit: f64) -> Vec<TaskId> {
+    let reaches = if passes.has(Pass::Raise) { &REACHES[..] } else { &REACHES[..1] };
+    // Work that fills one shadow may be missed in the next, or take the memory of a prefetch.
+    let tactics = [passes.without(Pass::Fill), passes].into_iter().dedup();
+    let swept =
+        tactics.cartesian_product(reaches).map(|(on, &reach)| sweep(work, on, reach, limit));
+    let mut order = (std::iter::once(work.ids().collect_vec()).chain(swept))
+        .min_by_key(|order| (nanoseconds(work, order), peak(work, order.iter().copied()) as u64))
+        .expect("the given order is one");
+    if passes.has(Pass::Polish) {
+        polish(work, &mut order, limit);
+    }
+    if passes.has(Pass::Sink) && !order.is_sorted() {
+        with_slack(work, &order, limit)
+    } else {
+        order
+    }
+}
+
+/// Whole, so that the rounding of a sum does not pass for a gain.
+pub(super) fn nanoseconds(work: &Work, order: &[TaskId]) -> u64 {
+    let mut clock = Clock::new(work);
+    order.iter().for_each(|&id| _ = clock.run(id));
+    (clock.now_us * 1e3).round() as u64
+}
+
+/// Moves one task at a time, with those that must move along, for as long as that saves time.
+fn polish(work: &Work, order: &mut Vec<TaskId>, limit: f64) {
+    let count = order.len();
+    let moves = (1..count).flat_map(|length| (length..count).map(move |end| end - length..=end));
+    let moves = moves.cartesian_product([Direction::Earlier, Direction::Later]);
+    let (mut best, mut failures) = (nanoseconds(work, order), 0);
+    let floor = (work.least_price().time_us * 1e3).round() as u64;
+    for (stretch, direction) in moves.cycle().take(POLISH_BUDGET / count.max(1)) {
+        if best <= floor || failures == count * (count - 1) {
+            break;
+        }
+        let mut trial = order.clone();
+        direction.move_across(work, &mut trial[stretch]);
+        let time = nanoseconds(work, &trial);
+        let keeps_pins = || trial.windows(2).all(|w| !work.tasks[w[1]].follows || w[0] + 1 == w[1]);
+        failures += 1;
+        if time < best && keeps_pins() && peak(work, trial.iter().copied()) <= limit {
+            (*order, best, failures) = (trial, time, 0);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Earlier,
+    Later,
+}
+
+impl Direction {
+    /// Moves the task at one end of `stretch` toward the other, pushing what it cannot pass.
+    fn move_across(self, work: &Work, stretch: &mut [TaskId]) {
+        let is_earlier = self == Self::Earlier;
+        let mut moves = vec![false; work.tasks.len()];
+        for step in 0..stretch.len() {
+            let id = stretch[if is_earlier { stretch.len() - 1 - step } else { step }];
+            let pushers = if is_earlier { &work.tasks[id].users } else { &work.tasks[id].needs };
+            moves[id] = step == 0 || pushers.iter().any(|&pusher| moves[pusher]);
+        }
+        stretch.sort_by_key(|&id| moves[id] != is_earlier);
+    }
+}
+
+/// Sinks each wait on toward its first user, so that a collective that is slower than predicted
+/// still does not stall. That may add to the peak what one collective holds, and no more.
+fn with_slack(work: &Work, order: &[TaskId], limit: f64) -> Vec<TaskId> {
+    let mut live = profile(work, order.iter().copied());
+    let collectives = work.tasks.iter().filter(|task| task.is_collective());
+    let largest =
+        collectives.flat_map(|task| &task.holds).map(|&held| work.temporaries[held].bytes);
+    let ceiling = limit.min(live.iter().copied().fold(0.0, f64::max) + largest.fold(0.0, f64::max));
+    let mut places = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(place, &id)| places[id] = place);
+    let mut targets = places.clone();
+    for (place, &id) in order.iter().enumerate() {
+        let task = &work.tasks[id];
+        if task.follows || !matches!(task.role, Role::Wait { .. }) {
+            continue;
+        }
+        let held = task.holds.iter().map(|&held| &work.temporaries[held]);
+        let last_uses = held
+            .map(|buffer| (buffer.holders.iter().map(|&id| places[id]).max(), buffer.bytes))
+            .collect_vec();
+        let added_at = |at: usize| -> f64 {
+            last_uses.iter().filter(|(last, _)| *last < Some(at)).map(|(_, bytes)| bytes).sum()
+        };
+        let first_use = task.users.iter().map(|&user| places[user]).min().unwrap_or(order.len());
+        let end = (place + 1..first_use).find(|&at| live[at] + added_at(at) > ceiling);
+        let is_gap = |&at: &usize| order.get(at).is_none_or(|&next| !work.tasks[next].follows);
+        let end = (place + 1..=end.unwrap_or(first_use)).rfind(is_gap).unwrap_or(place + 1);
+        (place + 1..end).for_each(|at| live[at] += added_at(at));
+        targets[id] = end - 1;
+    }
+    // A wait that was sunk stands after the task whose place it shares.
+    order.iter().copied().sorted_by_key(|&id| (targets[id], targets[id] != places[id])).collect()
+}
