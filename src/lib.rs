@@ -16,4 +16,6 @@ mod schedule;
 mod verify;
 
 pub use cli::run_command_line;
+pub use cost::{CostModel, Operation};
 pub use diagnostic::Error;
+pub use pipeline::{Plan, optimize_with_costs};

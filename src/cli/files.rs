@@ -3,10 +3,11 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, Result, Source};
 use crate::format::Files;
 
 pub(super) struct Disk;
@@ -19,6 +20,12 @@ impl Files for Disk {
     fn is_folder(&self, path: &Path) -> bool {
         path.is_dir()
     }
+}
+
+pub(super) fn read_text(path: &Path) -> Result<Arc<Source>> {
+    let text = String::from_utf8(Disk.read(path)?);
+    let text = text.map_err(|_| Error::new(format!("{} is not UTF-8 text", path.display())))?;
+    Ok(Source::new(path.display().to_string(), text))
 }
 
 pub(super) fn failed(verb: &str, path: &Path, why: &io::Error) -> Error {

@@ -1,6 +1,8 @@
 //! The command line: the only part of the crate that opens files or prints.
 
 mod bench;
+mod calibrate;
+mod cost;
 mod doctor;
 mod explain;
 mod files;
@@ -42,6 +44,10 @@ enum Command {
     /// Check, test, list and format rule files
     #[command(subcommand)]
     Rules(rules::Command),
+    /// Estimate the time of one collective
+    Cost(cost::Arguments),
+    /// Fit a cluster to the output of nccl-tests
+    Calibrate(calibrate::Arguments),
     /// Say which GPUs and libraries were found
     Doctor(doctor::Arguments),
     /// Serve an editor that has rule files open, over the Language Server Protocol
@@ -73,6 +79,8 @@ pub fn run_command_line() -> ExitCode {
         Command::Show(arguments) => show::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Cost(arguments) => cost::run(&arguments),
+        Command::Calibrate(arguments) => calibrate::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Lsp(arguments) => lsp::run(&arguments),
     };

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
+use super::cost::Prices;
 use super::{Failure, rules};
-use crate::cost::{Cluster, Objective};
+use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
 use crate::pipeline::{Options, Pass, Passes};
 
 #[derive(clap::Args)]
 pub(super) struct Search {
-    /// The machines to price for: h100-sxm or a100-sxm
-    #[arg(long, value_name = "NAME", default_value = Cluster::default().name)]
-    cluster: String,
+    #[command(flatten)]
+    prices: Prices,
     /// What the plan is chosen for
     #[arg(long, value_enum, default_value_t)]
     objective: Objective,
@@ -43,7 +43,7 @@ pub(super) struct Search {
 
 impl Search {
     pub fn load(&self) -> Result<(RuleSet, Options), Failure> {
-        let cluster = Cluster::preset(&self.cluster)?;
+        let cluster = self.prices.load()?;
         let rules = rules::load(&self.rule_paths, !self.no_default_rules)?;
         if !self.no_check_rules {
             rules::vet(&rules)?;

@@ -1,80 +1,141 @@
-//! The machines that plans are priced for. docs/optimizing.md says where the figures come from.
+//! The machines that plans are priced for, field for field as their TOML files give them.
+//! docs/costs.md says where the presets' figures come from.
 
-use crate::diagnostic::{Diagnostic, Result};
+use std::sync::{Arc, LazyLock};
 
-/// One way to move data: a message takes its latency plus its bytes over its bandwidth.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Channel {
-    pub latency_us: f64,
-    pub gb_per_s: f64,
-}
+use serde::{Deserialize, Serialize};
 
-impl Channel {
-    pub fn time_us(self, bytes: f64) -> f64 {
-        self.latency_us + bytes / (self.gb_per_s * 1e3)
-    }
-}
+use super::curve::Curve;
+use super::file::{self, count, duration, optional_duration, rate};
+use super::overrides::Overrides;
+use crate::diagnostic::{Diagnostic, Result, Source};
 
-/// Like nodes, filled in rank order, with one network port for each GPU. Rates are sustained ones.
-#[derive(Clone, Debug)]
+const VERSION: u32 = 1;
+
+/// The first is the default.
+static PRESETS: LazyLock<[Cluster; 5]> = LazyLock::new(|| {
+    [
+        include_str!("../../clusters/h100-sxm.toml"),
+        include_str!("../../clusters/a100-sxm.toml"),
+        include_str!("../../clusters/h200-sxm.toml"),
+        include_str!("../../clusters/b200-sxm.toml"),
+        include_str!("../../clusters/a100-pcie.toml"),
+    ]
+    .map(|text| Cluster::parse(&Source::new("a preset", text)).expect("the tests load each preset"))
+});
+
+/// Like nodes, filled in rank order. Rates are sustained ones, in one direction, for one GPU.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Cluster {
-    pub name: &'static str,
-    pub(super) gpus_per_node: usize,
-    pub(super) launch_us: f64,
-    pub(super) memory_gb_per_s: f64,
-    /// For 16-bit and narrower floats.
-    pub(super) tensor_tflops: f64,
-    /// For every other dtype. f32 products are true f32, not TF32.
-    pub(super) scalar_tflops: f64,
-    /// Within a node: NCCL has a protocol for small messages and one for large ones.
-    pub(super) links: [Channel; 2],
-    /// Within a node: an all_reduce that the switch does, counted in a ring's bytes.
-    pub(super) switch_reduction: Option<Channel>,
-    /// One port. Its latency is that of one hop.
-    pub(super) network: Channel,
+    pub(super) version: u32,
+    pub name: String,
+    #[serde(deserialize_with = "count")]
+    pub gpus_per_node: usize,
+    /// What a collective takes before its first hop.
+    pub(super) start_us: ByProtocol,
+    pub(super) gpu: Gpu,
+    /// Within a node: NVLink or PCIe.
+    pub(super) link: Link,
+    pub(super) switch: Option<Switch>,
+    /// Between nodes.
+    pub(super) network: Link,
+    #[serde(default, skip_serializing_if = "Overrides::is_empty")]
+    pub(super) costs: Overrides,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) measured: Vec<Curve>,
 }
 
-static PRESETS: [Cluster; 2] = [
-    Cluster {
-        name: "h100-sxm",
-        gpus_per_node: 8,
-        launch_us: 3.0,
-        memory_gb_per_s: 3000.0,
-        tensor_tflops: 700.0,
-        scalar_tflops: 50.0,
-        links: [
-            Channel { latency_us: 16.0, gb_per_s: 150.0 },
-            Channel { latency_us: 33.0, gb_per_s: 350.0 },
-        ],
-        switch_reduction: Some(Channel { latency_us: 75.0, gb_per_s: 475.0 }),
-        network: Channel { latency_us: 8.0, gb_per_s: 45.0 },
-    },
-    Cluster {
-        name: "a100-sxm",
-        gpus_per_node: 8,
-        launch_us: 3.0,
-        memory_gb_per_s: 1750.0,
-        tensor_tflops: 260.0,
-        scalar_tflops: 18.0,
-        links: [
-            Channel { latency_us: 20.0, gb_per_s: 100.0 },
-            Channel { latency_us: 45.0, gb_per_s: 230.0 },
-        ],
-        switch_reduction: None,
-        network: Channel { latency_us: 8.0, gb_per_s: 22.5 },
-    },
-];
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Gpu {
+    /// Streaming multiprocessors.
+    #[serde(deserialize_with = "count")]
+    pub processors: usize,
+    #[serde(deserialize_with = "duration")]
+    pub launch_us: f64,
+    /// What a product takes beyond its launch, however small it is.
+    #[serde(deserialize_with = "duration")]
+    pub matmul_start_us: f64,
+    #[serde(deserialize_with = "rate")]
+    pub memory_gb_per_s: f64,
+    /// For 16-bit and narrower floats.
+    #[serde(deserialize_with = "rate")]
+    pub tensor_tflops: f64,
+    /// For every other dtype. f32 products are true f32, not TF32.
+    #[serde(deserialize_with = "rate")]
+    pub scalar_tflops: f64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Link {
+    #[serde(deserialize_with = "rate")]
+    pub gb_per_s: f64,
+    /// The most that LL carries, however many ports it has.
+    #[serde(deserialize_with = "rate")]
+    pub ll_gb_per_s: f64,
+    /// What it takes to post one message.
+    #[serde(deserialize_with = "duration")]
+    pub message_us: f64,
+    pub ring_hop_us: ByProtocol,
+    pub tree_hop_us: ByProtocol,
+}
+
+/// An NVSwitch that can reduce (NVLS).
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Switch {
+    #[serde(deserialize_with = "rate")]
+    pub gb_per_s: f64,
+    #[serde(deserialize_with = "duration")]
+    pub latency_us: f64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ByProtocol {
+    #[serde(deserialize_with = "duration")]
+    pub ll: f64,
+    /// Absent where the hardware does not keep 128-byte stores whole.
+    #[serde(default, deserialize_with = "optional_duration")]
+    pub ll128: Option<f64>,
+    #[serde(deserialize_with = "duration")]
+    pub simple: f64,
+}
 
 impl Cluster {
+    pub fn presets() -> &'static [Self] {
+        &*PRESETS
+    }
+
     pub fn preset(name: &str) -> Result<Self> {
-        let names = PRESETS.iter().map(|preset| preset.name);
+        let names = PRESETS.iter().map(|preset| preset.name.as_str());
         PRESETS.iter().find(|preset| preset.name == name).cloned().ok_or_else(|| {
-            let known = format!("the presets are {}", itertools::join(names.clone(), ", "));
+            let known = itertools::join(names.clone(), ", ");
             Diagnostic::error(format!("unknown cluster `{name}`"))
-                .note(known)
+                .note(format!("give a TOML file, or one of the presets {known}"))
                 .suggest(name, names)
                 .into()
         })
+    }
+
+    pub fn parse(source: &Arc<Source>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: toml::Spanned<u32>,
+        }
+        // The version comes first, since it explains any field that is unknown here.
+        let Versioned { version } = file::parse(source)?;
+        if *version.get_ref() != VERSION {
+            let message = format!("this commsat reads cluster files of version {VERSION} only");
+            return Err(Diagnostic::error(message).at(source, version.span()).into());
+        }
+        file::parse(source)
+    }
+
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("a cluster holds only what TOML can say")
     }
 }
 

@@ -1,58 +1,134 @@
-//! What a collective sends, and how long that takes.
+//! What a collective sends, and between which nodes. Knows nothing of how it travels.
+
+use std::fmt;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
+use super::algorithm::{Route, fastest};
 use super::{Cluster, Price, bytes, largest};
 use crate::ir::{Op, Operator, Type};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    #[value(alias = "alltoall")]
+    AllToAll,
+    Broadcast,
+}
+
+impl Kind {
+    fn op(self) -> Op {
+        match self {
+            Self::AllReduce => Op::AllReduce,
+            Self::AllGather => Op::AllGather,
+            Self::ReduceScatter => Op::ReduceScatter,
+            Self::AllToAll => Op::AllToAll,
+            Self::Broadcast => Op::Broadcast,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.op().name()
+    }
+
+    fn of(op: Op) -> Self {
+        match op {
+            Op::AllReduce => Self::AllReduce,
+            Op::AllGather => Self::AllGather,
+            Op::ReduceScatter => Self::ReduceScatter,
+            Op::AllToAll | Op::AllToAllV => Self::AllToAll,
+            // A collective of no other kind sends its operand once.
+            _ => Self::Broadcast,
+        }
+    }
+
+    /// How often each byte goes round a ring.
+    pub(super) fn passes(self) -> f64 {
+        if self == Self::AllReduce { 2.0 } else { 1.0 }
+    }
+
+    /// What one of `ranks` sends of a tensor of `whole` bytes.
+    pub fn wire_bytes(self, whole: f64, ranks: f64) -> f64 {
+        self.passes() * whole * (ranks - 1.0) / ranks
+    }
+}
+
+/// A collective on `ranks` GPUs that lie in `nodes` nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Collective {
+    pub kind: Kind,
+    pub ranks: usize,
+    pub nodes: usize,
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let Self { kind, ranks, nodes } = *self;
+        write!(
+            f,
+            "{} on {ranks} rank{} in {nodes} node{}",
+            kind.name(),
+            plural(ranks),
+            plural(nodes)
+        )
+    }
+}
+
+impl Cluster {
+    /// What the user's table of costs says of every collective of this `kind`.
+    pub fn given_route(&self, kind: Kind) -> Option<Route> {
+        self.costs.of(kind.op()).map(|time_us| Route::plain("overridden", time_us))
+    }
+
+    /// How long `collective` takes for a tensor of `whole` bytes, before any override.
+    pub fn route(&self, collective: Collective, whole: f64) -> Route {
+        let model = |bytes| fastest(self, collective, bytes);
+        match self.measured.iter().find(|curve| curve.collective() == collective) {
+            Some(curve) => {
+                Route::plain("measured", curve.time_us(whole, |bytes| model(bytes).time_us))
+            }
+            None => model(whole),
+        }
+    }
+}
 
 pub(super) fn price(
     cluster: &Cluster,
     operator: &Operator,
-    operand: &Type,
+    operands: &[&Type],
     result: &Type,
 ) -> Price {
-    let (op, group) = (operator.op(), operator.group());
-    let whole = |ranks: f64| match op {
+    let (kind, group) = (Kind::of(operator.op()), operator.group());
+    let sent: f64 = operands.iter().map(|ty| bytes(ty)).sum();
+    let whole = |ranks: f64| match operator.op() {
         // Uneven parts are padded to the largest.
-        Op::AllGather => bytes(operand) * ranks,
-        Op::AllToAllV => bytes(operand).max(bytes(result)),
-        _ => bytes(operand),
+        Op::AllGather => sent * ranks,
+        Op::AllToAllV => sent.max(bytes(result)),
+        _ => sent,
     };
-    let passes = if op == Op::AllReduce { 2.0 } else { 1.0 };
-    let spreads = group.parts().iter().map(|part| {
-        (
-            part.len(),
-            part.iter().map(|rank| rank / cluster.gpus_per_node).sorted_unstable().dedup().count(),
-        )
+    let parts = group.parts().iter().map(|part| Collective {
+        kind,
+        ranks: part.len(),
+        nodes: nodes_spanned(part, cluster.gpus_per_node),
     });
-    let times = spreads
-        .dedup()
-        .map(|(ranks, nodes)| time_us(cluster, op, passes, whole(ranks as f64), ranks, nodes));
+    let times = parts.dedup().map(|part| cluster.route(part, whole(part.ranks as f64)).time_us);
     let ranks = largest(group.size());
     Price {
         time_us: times.fold(0.0, f64::max),
-        wire_bytes: passes * whole(ranks) * (ranks - 1.0) / ranks,
+        wire_bytes: kind.wire_bytes(whole(ranks), ranks),
         collectives: 1,
     }
 }
 
-/// For a tensor of `whole` bytes, on `ranks` GPUs that lie in `nodes` nodes.
-fn time_us(cluster: &Cluster, op: Op, passes: f64, whole: f64, ranks: usize, nodes: usize) -> f64 {
-    if ranks == 1 {
-        return cluster.launch_us;
-    }
-    let others = |count: usize| (count - 1) as f64 / count as f64;
-    let switch = cluster.switch_reduction.filter(|_| op == Op::AllReduce && ranks > 2);
-    let channels = cluster.links.into_iter().chain(switch);
-    let within = channels
-        .map(|link| link.time_us(passes * whole * others(ranks)))
-        .fold(f64::INFINITY, f64::min);
-    if nodes == 1 {
-        return within;
-    }
-    // An exchange leaves by each GPU's own port; the others cross once for a node, by all its ports.
-    let ports = if matches!(op, Op::AllToAll | Op::AllToAllV) { 1 } else { ranks.div_ceil(nodes) };
-    let across = passes * whole * others(nodes) / ports as f64 / (cluster.network.gb_per_s * 1e3);
-    let hops = passes * f64::from(nodes.next_power_of_two().ilog2());
-    hops * cluster.network.latency_us + within.max(cluster.links[0].latency_us + across)
+fn nodes_spanned(ranks: &[usize], gpus_per_node: usize) -> usize {
+    let nodes = ranks.iter().map(|rank| rank / gpus_per_node);
+    if ranks.is_sorted() { nodes.dedup().count() } else { nodes.unique().count() }
 }

@@ -1,26 +1,188 @@
 //! A roofline: a kernel takes its launch, and the longer of its arithmetic and its memory traffic.
+//! Knows nothing of which kernels are fused.
 
-use super::{Cluster, bytes, elements, largest};
-use crate::ir::{Op, Type};
+use super::cluster::Gpu;
+use super::{attention, bytes, elements, largest};
+use crate::ir::{DType, Op, Operator, Type};
 
-/// A kernel that reads and writes `traffic` bytes and computes little.
-pub(crate) fn kernel_us(cluster: &Cluster, traffic: f64) -> f64 {
-    cluster.launch_us + traffic / (cluster.memory_gb_per_s * 1e3)
+/// How the kernels for one kind of arithmetic unit cut up a product.
+struct Tiling {
+    /// The two sides of each tile, and the share of the peak rate that it sustains. A small tile
+    /// loads more for each multiplication.
+    tiles: &'static [(f64, f64, f64)],
+    /// Starting and storing a tile takes as long as this much more of the contraction.
+    overhead: f64,
+    /// When tiles are too few to fill the GPU, the contraction is split into runs of at least this.
+    shortest_split: f64,
 }
 
-pub(super) fn operator_us(cluster: &Cluster, op: Op, operands: &[&Type], result: &Type) -> f64 {
-    let read = match op {
-        Op::IndexSelect | Op::TakeAlong => bytes(result) + bytes(operands[1]),
-        Op::Get => return 0.0,
-        _ => operands.iter().map(|ty| bytes(ty)).sum(),
-    };
-    let moving = kernel_us(cluster, read + bytes(result));
-    let (Op::Matmul | Op::Addmm, Some(product), [.., left, _]) = (op, result.tensor(), operands)
-    else {
-        return moving;
-    };
-    let narrow = product.dtype.is_float() && product.dtype.bytes() <= 2;
-    let tflops = if narrow { cluster.tensor_tflops } else { cluster.scalar_tflops };
-    let flops = 2.0 * elements(&product.shape) * left.shape().last().map_or(1.0, largest);
-    moving.max(cluster.launch_us + flops / (tflops * 1e6))
+const TENSOR_CORES: Tiling = Tiling {
+    tiles: &[
+        (256., 128., 1.0),
+        (192., 128., 0.95),
+        (128., 128., 0.85),
+        (128., 64., 0.65),
+        (64., 64., 0.45),
+    ],
+    overhead: 64.0,
+    shortest_split: 512.0,
+};
+
+const SCALAR_CORES: Tiling = Tiling {
+    tiles: &[(128., 128., 1.0), (128., 64., 0.9), (64., 64., 0.75), (32., 32., 0.45)],
+    overhead: 16.0,
+    shortest_split: 128.0,
+};
+
+/// The share of the peak rate that fused attention sustains, with a softmax between its products.
+const ATTENTION_EFFICIENCY: f64 = 0.5;
+
+/// `batch` products of an `m` × `k` by a `k` × `n` matrix.
+#[derive(Clone, Copy)]
+struct Product {
+    dtype: DType,
+    batch: f64,
+    m: f64,
+    n: f64,
+    k: f64,
+}
+
+impl Product {
+    fn of(left: &Type, right: &Type, result: &Type) -> Option<Self> {
+        let ([.., m, k], [stack @ .., _, n]) = (left.shape(), right.shape()) else { return None };
+        let (m, n, k) = (largest(m), largest(n), largest(k));
+        let rows = elements(result.shape()) / n.max(1.0);
+        // Matrices that share their right factor are multiplied as one tall matrix.
+        let m = if elements(stack) == 1.0 { rows } else { m };
+        Some(Self { dtype: left.tensor()?.dtype, batch: rows / m.max(1.0), m, n, k })
+    }
+}
+
+impl Gpu {
+    pub fn operator_us(&self, operator: &Operator, operands: &[&Type], result: &Type) -> f64 {
+        let read = match operator.op() {
+            Op::IndexSelect | Op::TakeAlong => bytes(result) + bytes(operands[1]),
+            _ => operands.iter().map(|ty| bytes(ty)).sum(),
+        };
+        let traffic = read + bytes(result);
+        let computing = match (operator.op(), operands) {
+            (Op::Matmul | Op::Addmm, [.., left, right]) => {
+                Product::of(left, right, result).map(|product| self.product_us(product, traffic))
+            }
+            (Op::Call, _) => attention::flops(operator, operands).map(|(flops, dtype)| {
+                let rate = self.flops_per_us(dtype) * ATTENTION_EFFICIENCY;
+                self.launch_us + self.memory_us(traffic).max(flops / rate)
+            }),
+            _ => None,
+        };
+        computing.unwrap_or_else(|| self.streaming_us(traffic))
+    }
+
+    /// A kernel that reads and writes `traffic` bytes and computes little.
+    pub fn streaming_us(&self, traffic: f64) -> f64 {
+        self.launch_us + self.memory_us(traffic)
+    }
+
+    fn product_us(&self, product: Product, traffic: f64) -> f64 {
+        let Product { dtype, batch, m, n, k } = product;
+        let tiling = if is_narrow(dtype) { TENSOR_CORES } else { SCALAR_CORES };
+        let processors = self.processors as f64;
+        // Each processor takes one tile at a time, so a last wave that is not full costs a full one.
+        let tiled_us = |rows: f64, columns: f64, efficiency: f64| {
+            let tiles = batch * (m / rows).ceil() * (n / columns).ceil();
+            let splits = (processors / tiles).min(k / tiling.shortest_split).floor().max(1.0);
+            let waves = (tiles * splits / processors).ceil();
+            let flops = 2.0 * rows * columns * (k / splits + tiling.overhead);
+            waves * flops * processors / (self.flops_per_us(dtype) * efficiency)
+        };
+        let choices = tiling.tiles.iter().map(|&(long, short, efficiency)| {
+            tiled_us(long, short, efficiency).min(tiled_us(short, long, efficiency))
+        });
+        let arithmetic = choices.fold(f64::INFINITY, f64::min);
+        self.launch_us + self.matmul_start_us + arithmetic.max(self.memory_us(traffic))
+    }
+
+    fn memory_us(&self, traffic: f64) -> f64 {
+        traffic / (self.memory_gb_per_s * 1e3)
+    }
+
+    fn flops_per_us(&self, dtype: DType) -> f64 {
+        1e6 * if is_narrow(dtype) { self.tensor_tflops } else { self.scalar_tflops }
+    }
+}
+
+fn is_narrow(dtype: DType) -> bool {
+    dtype.is_float() && dtype.bytes() <= 2
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+    use crate::cost::{Cluster, fit};
+    use crate::ir::{Attr, Int, TensorType};
+
+    struct Timed {
+        operator: Operator,
+        operands: Vec<Type>,
+        result: Type,
+        time_us: f64,
+    }
+
+    impl Timed {
+        fn parse(line: &str) -> Self {
+            let (kernel, dtype, batch, m, n, k, time) = line.split(',').collect_tuple().unwrap();
+            let ty = |sizes: &[&str]| {
+                let shape = sizes.iter().map(|size| Int::Const(size.parse().unwrap()));
+                Type::from(TensorType::new(DType::named(dtype).unwrap(), shape))
+            };
+            let (operands, attrs) = match kernel {
+                "matmul" => (vec![ty(&[batch, m, k]), ty(&[batch, k, n])], vec![]),
+                "add" => (vec![ty(&[m, n]); 2], vec![]),
+                "sum" => (vec![ty(&[m, n])], vec![("dims", Attr::list([1i64]))]),
+                _ => (vec![ty(&[m, n])], vec![]),
+            };
+            let op = Op::named(kernel).unwrap();
+            let (operator, result) =
+                Operator::new(op, &attrs, &operands.iter().collect_vec()).unwrap();
+            Self { operator, operands, result, time_us: time.parse().unwrap() }
+        }
+
+        fn ratio(&self, gpu: Gpu) -> f64 {
+            let operands = self.operands.iter().collect_vec();
+            gpu.operator_us(&self.operator, &operands, &self.result) / self.time_us
+        }
+    }
+
+    #[test]
+    fn the_h100_is_fitted_to_half_of_its_measurements_and_predicts_the_others() {
+        let lines = include_str!("../../benches/kernel_times_h100.csv").lines().skip(2);
+        let (fitted, held_out): (Vec<_>, Vec<_>) = lines.map(Timed::parse).tuples().unzip();
+        let gpu = |[launch, start, memory, tensor, scalar]: [f64; 5]| Gpu {
+            processors: 132,
+            launch_us: launch,
+            matmul_start_us: start,
+            memory_gb_per_s: 3350.0 * memory,
+            tensor_tflops: 989.0 * tensor,
+            scalar_tflops: 67.0 * scalar,
+        };
+        let ratios = |factors| fitted.iter().map(|row| row.ratio(gpu(factors))).collect();
+        let (fit, preset) = (gpu(fit::factors(ratios)), Cluster::default().gpu);
+        let is_the_fit = |row: &Timed| (row.ratio(preset) / row.ratio(fit) - 1.0).abs() < 0.01;
+        assert!(fitted.iter().all(is_the_fit), "the preset should be {fit:?}");
+
+        let error = |wanted: &dyn Fn(&Timed) -> bool| {
+            let rows = held_out.iter().filter(|row| wanted(row));
+            let median = fit::median(rows.map(|row| (row.ratio(preset) - 1.0).abs()));
+            format!("{:.1}%", 100.0 * median.unwrap())
+        };
+        let product_of = |row: &Timed| {
+            (row.operator.op() == Op::Matmul).then(|| row.result.tensor().unwrap().dtype)
+        };
+        let kinds = [Some(DType::BF16), Some(DType::F32), None];
+        // The figures of docs/costs.md.
+        let errors = (error(&|_| true), kinds.map(|kind| error(&|row| product_of(row) == kind)));
+        assert_eq!(format!("{}; {}", errors.0, errors.1.join(", ")), "6.9%; 5.8%, 7.6%, 8.0%");
+    }
 }

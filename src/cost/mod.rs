@@ -1,15 +1,24 @@
-//! Predicts what an operator costs from its types. Knows nothing of graphs as a whole, or of rules.
+//! Predicts what an operator costs from its types. Knows nothing of rules or schedules.
 //!
-//! Only IEEE arithmetic is used, so that every machine arrives at the same prices.
+//! Only IEEE arithmetic and `libm` are used, so that every machine arrives at the same prices.
 
+mod algorithm;
+mod attention;
+mod calibrate;
 mod cluster;
 mod collective;
 mod compute;
+mod curve;
+mod file;
+mod fit;
+mod overrides;
 
+pub(crate) use calibrate::{Calibration, Residual, Timing, calibrate};
 pub(crate) use cluster::Cluster;
-pub(crate) use compute::kernel_us;
+pub(crate) use collective::{Collective, Kind};
+pub use overrides::{CostModel, Operation};
 
-use crate::ir::{Class, Int, Op, Operator, Type};
+use crate::ir::{Class, Graph, Int, NodeId, Op, Operator, Type};
 
 /// What a size that is not known ahead of the run is priced as.
 pub(crate) const GUESSED_SIZE: f64 = 1024.0;
@@ -50,17 +59,29 @@ impl Objective {
 impl Cluster {
     /// The price of an operator that is launched alone.
     pub fn price(&self, operator: &Operator, operands: &[&Type], result: &Type) -> Price {
-        let op = operator.op();
-        if op.is(Class::Collective) {
-            collective::price(self, operator, operands[0], result)
-        } else if matches!(op, Op::Input | Op::Wait)
-            || op.is(Class::View)
-            || op.is(Class::Generator)
-        {
-            Price::default()
-        } else {
-            Price { time_us: compute::operator_us(self, op, operands, result), ..Price::default() }
+        let price = match operator.op() {
+            op if is_free(op) => return Price::default(),
+            op if op.is(Class::Collective) => collective::price(self, operator, operands, result),
+            _ => Price {
+                time_us: self.gpu.operator_us(operator, operands, result),
+                ..Price::default()
+            },
+        };
+        Price { time_us: self.costs.time_us(operator, operands, price.time_us), ..price }
+    }
+
+    /// The time of one kernel that computes `members` of `graph` and moves `traffic` bytes. Where
+    /// costs are overridden, it is that of the dearest member.
+    pub fn fused_us(&self, graph: &Graph, members: &[NodeId], traffic: f64) -> f64 {
+        let predicted_us = kernel_us(self, traffic);
+        if self.costs.is_empty() {
+            return predicted_us;
         }
+        let member_us = |&id: &NodeId| {
+            let operands: Vec<_> = graph[id].operands.iter().map(|&id| &graph[id].ty).collect();
+            self.costs.time_us(&graph[id].operator, &operands, predicted_us)
+        };
+        members.iter().map(member_us).fold(0.0, f64::max)
     }
 
     /// The price of an operator whose neighbours are not yet chosen.
@@ -74,6 +95,16 @@ impl Cluster {
         let share = if operator.op().is(Class::Pointwise) { FUSED_SHARE } else { 1.0 };
         Price { time_us: price.time_us * share, ..price }
     }
+}
+
+/// A kernel of no particular operator, such as a packing copy, that moves `traffic` bytes.
+pub(crate) fn kernel_us(cluster: &Cluster, traffic: f64) -> f64 {
+    cluster.costs.default_us().unwrap_or_else(|| cluster.gpu.streaming_us(traffic))
+}
+
+/// Whether `op` launches nothing.
+fn is_free(op: Op) -> bool {
+    matches!(op, Op::Input | Op::Get | Op::Wait) || op.is(Class::View) || op.is(Class::Generator)
 }
 
 /// The largest value that `size` has on any rank.

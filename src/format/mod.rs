@@ -6,6 +6,7 @@ mod job;
 pub(crate) mod json;
 mod load;
 mod merge;
+pub(crate) mod nccl_tests;
 mod program;
 mod pt2;
 pub(crate) mod text;

@@ -3,6 +3,7 @@
 mod check;
 mod execute;
 mod explain;
+mod library;
 mod optimize;
 #[cfg(test)]
 mod random_graphs;
@@ -13,6 +14,7 @@ mod verify;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
+pub use library::{Plan, optimize_with_costs};
 pub(crate) use optimize::{Optimized, Options, optimize, rewrite};
 pub(crate) use rule_tests::run_test;
 pub(crate) use verify::{Verdict, Verification};

@@ -3,11 +3,13 @@
 mod dot;
 mod explanation;
 mod reference;
+mod residuals;
 mod summary;
 mod table;
 
 pub(crate) use dot::dot;
 pub(crate) use explanation::explanation;
 pub(crate) use reference::{catalogue, reference};
+pub(crate) use residuals::residuals;
 pub(crate) use summary::{json, summary};
 pub(crate) use table::table;

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{Launch, launches};
-use crate::cost::{Cluster, Price, bytes, kernel_us};
+use crate::cost::{Cluster, Price, bytes};
 use crate::ir::{Class, Graph, NodeId, Op};
 
 /// A task's place in its graph's order.
@@ -197,7 +197,7 @@ fn price(graph: &Graph, launch: &Launch, homes: &[Option<NodeId>], cluster: &Clu
         };
         let written = launch.writes.iter().map(|&id| bytes(&graph[id].ty));
         let traffic = launch.reads.iter().map(read).chain(written).sum();
-        Price { time_us: kernel_us(cluster, traffic), ..Price::default() }
+        Price { time_us: cluster.fused_us(graph, &launch.nodes, traffic), ..Price::default() }
     } else {
         let operands = node.operands.iter().map(|&id| &graph[id].ty).collect_vec();
         cluster.price(&node.operator, &operands, &node.ty)

@@ -6,17 +6,16 @@ mod list;
 mod test;
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use itertools::Itertools;
 
 pub(super) use self::check::vet;
 use super::Outcome;
-use super::files::{self, Disk};
-use crate::diagnostic::{Error, Result, Source};
+use super::files::{self, read_text as read};
+use crate::diagnostic::{Error, Result};
 use crate::dsl::RuleSet;
-use crate::format::{Files, text};
+use crate::format::text;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -49,12 +48,6 @@ pub(super) fn load(paths: &[PathBuf], built_in: bool) -> Result<RuleSet> {
     });
     let mistakes = graphs.filter_map(Result::err).flat_map(|error| error.0).collect_vec();
     if mistakes.is_empty() { Ok(set) } else { Err(Error(mistakes)) }
-}
-
-fn read(path: &Path) -> Result<Arc<Source>> {
-    let text = String::from_utf8(Disk.read(path)?);
-    let text = text.map_err(|_| Error::new(format!("{} is not UTF-8 text", path.display())))?;
-    Ok(Source::new(path.display().to_string(), text))
 }
 
 /// `paths`, with each folder replaced by the `.rules` files in it.

@@ -1,0 +1,99 @@
+//! `commsat cost`, and the options that say what things cost.
+
+use std::path::{Path, PathBuf};
+
+use clap::value_parser;
+
+use super::{Outcome, files};
+use crate::cost::{Cluster, Collective, Kind};
+use crate::diagnostic::{Error, Result};
+
+#[derive(clap::Args)]
+pub(super) struct Prices {
+    /// The machines to price for: a TOML file, h100-sxm, a100-sxm, h200-sxm, b200-sxm or a100-pcie
+    #[arg(long, value_name = "NAME|FILE", default_value_t = Cluster::default().name)]
+    cluster: String,
+    /// Take operators' times from this TOML file, in microseconds
+    #[arg(long, value_name = "FILE")]
+    costs: Option<PathBuf>,
+}
+
+impl Prices {
+    pub fn load(&self) -> Result<Cluster> {
+        let cluster = load_cluster(&self.cluster)?;
+        match &self.costs {
+            Some(path) => cluster.with_overrides(&files::read_text(path)?),
+            None => Ok(cluster),
+        }
+    }
+}
+
+/// A preset's name means the preset, whatever files lie about.
+pub(super) fn load_cluster(name: &str) -> Result<Cluster> {
+    let path = Path::new(name);
+    let is_file = path.exists() || path.extension().is_some() || path.components().count() > 1;
+    match Cluster::preset(name) {
+        Err(_) if is_file => Cluster::parse(&files::read_text(path)?),
+        preset => preset,
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The collective
+    #[arg(value_enum)]
+    kind: Kind,
+    /// The size of the whole tensor, as in the size column of nccl-tests
+    #[arg(long, value_name = "N")]
+    bytes: u64,
+    /// The number of ranks in the group
+    #[arg(long, value_name = "W", value_parser = value_parser!(u32).range(1..))]
+    ranks: u32,
+    /// The number of nodes that they lie in [default: as few as hold them]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
+    #[command(flatten)]
+    prices: Prices,
+    /// Print the estimate as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Outcome {
+    let Arguments { kind, bytes, .. } = *arguments;
+    let (cluster, ranks) = (arguments.prices.load()?, arguments.ranks as usize);
+    let fewest = ranks.div_ceil(cluster.gpus_per_node);
+    let nodes = arguments.nodes.map_or(fewest, |nodes| nodes as usize);
+    if !(fewest..=ranks).contains(&nodes) {
+        let name = &cluster.name;
+        let message =
+            format!("{ranks} ranks of {name} lie in {fewest} to {ranks} nodes, not {nodes}");
+        return Err(Error::new(message).into());
+    }
+
+    let collective = Collective { kind, ranks, nodes };
+    let route =
+        cluster.given_route(kind).unwrap_or_else(|| cluster.route(collective, bytes as f64));
+    let protocol = route.protocol.map(|protocol| protocol.name());
+    let text = if arguments.json {
+        let estimate = serde_json::json!({
+            "time_us": route.time_us,
+            "kind": kind,
+            "bytes": bytes,
+            "ranks": ranks,
+            "nodes": nodes,
+            "cluster": cluster.name,
+            "algorithm": route.algorithm,
+            "protocol": protocol,
+            "wire_bytes": kind.wire_bytes(bytes as f64, ranks as f64).round() as u64,
+        });
+        format!("{estimate:#}\n")
+    } else {
+        let way = itertools::join([route.algorithm].into_iter().chain(protocol), ", ");
+        format!(
+            "{collective} of {}, {bytes} bytes: {:.1} µs ({way})\n",
+            cluster.name, route.time_us
+        )
+    };
+    Ok(files::print(&text)?)
+}
