@@ -25,6 +25,12 @@ pub(super) struct Arguments {
     /// Write the figures to this file, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Write a web page with the graphs and their predicted timelines to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write the predicted timelines to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Run the original and the plan on CPU ranks with random inputs, and compare them
     #[arg(long)]
     verify: bool,
@@ -62,6 +68,12 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
             path,
             format!("{:#}\n", report::json(&optimized, &options, verification)).as_bytes(),
         )?;
+    }
+    if let Some(path) = &arguments.html {
+        staged.add(path, report::html(&optimized, &options).as_bytes())?;
+    }
+    if let Some(path) = &arguments.trace {
+        staged.add(path, report::trace(&optimized, &options).to_string().as_bytes())?;
     }
     staged.commit()?;
     Ok(files::print(&report::summary(&optimized, &options, verification))?)

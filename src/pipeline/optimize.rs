@@ -44,7 +44,9 @@ impl Options {
 }
 
 pub(crate) struct Optimized {
-    /// What was given, with declared operators recognized and without its dead nodes.
+    /// What was given, in its own order, with declared operators recognized.
+    pub given: Graph,
+    /// The same without its waits and its dead nodes: what the rules saw.
     pub input: Graph,
     pub plan: Graph,
     pub before: Estimate,
@@ -174,6 +176,7 @@ fn improve(given: &Graph, rewrites: &Rewrites, options: &Options) -> Optimized {
         ));
     }
     Optimized {
+        given: given.clone(),
         before: estimate(given, &options.cluster),
         after: estimate(&plan, &options.cluster),
         steps,

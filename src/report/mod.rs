@@ -2,14 +2,18 @@
 
 mod dot;
 mod explanation;
+mod page;
 mod reference;
 mod residuals;
 mod summary;
 mod table;
+mod trace;
 
 pub(crate) use dot::dot;
 pub(crate) use explanation::explanation;
+pub(crate) use page::html;
 pub(crate) use reference::{catalogue, reference};
 pub(crate) use residuals::residuals;
 pub(crate) use summary::{json, summary};
 pub(crate) use table::table;
+pub(crate) use trace::trace;

@@ -26,6 +26,6 @@ pub(crate) use choose::schedule;
 pub(crate) use estimate::{Estimate, estimate};
 pub(crate) use fuse::{Launch, launches};
 pub(crate) use goal::{Goal, Pass, Passes, default_memory_limit};
-pub(crate) use timeline::{Span, Stall, Stream, Timeline, timeline};
+pub(crate) use timeline::{Stream, timeline};
 pub(crate) use together::pin;
 pub(crate) use verify::{verify, verify_effects};

@@ -1,13 +1,12 @@
 //! The CUDA back end. A test that lacks a GPU or NVRTC says that it was skipped.
 
-use std::io::Write;
 use std::sync::LazyLock;
 
 use commsat_runtime::{DType, Number, Tensor};
 
 use crate::jobs::{Job, finish, mismatch};
 use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE};
-use crate::support::{cases, commsat};
+use crate::support::{cases, commsat, skipped};
 
 const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
 
@@ -19,11 +18,7 @@ fn missing(part: &str) -> bool {
 }
 
 fn skipped_without(part: &str) -> bool {
-    let test = std::thread::current();
-    // Unlike `eprintln!`, this is not captured.
-    missing(part)
-        && writeln!(std::io::stderr(), "skipped {}: see `commsat doctor`", test.name().unwrap())
-            .is_ok()
+    missing(part).then(|| skipped("see `commsat doctor`")).is_some()
 }
 
 const EVERYTHING: &str = "";

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-use crate::support::root;
+use crate::support::{root, stem};
 
 /// Each source file under `folder`, without its unit tests.
 fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
+    let index = fs::read_to_string(folder.join("mod.rs")).unwrap_or_default();
+    let is_test = |path: &PathBuf| index.contains(&format!("#[cfg(test)]\nmod {};", stem(path)));
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let read = |path: PathBuf| {
         if path.is_dir() {
@@ -16,9 +18,9 @@ fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
         }
         let text = fs::read_to_string(&path).unwrap();
         let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap().to_owned();
-        Vec::from_iter(Some((path, code)).filter(|(path, _)| !path.ends_with("tests.rs")))
+        vec![(path, code)]
     };
-    paths.flat_map(read).collect()
+    paths.filter(|path| !is_test(path)).flat_map(read).collect()
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

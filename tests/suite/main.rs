@@ -10,6 +10,7 @@ mod language;
 mod layers;
 mod lsp;
 mod optimize;
+mod pictures;
 mod rule_tests;
 mod run;
 mod schedule;

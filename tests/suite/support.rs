@@ -1,6 +1,7 @@
 //! Runs the binary and checks snapshots.
 
 use std::ffi::OsStr;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -64,6 +65,12 @@ pub fn cases(folder: &str) -> Vec<PathBuf> {
     paths.sort();
     assert!(!paths.is_empty(), "{folder} is empty");
     paths
+}
+
+/// Says that the running test is skipped, and why. Unlike `eprintln!`, this is not captured.
+pub fn skipped(why: &str) {
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap()).unwrap();
 }
 
 pub fn stem(path: &Path) -> &str {
