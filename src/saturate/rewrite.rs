@@ -40,10 +40,6 @@ impl Rewrites {
         Self { compiled: rules.iter().enumerate().map(compile).collect(), rules }
     }
 
-    pub(super) fn rules(&self) -> &[Arc<Rule>] {
-        &self.rules
-    }
-
     pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, Ledger>] {
         &self.compiled
     }

@@ -4,7 +4,7 @@ mod parse;
 mod print;
 mod value;
 
-pub(crate) use parse::{is_graph, parse, parse_within};
+pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
 pub(super) use value::{Scope, is_name, parse_attr};
 

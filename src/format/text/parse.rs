@@ -12,12 +12,6 @@ use crate::diagnostic::{Diagnostic, Error, Result, Source, Span, check_nesting, 
 use crate::format::weights::Document;
 use crate::ir::{Attr, Graph, Group, NodeId, Op, Update};
 
-/// Whether `text` starts as a `.graph` file does.
-pub(crate) fn is_graph(text: &str) -> bool {
-    let mut lines = text.lines().map(str::trim).filter(|l| !l.is_empty() && !l.starts_with("//"));
-    lines.next().is_some_and(|line| line.starts_with("commsat") || line.starts_with("world "))
-}
-
 pub(crate) fn parse(source: &Arc<Source>) -> Result<Document> {
     read(source, 0..source.text.len(), Rule::file)
 }
@@ -99,7 +93,7 @@ impl<'a> Reader<'a> {
                 self.document.stored.push(id);
             }
             (Rule::input, [name, rest @ ..]) => {
-                drop(self.define(name, |reader| reader.input(name, rest))?)
+                self.define(name, |reader| reader.input(name, rest))?;
             }
             (Rule::definition, [name, rest @ ..]) => {
                 self.define(name, |reader| reader.definition(name.as_str(), rest))?;
