@@ -56,7 +56,9 @@ class Table:
         group = ("--ranks", len(self.rank_lines), "--nodes", self.nodes, "--cluster", cluster)
         said = [self.run("cost", self.kind, "--bytes", row.size, "--json", *group) for row in rows]
         times = [float(json.loads(text)["time_us"]) for text in said]
-        return statistics.median(abs(t / row.time_us - 1) for t, row in zip(times, rows, strict=True))
+        return statistics.median(
+            abs(t / row.time_us - 1) for t, row in zip(times, rows, strict=True)
+        )
 
     def calibrated_error(self, first: int) -> float:
         """Calibrate on every other row from `first` on, and test on the rest."""
