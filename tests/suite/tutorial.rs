@@ -1,4 +1,4 @@
-//! Runs the examples of the tutorial and of the language reference.
+//! Runs the examples of the README and the manual.
 
 use std::fs;
 use std::io::Read;
@@ -94,4 +94,22 @@ fn the_examples_of_the_language_reference_are_sound_and_tidy() {
             rules(&["test", "--bless"]).succeeded();
         }
     }
+}
+
+#[test]
+fn the_readme_shows_what_its_example_prints() {
+    let mut page = pieces("README.md");
+    let shown = page.iter_mut().find(|block| block.starts_with("text\n")).unwrap();
+    *shown = format!("text\n{}", commsat_in(&root(), ["optimize", "examples/muon"]).succeeded());
+    assert!(shown.contains("contract_gathered (5)"), "{shown}");
+    keep_current("README.md", &page.join(FENCE));
+}
+
+#[test]
+fn the_example_of_the_graph_format_is_a_graph() {
+    let (folder, page) = (tempfile::tempdir().unwrap(), pieces("docs/graphs.md"));
+    fs::write(folder.path().join("example"), page[1].strip_prefix("graph\n").unwrap()).unwrap();
+    assert!(
+        commsat_in(folder.path(), ["show", "example"]).succeeded().contains("whole: bf16[61, 8]")
+    );
 }
