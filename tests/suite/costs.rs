@@ -231,6 +231,18 @@ fn calibration_reads_output_as_it_is_pasted() {
 }
 
 #[test]
+fn calibration_keeps_what_its_tables_do_not_cover() {
+    let desk = Desk::new();
+    desk.write("old.toml", &case("version_1.toml"));
+    desk.write("all_reduce.txt", &table(4, [(1024, 20.0)]));
+    desk.run("calibrate all_reduce.txt --cluster old.toml -o new.toml").succeeded();
+    let time =
+        |kind, nodes| desk.time(kind, 1024, 4, &format!("--cluster new.toml --nodes {nodes}"));
+    assert_eq!([time("all_reduce", 1), time("broadcast", 1)], [20.0, 7.0]);
+    assert_near(time("all_gather", 2), 40.24, 1e-9);
+}
+
+#[test]
 fn bad_input_is_refused_by_name() {
     let (desk, sample) = (Desk::new(), case("version_1.toml"));
     let cluster = "cost all_reduce --bytes 1 --ranks 2 --cluster";
