@@ -119,18 +119,10 @@ fn frozen_samples_still_open_whole() {
         "frozen_v1_job",
         &commsat(["show", &format!("{folder}/v1.job.json")]).succeeded(),
     );
-    let rules = format!("{folder}/v1.rules");
-    let (_, report) = optimize(
-        "tests/cases/explain/gram.graph",
-        &[
-            "--objective=bytes",
-            "--no-default-rules",
-            "--rules",
-            root().join(rules).to_str().unwrap(),
-        ],
-    );
-    assert_eq!(report["after"]["collectives"], json!({"all_reduce": 1}));
+    let checked = commsat(["rules", "check", &format!("{folder}/v1.rules")]).succeeded();
+    assert!(checked.contains("0 failed"), "{checked}");
 
+    let (_, report) = optimize("tests/cases/explain/gram.graph", &[]);
     // Whoever reads old reports must find every field in new ones.
     let frozen: Value =
         serde_json::from_slice(&fs::read(root().join(folder).join("v1.report.json")).unwrap())

@@ -69,7 +69,7 @@ fn a_browser_draws_ten_thousand_nodes_and_shows_markup_as_text() {
         .map(|rest| rest.split('"').next().unwrap().parse().unwrap());
     let drawn: Vec<usize> = drawn.collect();
     // Whole timelines, and of the graphs only what is in view.
-    assert!(matches!(drawn[..], [6000.., 6000.., 1..100, 1..100]), "{drawn:?}");
+    assert!(matches!(drawn[..], [(6000..), (6000..), 1..100, 1..100]), "{drawn:?}");
 }
 
 #[test]
