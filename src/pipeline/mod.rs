@@ -1,6 +1,8 @@
 //! The entry points: chains the stages and returns plain results. Opens no file and prints nothing.
 
 mod check;
+#[cfg(test)]
+mod chunked_graphs;
 mod execute;
 mod explain;
 mod library;

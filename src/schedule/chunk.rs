@@ -16,9 +16,9 @@ const CHUNK_COUNTS: [i64; 3] = [2, 4, 8];
 pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
     let sites = Sites::new(graph, cluster);
     let gathers = sites.gathers();
-    let mut scatters = graph.collectives().filter_map(|(id, _)| sites.scatter(id)).collect_vec();
-    scatters.retain(|s| !gathers.iter().any(|gather| gather.products.contains(&s.product)));
-    if gathers.is_empty() && scatters.is_empty() {
+    let mut reduces = graph.collectives().filter_map(|(id, _)| sites.reduce(id)).collect_vec();
+    reduces.retain(|r| !gathers.iter().any(|gather| gather.products.contains(&r.product)));
+    if gathers.is_empty() && reduces.is_empty() {
         return None;
     }
 
@@ -27,9 +27,8 @@ pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
         let nodes = gather.products.iter().chain([&gather.collective]);
         site_of.extend(nodes.map(|&id| (id, Site::Gather(gather))));
     }
-    for scatter in &scatters {
-        site_of
-            .extend([scatter.product, scatter.collective].map(|id| (id, Site::Scatter(scatter))));
+    for reduce in &reduces {
+        site_of.extend([reduce.product, reduce.collective].map(|id| (id, Site::Reduce(reduce))));
     }
     // Each chunk stands where its whole did, so that none passes a barrier.
     let (mut rebuild, mut chunks) = (Rebuild::new(graph), BTreeMap::new());
@@ -39,8 +38,8 @@ pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
                 _ = chunks.insert(id, g.cut(&mut rebuild))
             }
             Some(Site::Gather(g)) => g.multiply(&mut rebuild, id, &chunks[&g.collective]),
-            Some(Site::Scatter(s)) if id == s.product => _ = chunks.insert(id, s.cut(&mut rebuild)),
-            Some(Site::Scatter(s)) => s.reduce(&mut rebuild, &chunks[&s.product]),
+            Some(Site::Reduce(r)) if id == r.product => _ = chunks.insert(id, r.cut(&mut rebuild)),
+            Some(Site::Reduce(r)) => r.combine(&mut rebuild, &chunks[&r.product]),
             None => _ = rebuild.value(id),
         }
     }
@@ -49,7 +48,7 @@ pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
 
 enum Site<'a> {
     Gather(&'a Gather),
-    Scatter(&'a Scatter),
+    Reduce(&'a Reduce),
 }
 
 /// An all_gather of the rows of the left factor of `products`. It is cut along each rank's rows.
@@ -108,14 +107,15 @@ impl Gather {
     }
 }
 
-/// A product whose only use is a reduce_scatter of its rows. It is cut along its columns.
-struct Scatter {
+/// A product whose only use is an all_reduce, or a reduce_scatter of its rows. It is cut along its
+/// columns.
+struct Reduce {
     product: NodeId,
     collective: NodeId,
     chunks: i64,
 }
 
-impl Scatter {
+impl Reduce {
     fn cut(&self, rebuild: &mut Rebuild) -> Vec<NodeId> {
         let (id, node) = (self.product, &rebuild.old[self.product]);
         let (columns, left) = (width(rebuild.old, id), node.operands.len() - 2);
@@ -139,7 +139,7 @@ impl Scatter {
         chunks.collect()
     }
 
-    fn reduce(&self, rebuild: &mut Rebuild, products: &[NodeId]) {
+    fn combine(&self, rebuild: &mut Rebuild, products: &[NodeId]) {
         let (id, node) = (self.collective, &rebuild.old[self.collective]);
         let mut sent = shape(rebuild.old, node.operands[0]);
         let last = sent.len() - 1;
@@ -208,9 +208,10 @@ impl<'a> Sites<'a> {
         Some(Gather { collective, products, ranks, batch, rows, chunks })
     }
 
-    fn scatter(&self, collective: NodeId) -> Option<Scatter> {
+    fn reduce(&self, collective: NodeId) -> Option<Reduce> {
         let node = &self.graph[collective];
-        let (sent, _) = self.along_rows(collective, Op::ReduceScatter)?;
+        let mut ops = [Op::ReduceScatter, Op::AllReduce].into_iter();
+        let (sent, _) = ops.find_map(|op| self.along_rows(collective, op))?;
         let product = self.bases[node.operands[0].0];
         let left = self.left_factor(product).filter(|_| self.uses[product.0] == 1)?;
         let ((&columns, rows), depth) = (sent.split_last()?, width(self.graph, left));
@@ -222,14 +223,14 @@ impl<'a> Sites<'a> {
                 self.time_us(collective, node.op(), &attrs(&node.operator), &[part])?,
             ])
         })?;
-        Some(Scatter { product, collective, chunks })
+        Some(Reduce { product, collective, chunks })
     }
 
     /// The operand's shape and the dimension of a collective `op` that leaves each row whole.
     fn along_rows(&self, id: NodeId, op: Op) -> Option<(Vec<i64>, usize)> {
         let node = Some(&self.graph[id]).filter(|node| node.op() == op && node.pin.is_none())?;
-        let (shape, dim) =
-            (constant_shape(self.graph, node.operands[0])?, node.operator.dim("dim"));
+        let shape = constant_shape(self.graph, node.operands[0])?;
+        let dim = if op == Op::AllReduce { 0 } else { node.operator.dim("dim") };
         constant_shape(self.graph, id)?;
         (dim + 1 < shape.len() && !shape.contains(&0)).then_some((shape, dim))
     }

@@ -78,6 +78,15 @@ fn each_pass_has_its_order_alone_and_with_the_others() {
 }
 
 #[test]
+fn each_pass_has_its_order_under_overridden_costs() {
+    snapshot(
+        "schedule",
+        "orders_overridden",
+        &orders(&["--costs", "tests/cases/schedule/costs.toml"]),
+    );
+}
+
+#[test]
 fn a_plan_is_priced_in_its_own_order_and_is_not_made_worse() {
     let plan = Plan::of("orders/dependent_pair", &[]);
     assert!(plan.speedup() > 1.15);
