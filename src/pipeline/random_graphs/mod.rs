@@ -54,8 +54,9 @@ fn plans_keep_the_results() {
             (optimized.plan, optimized.steps)
         });
         let plans = chosen.into_iter().chain(arbitrary_plan(&graph, &rewrites, seed));
-        let plans = plans.filter(|(_, steps)| !steps.is_empty()).collect_vec();
-        (graphs, rewritten) = (graphs + 1, rewritten + usize::from(!plans.is_empty()));
+        let plans = plans.collect_vec();
+        let is_rewritten = plans.iter().any(|(_, steps)| !steps.is_empty());
+        (graphs, rewritten) = (graphs + 1, rewritten + usize::from(is_rewritten));
         for (plan, steps) in plans {
             let rules = steps.iter().filter_map(|step| step.rule.as_ref()).collect_vec();
             rules.iter().for_each(|rule| *uses.get_mut(&*rule.name).unwrap() += 1);
