@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::memory::{peak, profile};
-use super::sweep::sweep;
+use super::sweep::{Tactic, sweep};
 use super::timeline::Clock;
 use super::work::{Role, TaskId, Work};
 use super::{Pass, Passes};
@@ -16,11 +16,7 @@ const POLISH_BUDGET: usize = 100_000;
 
 /// The order of `work` is kept unless another is faster.
 pub(super) fn overlap(work: &Work, passes: Passes, limit: f64) -> Vec<TaskId> {
-    let reaches = if passes.has(Pass::Raise) { &REACHES[..] } else { &REACHES[..1] };
-    // Work that fills one shadow may be missed in the next, or take the memory of a prefetch.
-    let tactics = [passes.without(Pass::Fill), passes].into_iter().dedup();
-    let swept =
-        tactics.cartesian_product(reaches).map(|(on, &reach)| sweep(work, on, reach, limit));
+    let swept = tactics(passes).map(|tactic| sweep(work, tactic, limit));
     let mut order = (std::iter::once(work.ids().collect_vec()).chain(swept))
         .min_by_key(|order| (nanoseconds(work, order), peak(work, order.iter().copied()) as u64))
         .expect("the given order is one");
@@ -32,6 +28,16 @@ pub(super) fn overlap(work: &Work, passes: Passes, limit: f64) -> Vec<TaskId> {
     } else {
         order
     }
+}
+
+/// Work that fills one shadow may be missed in the next, or take the memory of a prefetch, so it is
+/// also tried with less filling and with none.
+fn tactics(passes: Passes) -> impl Iterator<Item = Tactic> {
+    let reaches = if passes.has(Pass::Raise) { &REACHES[..] } else { &REACHES[..1] };
+    let fillings =
+        [(passes, passes.has(Pass::Fill)), (passes, false), (passes.without(Pass::Fill), false)];
+    let all = fillings.into_iter().dedup().cartesian_product(reaches);
+    all.map(|((passes, is_thrifty), &reach)| Tactic { passes, reach, is_thrifty })
 }
 
 /// Whole, so that the rounding of a sum does not pass for a gain.

@@ -17,11 +17,26 @@ const CHOICES: usize = 32;
 /// Stands for the collective of a task that no collective needs.
 const NONE: TaskId = TaskId::MAX;
 
-/// An order of all tasks. A collective is raised from among the next `reach` ones.
-pub(super) fn sweep(work: &Work, passes: Passes, reach: usize, limit: f64) -> Vec<TaskId> {
-    let mut sweep = Sweep::new(work, passes, reach, limit);
+/// Work is too long for a shadow if it takes more than this many times what is left of it.
+const OVERHANG: f64 = 2.0;
+
+#[derive(Clone, Copy)]
+pub(super) struct Tactic {
+    pub passes: Passes,
+    /// A collective is raised from among this many next ones.
+    pub reach: usize,
+    /// Whether a short stall is taken in order to keep long work for the next shadow.
+    pub is_thrifty: bool,
+}
+
+/// An order of all tasks.
+pub(super) fn sweep(work: &Work, tactic: Tactic, limit: f64) -> Vec<TaskId> {
+    let mut sweep = Sweep::new(work, tactic, limit);
     while let Some(due) = sweep.due() {
-        let next = sweep.for_next_collective().or_else(|| sweep.filler(due)).unwrap_or(due);
+        let next = sweep.for_next_collective().unwrap_or_else(|| {
+            let other = sweep.filler(due).unwrap_or(due);
+            sweep.stall_instead_of(other).unwrap_or(other)
+        });
         let next = sweep.raised_ahead_of(next).unwrap_or(next);
         work.with_followers(next).for_each(|id| sweep.run(id));
     }
@@ -30,8 +45,7 @@ pub(super) fn sweep(work: &Work, passes: Passes, reach: usize, limit: f64) -> Ve
 
 struct Sweep<'a> {
     work: &'a Work,
-    passes: Passes,
-    reach: usize,
+    tactic: Tactic,
     clock: Clock<'a>,
     ledger: Ledger<'a>,
     order: Vec<TaskId>,
@@ -50,7 +64,7 @@ struct Sweep<'a> {
 }
 
 impl<'a> Sweep<'a> {
-    fn new(work: &'a Work, passes: Passes, reach: usize, limit: f64) -> Self {
+    fn new(work: &'a Work, tactic: Tactic, limit: f64) -> Self {
         let mut serves = vec![NONE; work.tasks.len()];
         for (id, task) in work.tasks.iter().enumerate().rev() {
             let own = if task.is_collective() { id } else { NONE };
@@ -59,8 +73,7 @@ impl<'a> Sweep<'a> {
         let ready = work.tasks.iter().positions(|t| t.role == Role::Compute && t.needs.is_empty());
         Self {
             work,
-            passes,
-            reach,
+            tactic,
             clock: Clock::new(work),
             ledger: Ledger::new(work, limit),
             order: vec![],
@@ -77,7 +90,7 @@ impl<'a> Sweep<'a> {
     /// The next task in the given order. Sinking puts a wait off until its result or its memory is
     /// needed, or until it costs nothing.
     fn due(&mut self) -> Option<TaskId> {
-        let (tasks, sinks) = (&self.work.tasks, self.passes.has(Pass::Sink));
+        let (tasks, sinks) = (&self.work.tasks, self.tactic.passes.has(Pass::Sink));
         while sinks && let Some(&wait) = self.waits.front().filter(|&&w| !self.clock.stalls_at(w)) {
             self.run(wait);
         }
@@ -95,29 +108,42 @@ impl<'a> Sweep<'a> {
     fn for_next_collective(&self) -> Option<TaskId> {
         let in_shadow = self.clock.drained_us > self.clock.now_us;
         let &(served, id) = self.ready.first()?;
-        let is_on = self.passes.has(if in_shadow { Pass::Fill } else { Pass::Raise });
+        let is_on = self.tactic.passes.has(if in_shadow { Pass::Fill } else { Pass::Raise });
         (is_on && self.unissued.first() == Some(&served) && self.fits(id)).then_some(id)
     }
 
-    /// Other work for the time that `due` would stand idle. Long work is kept for a long shadow.
+    /// Other work for the time that `due` would stand idle. Work that is too long comes last.
     fn filler(&self, due: TaskId) -> Option<TaskId> {
-        if !self.passes.has(Pass::Fill) || !self.clock.stalls_at(due) {
+        if !self.tactic.passes.has(Pass::Fill) || !self.clock.stalls_at(due) {
             return None;
         }
-        let longest_us = 2.0 * self.clock.stall_us(due);
+        let longest_us = OVERHANG * self.clock.stall_us(due);
         let excess_us = |&id: &TaskId| (self.time_us(id) - longest_us).max(0.0);
         let choices = self.ready.iter().take(CHOICES).map(|&(_, id)| id);
         choices.sorted_by(|a, b| excess_us(a).total_cmp(&excess_us(b))).find(|&id| self.fits(id))
+    }
+
+    /// The wait that holds up the next collective, if `other` would be of more use under that one.
+    fn stall_instead_of(&self, other: TaskId) -> Option<TaskId> {
+        let (&wait, &collective) = (self.waits.front()?, self.unissued.first()?);
+        let is_spare =
+            self.work.tasks[other].role == Role::Compute && self.serves[other] > collective;
+        let is_long = self.time_us(other) > OVERHANG * self.clock.stall_us(wait);
+        (self.tactic.is_thrifty && self.serves[wait] == collective && is_spare && is_long)
+            .then_some(wait)
     }
 
     /// A collective, or a step toward one, if the communication stream would run dry during `next`.
     fn raised_ahead_of(&self, next: TaskId) -> Option<TaskId> {
         let busy_us = self.clock.stall_us(next) + self.time_us(next);
         let runs_dry = self.clock.drained_us <= self.clock.now_us + busy_us;
-        if !self.passes.has(Pass::Raise) || !runs_dry || self.work.tasks[next].is_collective() {
+        if !self.tactic.passes.has(Pass::Raise)
+            || !runs_dry
+            || self.work.tasks[next].is_collective()
+        {
             return None;
         }
-        let mut within_reach = self.unissued.iter().take(self.reach);
+        let mut within_reach = self.unissued.iter().take(self.tactic.reach);
         let (collective, step) = within_reach.find_map(|&id| Some((id, self.step_toward(id)?)))?;
         (self.fits(collective) && self.fits(step)).then_some(step)
     }
