@@ -99,12 +99,12 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 }
 
 fn time(arguments: &Arguments, executable: &Executable, rank: &mut Rank) -> Result<Timing> {
-    let mut plan = executable.plan(rank.peers.rank());
+    let mut plan = executable.plan(rank.peers.rank())?;
     if arguments.compute_only {
         plan = plan.without_collectives();
     }
     let mut inputs = Tensors::new();
-    executable.add_stored(&plan, &mut inputs)?;
+    executable.add_stored(plan.rank, &mut inputs)?;
     add_random(&plan, &mut inputs);
     let own = rank.backend.time(&plan, &inputs, rank.peers, arguments.runs.into())?;
 

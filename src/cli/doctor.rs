@@ -22,7 +22,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let Some(path) = &arguments.compile else { return survey() };
     let (graph, sm) = (format::load(&Disk, std::slice::from_ref(path), None)?, arguments.sm);
-    let code = commsat_cuda::compile(&Executable::new(&graph)?.plan(0), sm)?;
+    let code = commsat_cuda::compile(&Executable::new(&graph)?.plan(0)?, sm)?;
     Ok(files::print(&format!("compiled {} bytes of code for sm_{sm}\n", code.len()))?)
 }
 

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use commsat_runtime::plan::Plan;
 use commsat_runtime::{Error, Result, Tensors, from_safetensors, to_safetensors};
 
 use super::Outcome;
@@ -29,6 +28,10 @@ pub(super) struct Arguments {
     /// On CUDA, capture the plan as a CUDA graph and replay that, as `bench` does
     #[arg(long)]
     replay: bool,
+    /// Run the graph this many times, each time on the inputs that the last run updated
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    steps: u32,
     #[command(flatten)]
     options: job::Options,
 }
@@ -39,7 +42,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let job = Job {
         options: arguments.options,
         world_size: graph.world_size(),
-        fingerprint: job::fingerprint(text::print(&graph, None)),
+        fingerprint: job::fingerprint((text::print(&graph, None), arguments.steps)),
         replay: arguments.replay,
     };
     Ok(job.run(|rank| run_rank(arguments, &executable, rank))?)
@@ -47,11 +50,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 
 fn run_rank(arguments: &Arguments, executable: &Executable, rank: Rank) -> Result<()> {
     let Rank { backend, peers, hardware } = rank;
-    let plan = executable.plan(peers.rank());
-    let file = format!("rank{}.safetensors", plan.rank);
-    let inputs = read_inputs(&arguments.inputs.join(&file), executable, &plan)?;
-    executable.check_replicas(&inputs, peers)?;
-    let outcome = backend.run(&plan, &inputs, peers)?;
+    let file = format!("rank{}.safetensors", peers.rank());
+    let inputs = read_inputs(&arguments.inputs.join(&file), executable, peers.rank())?;
+    let outcome = executable.run(backend, inputs, arguments.steps as usize, peers)?;
 
     // No rank writes until all have their results, and none commits until all have written.
     peers.share(vec![])?;
@@ -60,13 +61,12 @@ fn run_rank(arguments: &Arguments, executable: &Executable, rank: Rank) -> Resul
         .map_err(|why| Error::Input(format!("cannot create {}: {why}", folder.display())))?;
     let mut staged = Staged::default();
     staged.add(&folder.join(file), &to_safetensors(&outcome.outputs)?).map_err(unwritable)?;
-    if let Some(path) = arguments.report.as_ref().filter(|_| plan.rank == 0) {
-        // No step of a plan makes the host wait for the device.
+    if let Some(path) = arguments.report.as_ref().filter(|_| peers.rank() == 0) {
         let report = serde_json::json!({
             "collectives": outcome.collectives,
-            "host_syncs": 0,
+            "host_syncs": outcome.host_syncs,
             "hardware": hardware,
-            "arena_bytes": plan.arena_bytes(),
+            "arena_bytes": outcome.arena_bytes,
         });
         staged.add(path, format!("{report:#}\n").as_bytes()).map_err(unwritable)?;
     }
@@ -74,7 +74,7 @@ fn run_rank(arguments: &Arguments, executable: &Executable, rank: Rank) -> Resul
     staged.commit().map_err(unwritable)
 }
 
-fn read_inputs(path: &Path, executable: &Executable, plan: &Plan) -> Result<Tensors> {
+fn read_inputs(path: &Path, executable: &Executable, rank: usize) -> Result<Tensors> {
     let refuse = |why: &dyn std::fmt::Display| Error::Input(format!("{}: {why}", path.display()));
     let (mut inputs, absent) = match fs::read(path) {
         Ok(bytes) => (from_safetensors(&bytes).map_err(|why| refuse(&why))?, None),
@@ -82,8 +82,8 @@ fn read_inputs(path: &Path, executable: &Executable, plan: &Plan) -> Result<Tens
         Err(why) if why.kind() == io::ErrorKind::NotFound => (Tensors::new(), Some(why)),
         Err(why) => return Err(refuse(&why)),
     };
-    executable.add_stored(plan, &mut inputs)?;
-    plan.select(&inputs)
+    executable
+        .complete(rank, &mut inputs)
         .map_err(|why| absent.map_or_else(|| refuse(&why), |absent| refuse(&absent)))?;
     Ok(inputs)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::Polynomial;
+use super::{Polynomial, Symbols};
 
 /// Arithmetic never fails: what overflows or cannot be expressed becomes [`Int::Unknown`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +34,21 @@ impl Int {
             Self::Const(value) => Some(*value),
             _ => None,
         }
+    }
+
+    /// Its name, if it is a single symbol.
+    pub fn as_symbol(&self) -> Option<&str> {
+        if let Self::Symbolic(polynomial) = self { polynomial.as_symbol() } else { None }
+    }
+
+    /// The names of the symbols in it.
+    pub fn symbols(&self) -> Vec<&str> {
+        if let Self::Symbolic(polynomial) = self { polynomial.names() } else { vec![] }
+    }
+
+    /// Its value, where a symbol that `known` lacks stays as it is.
+    pub fn substituted(&self, known: &Symbols) -> Self {
+        if let Self::Symbolic(size) = self { size.substituted(known) } else { self.clone() }
     }
 
     /// The value on `rank`, if it is known ahead of the run.
@@ -119,13 +134,28 @@ impl Int {
         terms.into_iter().fold(Self::Const(0), |total, term| &total + term)
     }
 
-    /// A function that is not polynomial; on symbolic arguments its text becomes a symbol.
-    fn function(&self, name: &str, other: &Self, f: impl Fn(i64, i64) -> Option<i64>) -> Self {
+    /// The function that sizes spell `name`.
+    pub(super) fn call(&self, name: &str, other: &Self) -> Self {
+        match name {
+            "div" => self.floor_div(other),
+            "mod" => self.modulo(other),
+            "min" => self.smaller(other),
+            "max" => self.larger(other),
+            _ => Self::Unknown,
+        }
+    }
+
+    /// A function that is not polynomial; on symbolic arguments it becomes a symbol.
+    fn function(
+        &self,
+        name: &'static str,
+        other: &Self,
+        f: impl Fn(i64, i64) -> Option<i64>,
+    ) -> Self {
         if self.is_static() && other.is_static() {
             return self.zip(other, f).unwrap_or(Self::Unknown);
         }
-        self.polynomials(other, |a, b| Some(Polynomial::symbol(&format!("{name}({a}, {b})"))))
-            .unwrap_or(Self::Unknown)
+        self.polynomials(other, |a, b| Some(Polynomial::call(name, a, b))).unwrap_or(Self::Unknown)
     }
 
     /// Applies `f` if one of the two is symbolic and the other symbolic or constant.

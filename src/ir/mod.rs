@@ -13,6 +13,7 @@ mod op;
 mod operator;
 mod polynomial;
 mod replication;
+mod stages;
 mod types;
 
 pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
@@ -24,6 +25,7 @@ pub(crate) use op::{Arity, AttrSpec, Class, Op};
 pub(crate) use operator::Operator;
 pub(crate) use polynomial::Polynomial;
 pub(crate) use replication::Replication;
+pub(crate) use stages::{Stage, Stages, Symbols};
 pub(crate) use types::{TensorType, Type};
 
 /// The most ranks that a job may have.

@@ -6,13 +6,21 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::{Int, Symbols};
+
 /// Products of sums grow exponentially; past this many terms a size is simply unknown.
 const MAX_TERMS: usize = 4096;
 
-/// A polynomial in symbols. A symbol is a name such as `u0`, or the text of a function that is
-/// not polynomial, such as `max(1, u0)`.
+/// A polynomial in symbols.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Polynomial(BTreeMap<Vec<Arc<str>>, i64>);
+pub(crate) struct Polynomial(BTreeMap<Vec<Symbol>, i64>);
+
+/// A name such as `u0`, or a function that is not polynomial, such as `max(1, u0)`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Symbol {
+    text: Arc<str>,
+    call: Option<Arc<(&'static str, [Polynomial; 2])>>,
+}
 
 impl Polynomial {
     pub fn constant(value: i64) -> Self {
@@ -20,7 +28,21 @@ impl Polynomial {
     }
 
     pub fn symbol(name: &str) -> Self {
-        Self([(vec![name.into()], 1)].into())
+        Self([(vec![Symbol { text: name.into(), call: None }], 1)].into())
+    }
+
+    /// One of the functions that [`Int::call`] knows.
+    pub(super) fn call(name: &'static str, a: &Self, b: &Self) -> Self {
+        let text = format!("{name}({a}, {b})").into();
+        let call = Some((name, [a.clone(), b.clone()]).into());
+        Self([(vec![Symbol { text, call }], 1)].into())
+    }
+
+    /// Its name, if it is a single one.
+    pub(super) fn as_symbol(&self) -> Option<&str> {
+        let (symbols, &n) = self.0.iter().exactly_one().ok()?;
+        let [Symbol { text, call: None }] = &symbols[..] else { return None };
+        (n == 1).then_some(text)
     }
 
     pub fn as_constant(&self) -> Option<i64> {
@@ -49,23 +71,34 @@ impl Polynomial {
         })
     }
 
-    /// The names in it, also those inside a function, whose own name is among them.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        let words = self
-            .0
-            .keys()
-            .flatten()
-            .flat_map(|symbol| symbol.split(|c: char| !c.is_alphanumeric() && c != '_'));
-        words.filter(|word| !word.is_empty())
+    /// The names in it, also those inside a function.
+    pub fn names(&self) -> Vec<&str> {
+        let names = self.0.keys().flatten().flat_map(|symbol| match &symbol.call {
+            Some(call) => call.1.iter().flat_map(Self::names).collect(),
+            None => vec![&*symbol.text],
+        });
+        names.collect()
+    }
+
+    /// Its value, where a name that `known` lacks stays as it is.
+    pub(super) fn substituted(&self, known: &Symbols) -> Int {
+        let value = |Symbol { text, call }: &Symbol| match call.as_deref() {
+            Some((name, [a, b])) => a.substituted(known).call(name, &b.substituted(known)),
+            None => known.get(text).cloned().unwrap_or_else(|| Int::symbol(text)),
+        };
+        let terms = self.0.iter().map(|(symbols, &n)| {
+            symbols.iter().fold(Int::Const(n), |product, symbol| &product * &value(symbol))
+        });
+        terms.fold(Int::Const(0), |total, term| &total + &term)
     }
 
     /// The value when every symbol is `guess`.
     pub fn estimate(&self, guess: f64) -> f64 {
-        let term = |symbols: &[Arc<str>], n: i64| symbols.iter().fold(n as f64, |x, _| x * guess);
+        let term = |symbols: &[Symbol], n: i64| symbols.iter().fold(n as f64, |x, _| x * guess);
         self.0.iter().map(|(symbols, &n)| term(symbols, n)).sum()
     }
 
-    fn plus(mut self, symbols: Vec<Arc<str>>, n: i64) -> Option<Self> {
+    fn plus(mut self, symbols: Vec<Symbol>, n: i64) -> Option<Self> {
         match self.0.get(&symbols).unwrap_or(&0).checked_add(n)? {
             0 => self.0.remove(&symbols),
             total => self.0.insert(symbols, total),
@@ -89,7 +122,7 @@ impl fmt::Display for Polynomial {
             })?;
             let size = n.unsigned_abs();
             let factor = (size != 1 || symbols.is_empty()).then(|| size.to_string().into());
-            write!(f, "{}", factor.iter().chain(symbols).format("*"))?;
+            write!(f, "{}", factor.iter().chain(symbols.iter().map(|s| &s.text)).format("*"))?;
         }
         Ok(())
     }

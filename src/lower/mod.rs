@@ -8,6 +8,7 @@ mod builder;
 mod collective;
 mod compute;
 mod layout;
+mod runnable;
 mod views;
 mod vocabulary;
 
@@ -19,9 +20,10 @@ use petgraph::visit::Dfs;
 
 use self::builder::Builder;
 use self::layout::Layouts;
-use crate::diagnostic::{Diagnostic, Result};
+pub(crate) use self::runnable::is_static;
+pub(crate) use self::vocabulary::dtype;
 use crate::ir::{Graph, Node, NodeId, Op};
-use crate::schedule::{Launch, launches, verify};
+use crate::schedule::{Launch, launches};
 
 /// A graph that can run.
 pub(crate) struct Lowering<'a> {
@@ -37,15 +39,10 @@ enum Task {
 }
 
 impl<'a> Lowering<'a> {
-    /// Refuses a graph with a node that no back end can run.
-    pub fn new(graph: &'a Graph) -> Result<Self> {
-        graph.nodes().try_for_each(|(_, node)| check_runnable(node))?;
-        verify(graph)?;
-        if let Some(name) = named_results(graph).map(|(name, _)| name).duplicates().next() {
-            return Err(Diagnostic::error(format!("two results are called `{name}`")).into());
-        }
+    /// The graph must have been found [static](is_static), or be a stage of one that was not.
+    pub fn new(graph: &'a Graph) -> Self {
         let tasks = tasks(graph);
-        Ok(Self { graph, layouts: Layouts::choose(graph, &tasks), tasks })
+        Self { graph, layouts: Layouts::choose(graph, &tasks), tasks }
     }
 
     pub fn plan(&self, rank: usize) -> Plan {
@@ -102,25 +99,6 @@ fn operands_on(node: &Node, rank: usize) -> &[NodeId] {
         }
         _ => &node.operands,
     }
-}
-
-fn check_runnable(node: &Node) -> Result<()> {
-    let mut is_static = node.ty.shape().iter().all(|size| size.is_static());
-    for attr in node.operator.attrs() {
-        attr.walk(&mut |attr| is_static &= attr.as_int().is_none_or(|int| int.is_static()));
-    }
-    let why = match node.op() {
-        Op::Call => format!("commsat has no kernel for `{}`", node.operator.text("target")),
-        Op::Item => "it reads a size on the host".into(),
-        Op::Input if node.ty.tensor().is_none() => {
-            format!("it is of type {}, not a tensor", node.ty)
-        }
-        _ if !is_static => "it depends on a size that is not known ahead of the run".into(),
-        _ => return Ok(()),
-    };
-    let name = if node.name.is_empty() { node.op().name() } else { &node.name };
-    let origin = node.source.as_ref().map(|source| format!(" ({source})")).unwrap_or_default();
-    Err(Diagnostic::error(format!("cannot run `{name}`{origin}: {why}")).into())
 }
 
 /// The launches in their order, each after the passive nodes that it is the first to read.

@@ -17,7 +17,7 @@ macro_rules! same_name {
 }
 
 /// The dtype in which a value of a runnable graph is stored.
-pub(super) fn dtype(ty: &Type) -> runtime::DType {
+pub(crate) fn dtype(ty: &Type) -> runtime::DType {
     let dtype = match ty {
         Type::Tensor(tensor) => tensor.dtype,
         Type::Real => DType::F64,

@@ -38,11 +38,11 @@ pub(crate) fn estimate(graph: &Graph, cluster: &Cluster) -> Estimate {
     let timeline = Timeline::of(&work);
     let ops = work.ids().map(|id| graph[work.node(id)].op());
     Estimate {
-        collectives: ops.clone().filter_map(Op::collective_kind).counts().into_iter().collect(),
+        collectives: ops.filter_map(Op::collective_kind).counts().into_iter().collect(),
         wire_bytes: work.least_price().wire_bytes as u64,
         time_us: timeline.end_us,
         exposed_us: timeline.exposed_us(),
         peak_bytes: timeline.peak_bytes(),
-        host_syncs: ops.map(|op| op == Op::Item).dedup().filter(|&reads| reads).count(),
+        host_syncs: graph.host_syncs().len(),
     }
 }

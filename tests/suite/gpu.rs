@@ -37,7 +37,11 @@ fn kernels_compile() {
     }
     let sweeps = DType::ALL.map(every_operator).into_iter().chain([every_tiling()]);
     let jobs = cases("tests/cases/run").into_iter().map(|case| Job::from_case(&case));
-    for job in jobs.chain(sweeps.map(|text| with_random_inputs(&text))) {
+    // The kernels of a graph with an `item` are made as it runs.
+    for job in jobs
+        .filter(|job| !job.text.contains("item("))
+        .chain(sweeps.map(|text| with_random_inputs(&text)))
+    {
         let report = job.commsat(&["doctor", "--compile", "job.graph", "--sm", "80"]);
         assert!(report.succeeded().ends_with("bytes of code for sm_80\n"));
     }

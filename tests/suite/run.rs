@@ -18,6 +18,18 @@ const STEP: &str = "commsat graph 1
     output mul(total, x) // 4 12 | 12 24
 ";
 
+/// Its outputs are those of the fourth step.
+pub const SWAP: &str = "commsat graph 1
+    world 2
+    input a: i64[] // 1 | 2
+    input b: i64[] // 10 | 20
+    input total: i64[] // 0
+    update a = b
+    update b = a
+    update total = add(total, all_reduce(a, op=\"sum\", group=world))
+    output a, total // 10 | 20 // 36
+";
+
 /// Rank 1 fails, while rank 0 goes on to wait for it.
 pub const BAD_INDEX: &str = "commsat graph 1
     world 2
@@ -56,6 +68,43 @@ fn each_collective_is_one_launch() {
     job.run(&["--report", "report.json"]).succeeded();
     let counts = json!({"all_gather": 6, "all_reduce": 14, "all_to_all": 3, "broadcast": 1, "reduce_scatter": 2});
     assert_eq!(json_in(&job.path("report.json"))["collectives"], counts);
+}
+
+#[test]
+fn each_step_runs_on_what_the_last_one_updated() {
+    let job = Job::new(SWAP);
+    job.run(&["--steps", "4"]).succeeded();
+    job.assert_outputs();
+}
+
+#[test]
+fn one_host_read_serves_all_the_sizes_before_it() {
+    let job = Job::from_case(Path::new("tests/cases/run/experts.graph"));
+    job.run(&["--report", "report.json"]).succeeded();
+    assert_eq!(json_in(&job.path("report.json"))["host_syncs"], 2);
+}
+
+#[test]
+fn split_tables_that_disagree_are_an_error() {
+    let job = Job::new(
+        "commsat graph 1
+        world 2
+        input x: f32[2] // 1 2
+        input sent: i64[] // 1 | 2
+        s = item(sent, symbol=\"s\")
+        y = all_to_all_v(x, send=[<s>, <2 - s>], receive=[1, 1], group=world)
+        output y",
+    );
+    assert!(job.run(&[]).failed(1).ends_with("rank 1 sends 2 rows to rank 0, which expects 1\n"));
+}
+
+#[test]
+fn a_symbol_in_an_inputs_shape_is_that_of_its_tensor() {
+    let text = "commsat graph 1\nworld 2\ninput x: f32[<n>]\noutput mul(x, <n>) // 7 | 14 16";
+    let job =
+        Job::with_inputs(text, |rank, dtype, _, _| tensor(dtype, &[rank + 1], ["7", "7 8"][rank]));
+    job.run(&[]).succeeded();
+    job.assert_outputs();
 }
 
 #[test]
@@ -116,16 +165,12 @@ fn nodes_that_cannot_run_are_refused_by_name() {
             .failed(2)
     };
     assert_eq!(
-        refusal("y = item(x, symbol=\"u\")"),
-        "error: cannot run `y`: it reads a size on the host\n"
-    );
-    assert_eq!(
         refusal("y = call(x, target=\"lib.f\", args=[$0], result=i64[], purity=\"pure\")"),
         "error: cannot run `y`: commsat has no kernel for `lib.f`\n"
     );
     assert_eq!(
         refusal("y = expand(x, shape=[<s0>])"),
-        "error: cannot run `y`: it depends on a size that is not known ahead of the run\n"
+        "error: cannot run `y`: it depends on a size that no input and no `item` gives\n"
     );
 }
 

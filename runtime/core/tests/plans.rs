@@ -26,6 +26,7 @@ fn plan(rank: usize) -> Plan {
         inputs: vec![("x".into(), x)],
         outputs: vec![("all".into(), all)],
         steps: steps.map(|(name, work)| Step { name: name.into(), work }).into(),
+        ..Plan::default()
     }
 }
 
@@ -34,7 +35,7 @@ fn run(plans: &[Plan]) -> Result<Vec<f64>> {
     let outcomes = on_threads(plans.len(), |peers| {
         let x =
             Tensor::from_fn(DType::F32, &[2], |i| Number::Int((2 * peers.rank() + i + 1) as i64));
-        Cpu.run(&plans[peers.rank()], &Tensors::from([("x".into(), x)]), peers)
+        Cpu::default().run(&plans[peers.rank()], &Tensors::from([("x".into(), x)]), peers)
     })?;
     Ok(outcomes[0].outputs["all"].numbers().map(Number::to_f64).collect())
 }

@@ -1,15 +1,17 @@
 //! Loads a program onto a GPU and launches it.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use commsat_runtime::plan::Plan;
-use commsat_runtime::{Backend, Error, Outcome, Peers, Result, Tensor, Tensors};
+use commsat_runtime::{Backend, Error, Kept, Outcome, Peers, Result, Tensors};
 use cudarc::driver::{CudaEvent, CudaFunction};
 
 use crate::api::blas::{Blas, Prepared};
 use crate::api::driver::{self, Allocation, Gpu, Replay};
 use crate::api::nccl::Communicator;
+use crate::placement::Communicators;
 use crate::program::{Argument, Launch, Program, THREADS};
 use crate::{cache, placement};
 
@@ -19,7 +21,9 @@ const WARM_UP_REPLAYS: usize = 5;
 
 /// Runs a rank on one GPU. A process holds one rank.
 pub struct Cuda {
-    gpu: Gpu,
+    communicators: Communicators,
+    kept: Kept<Allocation>,
+    gpu: Rc<Gpu>,
     name: String,
     architecture: u32,
     shared: bool,
@@ -39,9 +43,10 @@ impl Cuda {
         let mut models = driver::models()?;
         let ordinal = local_rank % models.len();
         let (name, architecture) = models.swap_remove(ordinal);
-        let gpu = Gpu::open(ordinal)?;
+        let gpu = Rc::new(Gpu::open(ordinal)?);
         let shared = placement::allow_sharing(&gpu, peers)?;
-        Ok(Self { gpu, name, architecture, shared, replay: false })
+        let (communicators, kept) = Default::default();
+        Ok(Self { communicators, kept, gpu, name, architecture, shared, replay: false })
     }
 
     /// The model of the GPU.
@@ -60,12 +65,14 @@ impl Backend for Cuda {
         let mut loaded = Loaded::new(self, plan, inputs, peers)?;
         let collectives = if self.replay { loaded.capture()? } else { loaded.enqueue()? };
         loaded.replay()?;
+        loaded.repeat()?;
         loaded.finish(peers)?;
-        let outputs = plan.outputs.iter().map(|(name, view)| {
-            let bytes = self.gpu.download(&loaded.arena, plan.bytes_of(view))?;
-            Ok((name.clone(), Tensor::new(view.dtype, view.shape.clone(), bytes)?))
-        });
-        Ok(Outcome { outputs: outputs.collect::<Result<_>>()?, collectives })
+        let (gpu, arena) = (&*loaded.gpu, &loaded.arena);
+        self.kept.save(plan, |place| {
+            let copy = gpu.allocate(place.len())?;
+            gpu.copy(arena, place, &copy, 0).map(|()| copy)
+        })?;
+        Outcome::new(plan, collectives, |place| gpu.download(arena, place))
     }
 
     /// Each run is one replay of a CUDA graph, after the L2 cache has been flushed.
@@ -76,7 +83,8 @@ impl Backend for Cuda {
         peers: &mut dyn Peers,
         runs: usize,
     ) -> Result<Vec<Duration>> {
-        let (gpu, mut loaded) = (&self.gpu, Loaded::new(self, plan, inputs, peers)?);
+        let mut loaded = Loaded::new(self, plan, inputs, peers)?;
+        let gpu = &self.gpu;
         let mut flush = gpu.allocate(FLUSH_BYTES)?;
         loaded.enqueue()?;
         loaded.finish(peers)?;
@@ -98,37 +106,39 @@ type Counts = BTreeMap<&'static str, usize>;
 /// A program with all that it needs. Fields drop in order: NCCL waits for the graphs that use it.
 struct Loaded<'a> {
     graph: Option<Replay>,
-    communicators: Vec<Communicator>,
+    communicators: Vec<Rc<Communicator>>,
     gemms: Vec<Prepared>,
     blas: Option<Blas>,
     kernels: Vec<CudaFunction>,
     arena: Allocation,
     program: Program,
     plan: &'a Plan,
-    gpu: &'a Gpu,
+    gpu: Rc<Gpu>,
 }
 
 impl<'a> Loaded<'a> {
     fn new(
-        cuda: &'a Cuda,
+        cuda: &mut Cuda,
         plan: &'a Plan,
         inputs: &Tensors,
         peers: &mut dyn Peers,
     ) -> Result<Self> {
-        let (gpu, tensors) = (&cuda.gpu, plan.admit(inputs, peers)?);
+        let (gpu, tensors) = (cuda.gpu.clone(), plan.admit(inputs, peers)?);
         let program = Program::new(plan);
         gpu.make_current()?;
         let mut arena = gpu.allocate(program.bytes)?;
-        for ((_, view), tensor) in plan.inputs.iter().zip(tensors) {
-            gpu.upload(tensor.bytes(), &mut arena, plan.bytes_of(view).start)?;
+        for (place, tensor) in tensors {
+            gpu.upload(tensor.bytes(), &mut arena, place.start)?;
         }
+        cuda.kept
+            .restore(plan, |kept, place| gpu.copy(kept, 0..place.len(), &arena, place.start))?;
         let cubin = cache::cubin(&program.source(), cuda.architecture)?;
         let kernels = gpu.load(cubin, program.kernel_names())?;
-        let blas = (!program.gemms.is_empty()).then(|| Blas::new(gpu)).transpose()?;
+        let blas = (!program.gemms.is_empty()).then(|| Blas::new(&gpu)).transpose()?;
         let gemms =
             blas.iter().flat_map(|blas| program.gemms.iter().map(|gemm| blas.prepare(gemm)));
         let gemms = gemms.collect::<Result<_>>()?;
-        let communicators = placement::connect(&program.groups, peers)?;
+        let communicators = cuda.communicators.connect(&program.groups, peers)?;
         Ok(Self { graph: None, communicators, gemms, blas, kernels, arena, program, plan, gpu })
     }
 
@@ -151,7 +161,7 @@ impl<'a> Loaded<'a> {
     /// # Safety
     /// `launch` must be one of this program's.
     unsafe fn launch(&self, launch: &Launch, in_flight: &mut Vec<Option<CudaEvent>>) -> Result<()> {
-        let (gpu, base) = (self.gpu, self.arena.address);
+        let (gpu, base) = (&self.gpu, self.arena.address);
         match launch {
             Launch::Kernel { kernel, blocks, arguments } => {
                 let blocks = i32::try_from(*blocks)
@@ -197,6 +207,24 @@ impl<'a> Loaded<'a> {
     fn replay(&self) -> Result<()> {
         // SAFETY: the graph uses only the other fields of `self`.
         self.graph.iter().try_for_each(|graph| unsafe { graph.launch() })
+    }
+
+    /// Does the plan's repeats. An update may be another one's input, so each goes by a copy.
+    fn repeat(&self) -> Result<()> {
+        let (gpu, arena) = (&self.gpu, &self.arena);
+        let updates = self.plan.updates().filter(|_| self.plan.repeats > 0);
+        let updates = updates.map(|(from, to)| Ok((gpu.allocate(from.len())?, from, to)));
+        let updates: Vec<_> = updates.collect::<Result<_>>()?;
+        for _ in 0..self.plan.repeats {
+            for (copy, from, _) in &updates {
+                gpu.copy(arena, from.clone(), copy, 0)?;
+            }
+            for (copy, _, to) in &updates {
+                gpu.copy(copy, 0..to.len(), arena, to.start)?;
+            }
+            if self.graph.is_some() { self.replay() } else { self.enqueue().map(drop) }?;
+        }
+        Ok(())
     }
 
     /// Waits for the GPU, and then for the other ranks, which may still need this one's data.

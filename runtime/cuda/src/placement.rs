@@ -1,6 +1,8 @@
 //! Tells NCCL where the ranks are, and forms a communicator for each group.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::rc::Rc;
 
 use commsat_runtime::{Error, Peers, Result};
 
@@ -27,8 +29,25 @@ pub(crate) fn allow_sharing(gpu: &Gpu, peers: &mut dyn Peers) -> Result<bool> {
     Ok(shared)
 }
 
+/// The communicators so far, by their members. They serve all later plans.
+#[derive(Default)]
+pub(crate) struct Communicators(BTreeMap<Vec<usize>, Rc<Communicator>>);
+
+impl Communicators {
+    pub(crate) fn connect(
+        &mut self,
+        groups: &[Group],
+        peers: &mut dyn Peers,
+    ) -> Result<Vec<Rc<Communicator>>> {
+        let new = Vec::from_iter(groups.iter().filter(|g| !self.0.contains_key(&g.members)));
+        let joined = join(&new, peers)?.into_iter().map(Rc::new);
+        self.0.extend(new.iter().map(|group| group.members.clone()).zip(joined));
+        Ok(groups.iter().map(|group| self.0[&group.members].clone()).collect())
+    }
+}
+
 /// Every rank joins its groups in the order of their first use, so none waits in a cycle.
-pub(crate) fn connect(groups: &[Group], peers: &mut dyn Peers) -> Result<Vec<Communicator>> {
+fn join(groups: &[&Group], peers: &mut dyn Peers) -> Result<Vec<Communicator>> {
     const TAG: usize = size_of::<u64>();
     let tag = |group: &Group| (group.first_use as u64).to_le_bytes();
     let mut announced = Vec::new();
@@ -44,5 +63,5 @@ pub(crate) fn connect(groups: &[Group], peers: &mut dyn Peers) -> Result<Vec<Com
             id.ok_or_else(|| Error::Plan(format!("no id for the group {:?}", group.members)))?;
         Communicator::join(id, group.members.len(), group.position)
     };
-    groups.iter().map(join).collect()
+    groups.iter().copied().map(join).collect()
 }

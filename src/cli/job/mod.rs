@@ -94,7 +94,7 @@ impl Job {
         work: impl Fn(Rank) -> Result<()>,
     ) -> Result<()> {
         if self.options.backend == Device::Cpu {
-            return work(Rank { backend: &mut Cpu, peers, hardware: "CPU".into() });
+            return work(Rank { backend: &mut Cpu::default(), peers, hardware: "CPU".into() });
         }
         let mut cuda = Cuda::open(local_rank, peers)?;
         cuda.replay = self.replay;

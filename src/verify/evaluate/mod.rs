@@ -16,7 +16,7 @@ use itertools::Itertools;
 
 use super::{Cell, Rounding, Tensor};
 use crate::diagnostic::{Error, Result};
-use crate::ir::{Attr, Class, DType, Graph, Node, Op, Operator, Purity, Type};
+use crate::ir::{Attr, Class, DType, Graph, Int, Node, Op, Operator, Purity, Stage, Stages, Type};
 
 /// A tensor for each rank. Ranks that are known to hold the same one share it.
 pub(crate) type Value = Vec<Arc<Tensor>>;
@@ -24,13 +24,31 @@ pub(crate) type Value = Vec<Arc<Tensor>>;
 /// A graph's inputs, by name.
 pub(crate) type Inputs = BTreeMap<Arc<str>, Value>;
 
-/// The values of [`Graph::results`]. Fails on a size that is not static or an index out of range.
+/// The values of [`Graph::results`]. Fails on a size that no `item` gives or an index out of range.
 pub(crate) fn evaluate(
     graph: &Graph,
     inputs: &Inputs,
     rounding: impl Into<Rounding>,
 ) -> Result<Vec<Value>> {
     let rounding = rounding.into();
+    if graph.host_syncs().is_empty() {
+        return evaluate_static(graph, inputs, rounding);
+    }
+    let (mut stages, mut inputs, mut results) = (Stages::new(graph), inputs.clone(), vec![]);
+    while let Some(stage) = stages.next() {
+        let Stage { graph, reads, keeps, .. } = stage.map_err(Error::new)?;
+        results = evaluate_static(&graph, &inputs, rounding)?;
+        let numbers =
+            |value: &Value| value.iter().map(|x| x.cells[0].whole(x.dtype) as i64).collect_vec();
+        inputs.extend(keeps.into_iter().zip(results[reads.len()..].iter().cloned()));
+        stages
+            .symbols
+            .extend(reads.into_iter().zip(results.iter().map(numbers).map(Int::per_rank)));
+    }
+    Ok(results)
+}
+
+fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result<Vec<Value>> {
     let mut uses_left = vec![0; graph.len()];
     let (live, operands) = (graph.liveness(), |(_, node): (_, &Node)| node.operands.clone());
     let nodes = graph.nodes().filter(|(id, _)| live[id.0]);

@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 pub(super) struct Memory<'a> {
     plan: &'a Plan,
-    arena: Vec<u8>,
+    pub arena: Vec<u8>,
 }
 
 impl<'a> Memory<'a> {

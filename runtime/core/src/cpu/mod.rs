@@ -13,21 +13,28 @@ use std::time::{Duration, Instant};
 use self::memory::Memory;
 use crate::dtype::Word;
 use crate::plan::{Plan, Work};
-use crate::{Backend, DType, Error, Outcome, Peers, Result, Tensor, Tensors};
+use crate::{Backend, DType, Error, Kept, Outcome, Peers, Result, Tensors};
 
 /// Runs a rank on the calling thread.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cpu;
+#[derive(Clone, Debug, Default)]
+pub struct Cpu {
+    kept: Kept<Vec<u8>>,
+}
 
 impl Backend for Cpu {
     fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
-        let mut memory = load(plan, inputs, peers)?;
+        let mut memory = self.load(plan, inputs, peers)?;
         let collectives = execute(plan, &mut memory, peers)?;
-        let outputs = plan.outputs.iter().map(|(name, view)| {
-            let bytes = memory.bytes(view).to_vec();
-            Ok((name.clone(), Tensor::new(view.dtype, view.shape.clone(), bytes)?))
-        });
-        Ok(Outcome { outputs: outputs.collect::<Result<_>>()?, collectives })
+        for _ in 0..plan.repeats {
+            let updates = plan.updates().map(|(from, to)| (memory.arena[from].to_vec(), to));
+            for (bytes, to) in Vec::from_iter(updates) {
+                memory.arena[to].copy_from_slice(&bytes);
+            }
+            execute(plan, &mut memory, peers)?;
+        }
+        let read = |place| Ok(Vec::from(&memory.arena[place]));
+        self.kept.save(plan, read)?;
+        Outcome::new(plan, collectives, read)
     }
 
     fn time(
@@ -37,7 +44,7 @@ impl Backend for Cpu {
         peers: &mut dyn Peers,
         runs: usize,
     ) -> Result<Vec<Duration>> {
-        let mut memory = load(plan, inputs, peers)?;
+        let mut memory = self.load(plan, inputs, peers)?;
         execute(plan, &mut memory, peers)?;
         let timed = |_| {
             peers.share(vec![])?;
@@ -48,13 +55,24 @@ impl Backend for Cpu {
     }
 }
 
-fn load<'a>(plan: &'a Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Memory<'a>> {
-    let tensors = plan.admit(inputs, peers)?;
-    let mut memory = Memory::new(plan)?;
-    for ((_, view), tensor) in plan.inputs.iter().zip(tensors) {
-        memory.bytes_mut(view).copy_from_slice(tensor.bytes());
+impl Cpu {
+    fn load<'a>(
+        &mut self,
+        plan: &'a Plan,
+        inputs: &Tensors,
+        peers: &mut dyn Peers,
+    ) -> Result<Memory<'a>> {
+        let tensors = plan.admit(inputs, peers)?;
+        let mut memory = Memory::new(plan)?;
+        for (place, tensor) in tensors {
+            memory.arena[place].copy_from_slice(tensor.bytes());
+        }
+        self.kept.restore(plan, |bytes, place| {
+            memory.arena[place].copy_from_slice(bytes);
+            Ok(())
+        })?;
+        Ok(memory)
     }
-    Ok(memory)
 }
 
 /// Returns the collectives that were executed, counted by kind.

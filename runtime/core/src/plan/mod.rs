@@ -8,6 +8,7 @@ mod order;
 mod validate;
 mod view;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
@@ -33,6 +34,11 @@ pub struct Plan {
     pub outputs: Vec<(String, View)>,
     /// The work, in order.
     pub steps: Vec<Step>,
+    /// The tensors that stay in the back end's memory from plan to plan. An input of such a name
+    /// comes from there and an output goes there; all others are let go.
+    pub kept: BTreeSet<String>,
+    /// How many more times the steps run. Before each, the [updates](Self::updates) are made.
+    pub repeats: usize,
 }
 
 /// An index into [`Plan::buffers`].
@@ -149,6 +155,15 @@ impl Plan {
         }
         let start = self.buffers[view.buffer.0].start + view.offset as usize * view.dtype.size();
         start..start + view.len() * view.dtype.size()
+    }
+
+    /// The bytes of each output that is named as an input is, and those of that input.
+    pub fn updates(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        self.outputs.iter().filter_map(|(name, output)| {
+            let (_, input) = self.inputs.iter().find(|(input, _)| input == name)?;
+            let alike = (input.dtype, &input.shape) == (output.dtype, &output.shape);
+            alike.then(|| (self.bytes_of(output), self.bytes_of(input)))
+        })
     }
 
     /// The collectives, in order.

@@ -31,19 +31,21 @@ impl Plan {
         self.check_order()
     }
 
-    /// The tensors for [`Plan::inputs`], or an error that names one that is missing or unfit.
-    pub fn select<'a>(&self, inputs: &'a Tensors) -> Result<Vec<&'a Tensor>> {
-        self.inputs.iter().map(|(name, view)| find_input(inputs, name, view)).collect()
-    }
-
     /// Does all that must precede a run: validates the plan, checks with the other ranks that the
-    /// collectives meet, and returns the tensors for [`Plan::inputs`].
-    pub fn admit<'a>(&self, inputs: &'a Tensors, peers: &mut dyn Peers) -> Result<Vec<&'a Tensor>> {
+    /// collectives meet, and returns the tensor for each input that is not kept, with its place.
+    pub fn admit<'a>(
+        &self,
+        inputs: &'a Tensors,
+        peers: &mut dyn Peers,
+    ) -> Result<Vec<(Range<usize>, &'a Tensor)>> {
         self.validate()?;
         if self.rank != peers.rank() {
             return Err(Error::Plan(format!("it is the plan of rank {}", self.rank)));
         }
-        let tensors = self.select(inputs)?;
+        let given = self.inputs.iter().filter(|(name, _)| !self.kept.contains(name));
+        let tensors = given
+            .map(|(name, view)| Ok((self.bytes_of(view), find_input(inputs, name, view)?)))
+            .collect::<Result<_>>()?;
 
         let own: Vec<_> = self.collectives().map(signature).collect();
         let all = peers.share(own.concat())?;

@@ -1,5 +1,6 @@
 //! One GPU, with a stream for compute and one for communication, which always rejoins it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -135,11 +136,25 @@ impl Gpu {
         self.synchronize()
     }
 
-    pub(crate) fn download(
+    /// Copies `range` of one allocation to `start` of another, in stream order.
+    pub(crate) fn copy(
         &self,
         from: &Allocation,
-        range: std::ops::Range<usize>,
-    ) -> Result<Vec<u8>> {
+        range: Range<usize>,
+        to: &Allocation,
+        start: usize,
+    ) -> Result<()> {
+        let (len, stream) = (range.len(), self.raw_stream());
+        assert!(range.end <= from.bytes.len() && start + len <= to.bytes.len());
+        if len == 0 {
+            return Ok(());
+        }
+        let (from, to) = (from.address + range.start as u64, to.address + start as u64);
+        // SAFETY: both ranges lie inside their allocations, which are freed in stream order.
+        unsafe { result::memcpy_dtod_async(to, from, len, stream) }.map_err(failed)
+    }
+
+    pub(crate) fn download(&self, from: &Allocation, range: Range<usize>) -> Result<Vec<u8>> {
         let bytes = self.stream.clone_dtoh(&from.bytes.slice(range)).map_err(failed)?;
         self.synchronize().map(|()| bytes)
     }
