@@ -7,7 +7,7 @@ use super::input::Input;
 use super::search::Search;
 use super::{Failure, Outcome};
 use crate::diagnostic::Result;
-use crate::format::{json, text, weights};
+use crate::format::{json, python, text, weights};
 use crate::ir::Graph;
 use crate::pipeline::{self, Verdict};
 use crate::report;
@@ -45,6 +45,8 @@ enum Form {
     Graph,
     /// The same graph as JSON
     Json,
+    /// A module for PyTorch
+    Python,
     /// A picture, for Graphviz
     Dot,
 }
@@ -89,6 +91,7 @@ fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Res
     let contents = match form {
         Form::Graph => text::print(plan, weights_file.as_deref()),
         Form::Json => json::print(plan, weights_file.as_deref()),
+        Form::Python => python::print(plan, weights_file.as_deref(), None)?,
         Form::Dot => report::dot(plan),
     };
     staged.add(path, contents.as_bytes())

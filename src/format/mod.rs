@@ -9,6 +9,7 @@ mod merge;
 pub(crate) mod nccl_tests;
 mod program;
 mod pt2;
+pub(crate) mod python;
 pub(crate) mod text;
 mod trace;
 pub(crate) mod weights;

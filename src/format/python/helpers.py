@@ -1,0 +1,279 @@
+"""What emitted plans call. A plan gets a copy of each definition that it needs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_c10d = torch.ops._c10d_functional
+
+
+def _rank(world_size: int, ranks: Sequence[int] | None) -> int:
+    """This process's rank in the plan."""
+    ranks = range(dist.get_world_size()) if ranks is None else ranks
+    if len(ranks) != world_size:
+        raise ValueError(f"the plan is for {world_size} ranks, but the job has {len(ranks)}")
+    return ranks.index(dist.get_rank())
+
+
+def _device(given: torch.device | str | None) -> torch.device:
+    if given is None and "nccl" in dist.get_backend():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(given or "cpu")
+
+
+def _takes(
+    inputs: Mapping[str, tuple[torch.dtype, list[int | None]] | None],
+    stored: Mapping[str, Tensor] | None = None,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Binds arguments to the inputs, and checks them: a plan holds only for its own types."""
+    stored = stored or {}
+    positions = [name for name in inputs if name not in stored]
+
+    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            given = {**stored, **dict(zip(positions, args, strict=False)), **kwargs}
+            repeated = kwargs.keys() & positions[: len(args)]
+            if len(args) > len(positions) or repeated or given.keys() != inputs.keys():
+                got = f"{len(args)} by position and {list(kwargs)} by name"
+                raise TypeError(f"the plan takes {positions}, but got {got}")
+            for name, wanted in inputs.items():
+                if wanted is not None:
+                    _check(name, given[name], *wanted)
+            with torch.no_grad():
+                return body(*(given[name] for name in inputs))
+
+        return step
+
+    return decorate
+
+
+def _check(name: str, x: object, dtype: torch.dtype, shape: list[int | None]) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input `{name}` must be a tensor, not {type(x).__name__}")
+    fits = (size is None or size == own for size, own in zip(shape, x.shape, strict=True))
+    if x.dtype != dtype or x.ndim != len(shape) or not all(fits):
+        raise ValueError(f"input `{name}` must be {dtype} {shape}, not {x.dtype} {list(x.shape)}")
+
+
+def _stored(
+    file: str, rank: int, dtypes: Mapping[str, torch.dtype], device: torch.device
+) -> dict[str, Tensor]:
+    """This rank's tensors in the safetensors file beside this one."""
+    tensors = {}
+    with Path(__file__).with_name(file).open("rb") as weights:
+        length = int.from_bytes(weights.read(8), "little")
+        header = json.loads(weights.read(length))
+        for name, dtype in dtypes.items():
+            entry = header[f"rank{rank}/{name}"]
+            start, end = entry["data_offsets"]
+            weights.seek(8 + length + start)
+            data = bytearray(weights.read(end - start))
+            flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+            tensors[name] = flat.reshape(entry["shape"]).to(device)
+    return tensors
+
+
+class _Group(NamedTuple):
+    """This rank's part of a group. `order` has each member's rank in the process group."""
+
+    name: str
+    size: int
+    order: list[int]
+
+
+def _group(
+    parts: Sequence[Sequence[int]],
+    ranks: Sequence[int] | None,
+    known: Sequence[dist.ProcessGroup] | None,
+) -> _Group:
+    own = _Group("", 1, [0])
+    world: Any = dist.group.WORLD
+    for part in parts:
+        members = [rank if ranks is None else ranks[rank] for rank in part]
+        pool = (world,) if known is None else (*known, world)
+        group = next((g for g in pool if {*dist.get_process_group_ranks(g)} == {*members}), None)
+        # Every rank must take part in making every group.
+        if group is None and known is None:
+            group = dist.new_group(sorted(members))
+        if dist.get_rank() in members:
+            if group is None:
+                raise ValueError(f"the plan needs a process group of the ranks {members}")
+            order = [dist.get_group_rank(group, rank) for rank in members]
+            own = _Group(group.group_name, len(members), order)
+    return own
+
+
+class _Pending(NamedTuple):
+    """A collective in flight, and what makes the result from what it delivers."""
+
+    launched: Tensor
+    finish: Callable[[Tensor], Tensor] | None
+
+    def wait(self) -> Tensor:
+        return self.finish(_c10d.wait_tensor(self.launched)) if self.finish else self.launched
+
+
+def _to_wire(x: Tensor) -> Tensor:
+    """Sends as bytes what gloo or NCCL has no type for."""
+    return x.contiguous() if x.dtype in _WIRE else x.contiguous().unsqueeze(-1).view(torch.uint8)
+
+
+def _from_wire(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if dtype in _WIRE else x.view(dtype).squeeze(-1)
+
+
+_WIRE = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+}
+
+
+def _scattered(x: Tensor, dim: int, group: _Group) -> Tensor:
+    """The equal shares of `dim`, end to end along dimension 0, in the process group's order."""
+    if dim == 0 and group.order == sorted(group.order):
+        return x
+    shares = x.tensor_split(group.size, dim)
+    return torch.cat([shares[group.order.index(slot)] for slot in range(group.size)])
+
+
+def _joined(x: Tensor, dim: int, group: _Group, sizes: Sequence[int] | None = None) -> Tensor:
+    """Undoes `_scattered`, and trims each share to its size."""
+    if dim == 0 and group.order == sorted(group.order) and sizes is None:
+        return x
+    slots = x.tensor_split(group.size)
+    shares = [slots[slot] for slot in group.order]
+    if sizes is not None:
+        shares = [share.narrow(dim, 0, size) for share, size in zip(shares, sizes, strict=True)]
+    return torch.cat(shares, dim)
+
+
+def _all_gather(x: Tensor, dim: int, group: _Group, sizes: Sequence[int] | None = None) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+    if sizes is not None:
+        x = _pad(x, dim, 0, max(sizes) - x.shape[dim], 0)
+    dtype = x.dtype
+    launched = _c10d.all_gather_into_tensor(_to_wire(x), group.size, group.name)
+    return _Pending(launched, lambda y: _joined(_from_wire(y, dtype), dim, group, sizes))
+
+
+def _reducible(x: Tensor, op: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """`x` in a form that gloo and NCCL reduce rightly, and the way back."""
+    dtype = x.dtype
+    if x.is_floating_point() and op in ("max", "min"):
+        # Their maximum may lose a NaN, so they get integers that are ordered like the floats.
+        real, whole = (dtype, torch.int64) if dtype.itemsize == 8 else (torch.float32, torch.int32)
+        limits, x = torch.iinfo(whole), x.to(real).contiguous()
+
+        def mirrored(bits: Tensor) -> Tensor:
+            return torch.where(bits < 0, bits ^ limits.max, bits)
+
+        keys = torch.where(x.isnan(), getattr(limits, op), mirrored(x.view(whole)))
+        return keys, lambda y: mirrored(y).view(real).to(dtype)
+    if dtype == torch.uint64 and op in ("max", "min"):
+        sign = torch.iinfo(torch.int64).min
+        return x.contiguous().view(torch.int64) ^ sign, lambda y: (y ^ sign).view(dtype)
+    if dtype not in _WIRE:
+        x = x.to(torch.float32 if x.is_floating_point() else torch.int64)
+    return x.contiguous(), lambda y: y.to(dtype)
+
+
+def _all_reduce(x: Tensor, op: str, group: _Group) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+    x, finish = _reducible(x, op)
+    return _Pending(_c10d.all_reduce(x, op, group.name), finish)
+
+
+def _reduce_scatter(x: Tensor, op: str, dim: int, group: _Group) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+    x, finish = _reducible(_scattered(x, dim, group), op)
+    return _Pending(_c10d.reduce_scatter_tensor(x, op, group.size, group.name), finish)
+
+
+def _all_to_all(x: Tensor, split_dim: int, concat_dim: int, group: _Group) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+    x, dtype = _scattered(x, split_dim, group), x.dtype
+    rows = [x.shape[0] // group.size] * group.size
+    launched = _c10d.all_to_all_single(_to_wire(x), rows, rows, group.name)
+    return _Pending(launched, lambda y: _joined(_from_wire(y, dtype), concat_dim, group))
+
+
+def _all_to_all_v(x: Tensor, send: list[int], receive: list[int], group: _Group) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+
+    def reordered(y: Tensor, rows: list[int], order: list[int]) -> Tensor:
+        if order == sorted(order):
+            return y
+        pieces = y.split_with_sizes(rows)
+        return torch.cat([pieces[index] for index in order])
+
+    members, dtype = [group.order.index(slot) for slot in range(group.size)], x.dtype
+    x = _to_wire(reordered(x, send, members))
+    send, receive = [send[m] for m in members], [receive[m] for m in members]
+    launched = _c10d.all_to_all_single(x, receive, send, group.name)
+    return _Pending(launched, lambda y: reordered(_from_wire(y, dtype), receive, group.order))
+
+
+def _broadcast(x: Tensor, root: int, group: _Group) -> _Pending:
+    if group.size == 1:
+        return _Pending(x, None)
+    launched, dtype = _c10d.broadcast(_to_wire(x), group.order[root], group.name), x.dtype
+    return _Pending(launched, lambda y: _from_wire(y, dtype))
+
+
+def _pad(x: Tensor, dim: int, before: int, after: int, value: float) -> Tensor:
+    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [before, after], value)
+
+
+def _never_empty(x: Tensor, dims: list[int], op: str) -> Tensor:
+    """`x` lengthened by the identity of `op`, since PyTorch has no extreme of no elements."""
+    low, high = (-math.inf, math.inf) if x.is_floating_point() else (False, True)
+    if not x.is_floating_point() and x.dtype != torch.bool:
+        low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    for dim in dims:
+        shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+        x = torch.cat([x, x.new_full(shape, low if op == "amax" else high)], dim)
+    return x
+
+
+def _batched_addmm(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    c, a, b = (x.expand(*batch, *x.shape[-2:]).flatten(0, -3) for x in (c.expand(shape), a, b))
+    return torch.baddbmm(c, a, b, beta=beta, alpha=alpha).reshape(shape)
+
+
+def _from_start(index: Tensor, size: int) -> Tensor:
+    """Indices in which none counts from the end."""
+    index = index.long()
+    return torch.where(index < 0, index + size, index)
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+
+
+def _cond(
+    predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: list[Any]
+) -> Any:
+    return (then if predicate else otherwise)(*operands)
+
+
+def _div(a: int, b: int) -> int:
+    return a // b
+
+
+def _mod(a: int, b: int) -> int:
+    return a % b

@@ -1,0 +1,231 @@
+//! Each operator as an expression over PyTorch's.
+
+use itertools::Itertools;
+
+use super::spelling::{self, string};
+use super::{Writer, Written};
+use crate::ir::{Attr, Class, DType, Int, Node, NodeId, Op, ReduceOp};
+
+impl Writer<'_> {
+    /// The value of `node`. For a collective, that is a launch to wait for.
+    pub(super) fn expression(&mut self, node: &Node) -> Written {
+        let (op, result) = (node.op(), node.ty.tensor().map(|ty| ty.dtype));
+        let values = node.operands.iter().skip(usize::from(op == Op::Where));
+        let dtype = values.filter_map(|&id| self.graph[id].ty.tensor()).next().map(|ty| ty.dtype);
+        // PyTorch stores 8-bit floats, but does not compute with them.
+        let computes = matches!(op, Op::Matmul | Op::Addmm | Op::IndexAdd)
+            || [Class::Pointwise, Class::Reduction, Class::Lanewise].iter().any(|&c| op.is(c));
+        let widens = computes && op != Op::Cast && dtype.is_some_and(is_fp8);
+        let operands = node.operands.iter().map(|&id| {
+            let value = self.value(id)?;
+            Ok::<_, String>(match self.graph[id].ty.tensor() {
+                Some(ty) if widens && is_fp8(ty.dtype) => format!("{value}.float()"),
+                None if computes && dtype == Some(DType::Bool) => format!("bool({value})"),
+                _ => value,
+            })
+        });
+        let operands: Vec<String> = operands.try_collect()?;
+        let expression = self.apply(node, &operands)?;
+        Ok(match result.filter(|&result| widens && is_fp8(result)) {
+            Some(result) => format!("({expression}).to({})", spelling::dtype(result)),
+            None => expression,
+        })
+    }
+
+    fn apply(&mut self, node: &Node, operands: &[String]) -> Written {
+        let (operator, op) = (&node.operator, node.op());
+        let [a, b, c] = [0, 1, 2].map(|index| operands.get(index).map_or("", String::as_str));
+        let is_number = |index: usize| self.graph[node.operands[index]].ty.is_number();
+        let function = |name: &str| format!("torch.{name}({})", operands.join(", "));
+        let infix = |sign: &str| format!("{a} {sign} {b}");
+        let (dim, dtype) = (|| operator.dim("dim"), node.ty.tensor().map(|ty| ty.dtype));
+        let (int, number) =
+            (|name| self.int(operator.int(name)), |n| self.number(operator.attr(n)));
+        let shape = || self.ints(&operator.ints("shape"));
+        let positions = || format!("_from_start({b}, {a}.shape[{}])", dim());
+        // Left alone, PyTorch would accumulate integers as i64.
+        let accumulator = dtype.filter(|dtype| dtype.is_integer() && *dtype != DType::I64);
+        let accumulator = accumulator.map(|dtype| format!(", dtype={}", spelling::dtype(dtype)));
+        let accumulator = accumulator.unwrap_or_default();
+
+        Ok(match op {
+            Op::Input | Op::Literal => unreachable!("it has no statement"),
+            Op::Full => {
+                let (shape, dtype) = (shape()?, spelling::dtype(operator.dtype()));
+                format!("torch.full({shape}, {}, dtype={dtype}, device=device)", number("value")?)
+            }
+            Op::Iota => format!("torch.arange({}, device=device)", int("size")?),
+
+            Op::Neg => format!("-{a}"),
+            Op::Not => format!("~{a}"),
+            Op::Abs | Op::Sign | Op::Relu | Op::Sqrt | Op::Rsqrt | Op::Reciprocal | Op::Exp => {
+                function(op.name())
+            }
+            Op::Expm1 | Op::Log | Op::Log1p | Op::Erf | Op::Sin | Op::Cos | Op::Tanh => {
+                function(op.name())
+            }
+            Op::Sigmoid | Op::Round | Op::Floor | Op::Ceil | Op::Trunc => function(op.name()),
+            Op::Remainder | Op::Pow | Op::Where => function(op.name()),
+            Op::Cast => format!("{a}.to({})", spelling::dtype(operator.dtype())),
+            Op::Add => infix("+"),
+            Op::Sub => infix("-"),
+            Op::Mul => infix("*"),
+            // `number / tensor` would round twice.
+            Op::Div if is_number(0) => function("div"),
+            Op::Div => infix("/"),
+            Op::FloorDiv => format!("torch.div({a}, {b}, rounding_mode=\"floor\")"),
+            Op::TruncDiv => format!("torch.div({a}, {b}, rounding_mode=\"trunc\")"),
+            Op::Fmod if is_number(0) => format!("torch.fmod({b}.new_full([], {a}), {b})"),
+            Op::Fmod => function("fmod"),
+            Op::Maximum | Op::Minimum => match (is_number(0), is_number(1)) {
+                (true, _) => format!("{b}.{}({b}.new_full([], {a}))", op.name()),
+                (_, true) => format!("{a}.{}({a}.new_full([], {b}))", op.name()),
+                _ => function(op.name()),
+            },
+            Op::Eq => infix("=="),
+            Op::Ne => infix("!="),
+            Op::Lt => infix("<"),
+            Op::Le => infix("<="),
+            Op::Gt => infix(">"),
+            Op::Ge => infix(">="),
+            Op::And => infix("&"),
+            Op::Or => infix("|"),
+            Op::Xor => infix("^"),
+
+            // PyTorch would take no dimensions to mean all.
+            Op::Sum | Op::Prod | Op::Amax | Op::Amin if operator.dims("dims").is_empty() => {
+                format!("{a}.clone()")
+            }
+            Op::Sum => format!("{a}.sum({:?}, keepdim=True{accumulator})", operator.dims("dims")),
+            Op::Prod => operator
+                .dims("dims")
+                .iter()
+                .fold(a.to_owned(), |x, dim| format!("{x}.prod({dim}, keepdim=True{accumulator})")),
+            Op::Amax | Op::Amin => {
+                let (dims, name) = (operator.dims("dims"), op.name());
+                let sizes = self.graph[node.operands[0]].ty.shape();
+                let may_be_empty =
+                    |&dim: &usize| sizes[dim].values().is_none_or(|n| n.contains(&0));
+                match dims.iter().copied().filter(may_be_empty).collect_vec() {
+                    none if none.is_empty() => format!("{a}.{name}({dims:?}, keepdim=True)"),
+                    some => format!(
+                        "_never_empty({a}, {some:?}, \"{name}\").{name}({dims:?}, keepdim=True)"
+                    ),
+                }
+            }
+            Op::Cumsum => format!("{a}.cumsum({}{accumulator})", dim()),
+            Op::Argsort => {
+                let order = if operator.flag("descending") { ", descending=True" } else { "" };
+                format!("{a}.argsort(dim={}, stable=True{order})", dim())
+            }
+            Op::Argmax | Op::Argmin => {
+                let operand = self.graph[node.operands[0]].ty.tensor();
+                let cast =
+                    if operand.is_some_and(|x| x.dtype == DType::Bool) { ".byte()" } else { "" };
+                format!("{a}{cast}.{}({}, keepdim=True)", op.name(), dim())
+            }
+
+            Op::Matmul => infix("@"),
+            Op::Addmm => {
+                let name =
+                    if node.ty.shape().len() == 2 { "torch.addmm" } else { "_batched_addmm" };
+                let factors = operator.named_attrs();
+                let factors =
+                    factors.map(|(name, x)| self.number(x).map(|x| format!(", {name}={x}")));
+                format!("{name}({a}, {b}, {c}{})", factors.collect::<Written>()?)
+            }
+
+            Op::Transpose => format!("{a}.permute({:?})", operator.dims("perm")),
+            Op::Reshape | Op::Expand => {
+                let sizes = operator.ints("shape").into_iter();
+                let sizes =
+                    sizes.map(|size| if size == Int::Unknown { Int::Const(-1) } else { size });
+                format!("{a}.{}({})", op.name(), self.ints(&sizes.collect_vec())?)
+            }
+            Op::Slice => {
+                let step = int("step")?;
+                let step = if step == "1" { String::new() } else { format!(":{step}") };
+                format!("{a}[{}{}:{}{step}]", ":, ".repeat(dim()), int("start")?, int("end")?)
+            }
+            Op::Flip => format!("{a}.flip({})", dim()),
+            Op::Shard => {
+                let (group, size) = (operator.group(), &node.ty.shape()[dim()]);
+                let (start, length) = match (size.is_static(), self.int(size)?) {
+                    (true, length) => (self.int(&group.offsets(size))?, length),
+                    (_, length) => {
+                        (format!("{} * {length}", self.int(&group.positions())?), length)
+                    }
+                };
+                format!("{a}.narrow({}, {start}, {length})", dim())
+            }
+            Op::ByRank => format!("{}[{}]", spelling::tuple(operands), int("pick")?),
+            Op::Concat => format!("torch.cat([{}], {})", operands.join(", "), dim()),
+            Op::Pad => {
+                let (before, after) = (int("before")?, int("after")?);
+                format!("_pad({a}, {}, {before}, {after}, {})", dim(), number("value")?)
+            }
+            Op::TakeAlong => format!("{a}.gather({}, {})", dim(), positions()),
+            Op::IndexSelect => format!("{a}[{}{b}.long()]", ":, ".repeat(dim())),
+            Op::IndexAdd | Op::IndexCopy => {
+                format!("{a}.{}({}, {}, {c})", op.name(), dim(), positions())
+            }
+
+            Op::AllGather => {
+                let (group, sizes) = (operator.group(), self.gathered_sizes(node)?);
+                format!("_all_gather({a}, {}, {}{sizes})", dim(), self.group(group))
+            }
+            Op::AllReduce | Op::ReduceScatter => {
+                let how = match operator.reduce_op() {
+                    ReduceOp::Prod => string("product"),
+                    how => string(how.name()),
+                };
+                let dim = if op == Op::AllReduce { String::new() } else { format!("{}, ", dim()) };
+                format!("_{}({a}, {how}, {dim}{})", op.name(), self.group(operator.group()))
+            }
+            Op::AllToAll => {
+                let (split, concat) = (operator.dim("split_dim"), operator.dim("concat_dim"));
+                format!("_all_to_all({a}, {split}, {concat}, {})", self.group(operator.group()))
+            }
+            Op::AllToAllV => {
+                let [send, receive] =
+                    ["send", "receive"].map(|name| self.ints(&operator.ints(name)));
+                let group = self.group(operator.group());
+                format!("_all_to_all_v({a}, {}, {}, {group})", send?, receive?)
+            }
+            Op::Broadcast => {
+                let root = int("root")?;
+                format!("_broadcast({a}, {root}, {})", self.group(operator.group()))
+            }
+
+            Op::Wait => format!("{a}.wait()"),
+            Op::Item => format!("int({a}.item())"),
+            Op::Call => self.call(node)?,
+            Op::Get => format!("{a}[{}]", int("index")?),
+        })
+    }
+
+    /// The argument that lists the peers' sizes in an uneven gather.
+    fn gathered_sizes(&self, node: &Node) -> Written {
+        let Attr::Int(sizes) = node.operator.attr("sizes") else { return Ok(String::new()) };
+        let of_peers = (0..self.graph.world_size()).map(|rank| {
+            let peers = node.operator.group().peers(rank).iter();
+            peers
+                .map(|&peer| sizes.at(peer))
+                .collect::<Option<Vec<_>>>()
+                .map(|all| format!("{all:?}"))
+        });
+        let table = of_peers.collect::<Option<_>>().ok_or("its `sizes` are not static")?;
+        Ok(format!(", sizes={}", self.table(table)))
+    }
+
+    pub(super) fn value(&self, id: NodeId) -> Written {
+        match self.graph[id].operator.literal() {
+            Some(value) => self.number(value),
+            None => Ok(self.variables[id.0].clone()),
+        }
+    }
+}
+
+fn is_fp8(dtype: DType) -> bool {
+    dtype.is_float() && dtype.bytes() == 1
+}
