@@ -8,10 +8,9 @@ use itertools::Itertools;
 
 use super::Outcome;
 use super::cost::load_cluster;
-use super::files::{self, Disk, Staged};
+use super::files::{self, Staged};
 use crate::cost::{Cluster, Collective, Kind, Timing, calibrate};
 use crate::diagnostic::{Diagnostic, Error, Result};
-use crate::format::Files;
 use crate::format::nccl_tests::{self, Table};
 use crate::report;
 
@@ -72,7 +71,7 @@ fn read(path: &Path, given: Option<Kind>) -> Result<Vec<Run>> {
     let name = path.display();
     let refusal = |message: String, help| Error::from(Diagnostic::error(message).help(help));
     let mut runs = vec![];
-    for table in nccl_tests::parse(&String::from_utf8_lossy(&Disk.read(path)?)) {
+    for table in nccl_tests::parse(&files::read_text(path)?.text) {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
         let named = given.or_else(|| kind_named_in(table.program.as_deref().unwrap_or(&file_name)));
         let (ranks, nodes) = (table.hosts.len(), table.hosts.values().unique().count());

@@ -1,20 +1,25 @@
 //! Reads files, and writes them so that a failure leaves no partial one and harms no existing one.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
 use crate::diagnostic::{Error, Result, Source};
-use crate::format::Files;
+use crate::format::{Files, file_limit, more_than, saved};
 
 pub(super) struct Disk;
 
 impl Files for Disk {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        fs::read(path).map_err(|why| failed("read", path, &why))
+        let bytes = match path == Path::new("-") {
+            true => read_within_limit(io::stdin(), 0),
+            false => fs::File::open(path)
+                .and_then(|file| read_within_limit(&file, file.metadata()?.len())),
+        };
+        bytes.map_err(|why| failed("read", path, &why))
     }
 
     fn is_folder(&self, path: &Path) -> bool {
@@ -22,7 +27,29 @@ impl Files for Disk {
     }
 }
 
+/// `length` is what the file is said to have, which for a pipe or a device is 0.
+fn read_within_limit(mut file: impl Read, length: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![];
+    file.by_ref().take(16).read_to_end(&mut bytes)?;
+    let limit = file_limit(&bytes);
+    if length <= limit {
+        bytes.try_reserve_exact(length as usize)?;
+        file.by_ref().take(limit - bytes.len() as u64).read_to_end(&mut bytes)?;
+        if (bytes.len() as u64) < limit || file.read(&mut [0])? == 0 {
+            return Ok(bytes);
+        }
+    }
+    Err(io::Error::other(format!("it has {}", more_than(limit))))
+}
+
+/// The text in a file, however it was saved.
 pub(super) fn read_text(path: &Path) -> Result<Arc<Source>> {
+    let name = path.display().to_string();
+    Ok(Source::new(&name, saved::text(&name, Disk.read(path)?)?))
+}
+
+/// The text of a file that may be written back, so that none of it may be left out.
+pub(super) fn read_verbatim(path: &Path) -> Result<Arc<Source>> {
     let text = String::from_utf8(Disk.read(path)?);
     let text = text.map_err(|_| Error::new(format!("{} is not UTF-8 text", path.display())))?;
     Ok(Source::new(path.display().to_string(), text))

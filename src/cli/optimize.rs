@@ -53,7 +53,12 @@ enum Form {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let (rules, options) = arguments.search.load()?;
-    let optimized = pipeline::optimize(&arguments.input.load()?, &rules, &options)?;
+    let imported = arguments.input.import()?;
+    let mut optimized = pipeline::optimize(&imported.graph, &rules, &options)?;
+    let bolder = imported.with_own_chunks.map(|graph| pipeline::optimize(&graph, &rules, &options));
+    if let Some(Ok(bolder)) = bolder {
+        optimized.assumptions.push(report::forgone(&optimized, &bolder));
+    }
 
     let verification = match arguments.verify.then(|| optimized.verify(&rules)).transpose()? {
         Some(Verdict::Differs(why)) => return Err(Failure::Check(why)),

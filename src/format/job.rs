@@ -13,7 +13,7 @@ use crate::ir::{Group, MAX_WORLD_SIZE};
 const VERSION: u32 = 1;
 
 /// The name that PyTorch gives the default group.
-const WORLD: &str = "0";
+pub(super) const WORLD: &str = "0";
 
 pub(super) struct Job {
     /// The `job.json`, unless the graphs came bare.
@@ -23,6 +23,8 @@ pub(super) struct Job {
     pub graphs: Vec<(usize, PathBuf)>,
     /// The ranks of each group, in group order.
     pub groups: BTreeMap<String, Vec<usize>>,
+    /// The groups of an inferred mesh that no graph names.
+    pub unnamed_groups: Vec<Vec<usize>>,
     pub replicated: BTreeMap<String, Group>,
     pub assumptions: Vec<String>,
 }
@@ -47,9 +49,9 @@ impl Job {
         Ok(Self { file: Some(source.name.clone()), ..job.map_err(Error::new)? })
     }
 
-    /// The job of graphs that come in rank order with nothing else.
-    pub fn bare(paths: &[PathBuf], world_size: Option<usize>) -> Result<Self> {
-        let files = paths.len();
+    /// The job of graphs that come with nothing but their ranks, in order.
+    pub fn bare(graphs: Vec<(usize, PathBuf)>, world_size: Option<usize>) -> Result<Self> {
+        let files = graphs.len();
         let Some(world_size) = world_size else {
             let error =
                 Diagnostic::error("PyTorch's graphs do not record how many ranks there are");
@@ -60,21 +62,15 @@ impl Job {
                 "{files} graphs are too many for a world of {world_size}"
             )));
         }
-        let graphs = paths.iter().enumerate().map(|(rank, path)| (rank.to_string(), path.clone()));
+        if let Some((rank, path)) = graphs.last().filter(|g| g.0 >= world_size && world_size > 0) {
+            let why = format!("has rank {rank}, which is outside a world of {world_size}");
+            return Err(Error::new(format!("{} {why}", path.display())));
+        }
+        let graphs = graphs.into_iter().map(|(rank, path)| (rank.to_string(), path));
         let (groups, replicated) = Default::default();
         let fields =
             Fields { version: None, world_size, graphs: graphs.collect(), groups, replicated };
         Self::new(fields, Path::new("")).map_err(Error::new)
-    }
-
-    /// For a bare job: takes the groups that have the size of the world to be the world.
-    pub fn adopt_groups(&mut self, sizes: impl Iterator<Item = (Arc<str>, usize)>) {
-        for (name, size) in sizes.unique() {
-            if size == self.world_size && !self.groups.contains_key(&*name) {
-                self.groups.insert(name.to_string(), (0..size).collect());
-                self.assumptions.push(format!("group '{name}' is the world, in rank order"));
-            }
-        }
     }
 
     /// How many ranks the group `name`, which `rank` calls, has.
@@ -83,7 +79,7 @@ impl Job {
         let members = self.groups.get(name);
         let members =
             members.ok_or_else(|| format!("list the ranks of group '{name}' in {place}"))?;
-        if !members.contains(&rank) {
+        if members.get(rank) != Some(&rank) && !members.contains(&rank) {
             return Err(format!("rank {rank} calls group '{name}', but {place} leaves it out"));
         }
         Ok(members.len())
@@ -126,7 +122,8 @@ impl Job {
             sets.map_err(|why| format!("`replicated`: `{name}`: {why}")).map(|sets| (name, sets))
         });
         let replicated = replicated.try_collect()?;
-        Ok(Self { file: None, world_size, graphs, groups, replicated, assumptions: vec![] })
+        let (unnamed_groups, assumptions) = Default::default();
+        Ok(Self { file: None, world_size, graphs, groups, unnamed_groups, replicated, assumptions })
     }
 }
 

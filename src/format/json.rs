@@ -129,12 +129,13 @@ fn encode(attr: &Attr, groups: &GroupNames) -> Value {
 
 pub(crate) fn parse(source: &Source) -> Result<Document> {
     let read = || {
+        super::limits::check_nodes(source.text.matches("\"name\"").count())?;
         // A later version may have other fields, so its number is judged first.
         let value: Value = serde_json::from_str(&source.text).map_err(|why| why.to_string())?;
         value["version"].as_u64().map_or(Ok(()), text::check_version)?;
         Reader::read(serde_json::from_str(&source.text).map_err(|why| why.to_string())?)
     };
-    read().map_err(|why| Error::new(format!("{}: {why}", source.name)))
+    read().map_err(|why: String| Error::new(format!("{}: {why}", source.name)))
 }
 
 struct Reader {

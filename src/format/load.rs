@@ -1,31 +1,53 @@
 //! Tells an input's form from its content and reads it.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use flate2::read::MultiGzDecoder;
 use itertools::Itertools;
 
 use super::job::Job;
-use super::program::Program;
-use super::{aten, fx, json, merge, pt2, text, weights};
+use super::merge::{self, Chunks};
+use super::program::{Program, Recording, Selection};
+use super::{aten, fx, json, mesh, parallel, pt2, saved, text, weights};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::ir::Graph;
 
 /// Where the files that an input names come from.
-pub(crate) trait Files {
+pub(crate) trait Files: Sync {
     /// The error names the path and the cause.
     fn read(&self, path: &Path) -> Result<Vec<u8>>;
     fn is_folder(&self, path: &Path) -> bool;
 }
 
+/// What the user says of an input.
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub world_size: Option<usize>,
+    pub selection: Selection,
+    /// Whether the one chunk that a rank picks at its position is its own, where no other rank's
+    /// graph shows it.
+    pub own_chunks: bool,
+}
+
+pub(crate) struct Imported {
+    pub graph: Graph,
+    /// What the graph would be with [`Options::own_chunks`], if that is not what it is.
+    pub with_own_chunks: Option<Graph>,
+    /// The graphs that a file offered, if there were several.
+    pub listing: Option<String>,
+}
+
 enum Content {
-    /// One rank's program.
-    Program(Program),
+    /// The programs of one rank or more.
+    Ranks(Unread),
     Job(Job),
     /// A graph for all ranks.
     Graph(Box<weights::Document>),
+}
+
+enum Unread {
+    Archive(String, Vec<u8>),
+    Dump(Arc<Source>),
 }
 
 /// Reads a job folder, a `job.json`, a graph, or the programs of the first ranks of `world_size`.
@@ -34,42 +56,114 @@ pub(crate) fn load(
     paths: &[PathBuf],
     world_size: Option<usize>,
 ) -> Result<Graph> {
+    Ok(import(files, paths, &Options { world_size, ..Options::default() })?.graph)
+}
+
+/// As [`load`], with all that the user may say and be told.
+pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) -> Result<Imported> {
     let (path, others) = paths.split_first().ok_or_else(|| Error::new("no input was given"))?;
     let path = if files.is_folder(path) { path.join("job.json") } else { path.clone() };
-    let graph = match read(files, &path)? {
-        Content::Program(first) => {
-            let others = others.iter().map(|path| read_program(files, path));
-            let programs: Vec<_> = [Ok(first)].into_iter().chain(others).try_collect()?;
-            let mut job = Job::bare(paths, world_size)?;
-            job.adopt_groups(programs.iter().flat_map(|p| aten::recorded_group_sizes(&p.body)));
-            import(&job, programs.into_iter().map(Ok))?
-        }
+    let imported = match read(files, &path)? {
+        Content::Ranks(first) => import_bare(files, paths, &first, options)?,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
-        Content::Job(job) => {
-            import(&job, job.graphs.iter().map(|(_, path)| read_program(files, path)))?
+        Content::Job(job) => import_job(files, &job, options)?,
+        Content::Graph(_) if options.selection != Selection::default() => {
+            let why = "is commsat's own graph, to which `--graph` and `--size` do not apply";
+            return Err(Error::new(format!("{} {why}", path.display())));
         }
-        Content::Graph(document) => weights::attach(*document, files, &path)?,
+        Content::Graph(document) => {
+            let graph = weights::attach(*document, files, &path)?;
+            Imported { graph, with_own_chunks: None, listing: None }
+        }
     };
-    match world_size.filter(|&given| given != graph.world_size()) {
+    let (path, ranks) = (path.display(), imported.graph.world_size());
+    match options.world_size.filter(|&given| given != ranks) {
         Some(given) => {
-            let (path, ranks) = (path.display(), graph.world_size());
             Err(Error::new(format!("{path} is for {ranks} ranks, but `--world-size` is {given}")))
         }
-        None => Ok(graph),
+        None => Ok(imported),
     }
 }
 
-/// `programs` has one program for each graph of the job, in order.
-fn import(job: &Job, programs: impl Iterator<Item = Result<Program>>) -> Result<Graph> {
-    let traces = programs
-        .zip(&job.graphs)
-        .map(|(program, (rank, _))| aten::translate(&program?, *rank, job));
-    merge::merge(job, &traces.collect::<Result<Vec<_>>>()?)
+fn import_job(files: &dyn Files, job: &Job, options: &Options) -> Result<Imported> {
+    let ranks = parallel::map(&job.graphs, |(rank, path)| {
+        let recording = read_ranks(files, path)?.read(&options.selection, Some(*rank))?;
+        Ok((aten::translate(&recording.programs[0].1, *rank, job)?, recording.listing))
+    })?;
+    let (traces, listings): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+    merged(job, &traces, options, listings.into_iter().flatten().next())
 }
 
-fn read_program(files: &dyn Files, path: &Path) -> Result<Program> {
+fn import_bare(
+    files: &dyn Files,
+    paths: &[PathBuf],
+    first: &Unread,
+    options: &Options,
+) -> Result<Imported> {
+    let numbered = paths.iter().enumerate().collect_vec();
+    let recordings = parallel::map(&numbered, |&(index, path)| match index {
+        0 => first.read(&options.selection, None),
+        _ => read_ranks(files, path)?.read(&options.selection, None),
+    })?;
+    let listing = recordings.iter().find_map(|recording| recording.listing.clone());
+    let programs = ranked(recordings.into_iter().flat_map(|recording| recording.programs))?;
+    let graphs = programs.iter().map(|(rank, program)| (*rank, (*program.file).into()));
+    let mut job = Job::bare(graphs.collect(), options.world_size)?;
+    let calls = programs.iter().map(|(_, program)| aten::groups_called(&program.body));
+    mesh::infer(&mut job, &calls.collect_vec())?;
+    let traces = parallel::map(&programs, |(rank, program)| aten::translate(program, *rank, &job))?;
+    drop(programs);
+    merged(&job, &traces, options, listing)
+}
+
+/// The programs in rank order. Each is of the rank that its log names, or else of its place.
+fn ranked(
+    programs: impl Iterator<Item = (Option<usize>, Program)>,
+) -> Result<Vec<(usize, Program)>> {
+    let ranked = programs.enumerate().map(|(place, (rank, p))| (rank.unwrap_or(place), p));
+    let ranked = ranked.sorted_by_key(|(rank, _)| *rank).collect_vec();
+    if let Some(((rank, a), (_, b))) = ranked.iter().tuple_windows().find(|(a, b)| a.0 == b.0) {
+        let error = format!("{} and {} both hold a graph of rank {rank}", a.file, b.file);
+        return Err(Diagnostic::error(error).help("a job.json can say whose each is").into());
+    }
+    Ok(ranked)
+}
+
+fn merged(
+    job: &Job,
+    traces: &[super::trace::Trace],
+    options: &Options,
+    listing: Option<String>,
+) -> Result<Imported> {
+    let chunks = if options.own_chunks { Chunks::Own } else { Chunks::Same };
+    let (graph, is_in_doubt) = merge::merge(job, traces, chunks)?;
+    let other =
+        (is_in_doubt && !options.own_chunks).then(|| merge::merge(job, traces, Chunks::Own));
+    Ok(Imported {
+        graph,
+        with_own_chunks: other.and_then(Result::ok).map(|other| other.0),
+        listing,
+    })
+}
+
+impl Unread {
+    fn read(&self, selection: &Selection, rank: Option<usize>) -> Result<Recording> {
+        match self {
+            Self::Dump(source) => fx::read(source, selection, rank),
+            Self::Archive(name, _) if selection.graph.is_some_and(|number| number != 1) => {
+                Err(Error::new(format!("{name} has only one graph")))
+            }
+            Self::Archive(name, bytes) => {
+                let program = pt2::read(name, bytes, &selection.sizes)?;
+                Ok(Recording { programs: vec![(None, program)], listing: None })
+            }
+        }
+    }
+}
+
+fn read_ranks(files: &dyn Files, path: &Path) -> Result<Unread> {
     match read(files, path)? {
-        Content::Program(program) => Ok(program),
+        Content::Ranks(unread) => Ok(unread),
         _ => Err(not_one_rank(path)),
     }
 }
@@ -81,33 +175,23 @@ fn not_one_rank(path: &Path) -> Error {
 
 fn read(files: &dyn Files, path: &Path) -> Result<Content> {
     let name = path.display().to_string();
-    let bytes = unpacked(&name, files.read(path)?)?;
+    let bytes = saved::unpacked(&name, files.read(path)?)?;
     if pt2::is_archive(&bytes) {
-        return pt2::read(&name, &bytes).map(Content::Program);
+        return Ok(Content::Ranks(Unread::Archive(name, bytes)));
     }
-    let source: Arc<Source> = Source::new(name, String::from_utf8_lossy(&bytes));
-    let start = source.text.trim_start();
-    Ok(if json::is_graph(start) {
-        Content::Graph(json::parse(&source)?.into())
-    } else if start.starts_with(['{', '[']) {
-        Content::Job(Job::parse(&source, path.parent().unwrap_or(path))?)
-    } else if fx::is_dump(start) {
-        Content::Program(fx::read(&source)?)
-    } else if start.is_empty() || start.contains('\0') {
-        let what = if start.is_empty() { "is empty" } else { "is neither text nor a .pt2 archive" };
-        return Err(Error::new(format!("{} {what}", source.name)));
-    } else {
-        Content::Graph(text::parse(&source)?.into())
+    let text = saved::decoded(bytes);
+    let text =
+        text.ok_or_else(|| Error::new(format!("{name} is neither text nor a .pt2 archive")))?;
+    if fx::is_dump(&text) && !text::is_graph(&text) && !json::is_graph(&text) {
+        return Ok(Content::Ranks(Unread::Dump(Source::new(name, text))));
+    }
+    let source = Source::new(&name, saved::unfenced(&name, text)?);
+    Ok(match source.text.trim_start() {
+        "" => return Err(Error::new(format!("{name} is empty"))),
+        start if json::is_graph(start) => Content::Graph(json::parse(&source)?.into()),
+        start if start.starts_with(['{', '[']) => {
+            Content::Job(Job::parse(&source, path.parent().unwrap_or(path))?)
+        }
+        _ => Content::Graph(text::parse(&source)?.into()),
     })
-}
-
-fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
-    if !bytes.starts_with(&[0x1f, 0x8b]) {
-        return Ok(bytes);
-    }
-    let mut unpacked = vec![];
-    match MultiGzDecoder::new(&*bytes).read_to_end(&mut unpacked) {
-        Ok(_) => Ok(unpacked),
-        Err(why) => Err(Error::new(format!("{name}: the gzip file is damaged or cut off: {why}"))),
-    }
 }

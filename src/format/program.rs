@@ -4,11 +4,28 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::sizes::Values;
 use crate::diagnostic::Diagnostic;
 use crate::ir::{DType, Int, TensorType};
 
 /// The target of a statement that picks one of several results.
 pub(super) const GETITEM: &str = "_operator.getitem";
+
+/// Which of a file's graphs to read, and at which sizes.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Selection {
+    /// Counts a rank's graphs from 1.
+    pub graph: Option<usize>,
+    pub sizes: Values,
+}
+
+/// What was read from one file.
+pub(super) struct Recording {
+    /// Never empty. Each has its rank, if the file names it.
+    pub programs: Vec<(Option<usize>, Program)>,
+    /// The graphs that there were to choose from, if there were several.
+    pub listing: Option<String>,
+}
 
 pub(super) struct Program {
     pub file: Arc<str>,
@@ -75,7 +92,9 @@ pub(super) enum Recorded {
     Tensor(Arc<Layout>),
     /// A host integer or truth value.
     Integer(Int),
-    /// A value that graphs have no type for, such as a complex tensor.
+    /// A complex tensor, with the dtype of its parts. Graphs have no type for it.
+    Complex(TensorType),
+    /// Any other value that graphs have no type for.
     Foreign,
 }
 
@@ -131,7 +150,7 @@ impl Argument {
 
 /// `file.py:12` for a line of the file at `path`.
 pub(super) fn source_line(path: &str, line: &str) -> Option<Arc<str>> {
-    let is_generated = path.starts_with('<') || path.contains(" in ");
+    let is_generated = path.starts_with('<');
     let file = path.rsplit(['/', '\\']).next().filter(|_| !is_generated)?;
     Some(format!("{file}:{}", line.parse::<u32>().ok()?).into())
 }

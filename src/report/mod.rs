@@ -14,6 +14,6 @@ pub(crate) use explanation::explanation;
 pub(crate) use page::html;
 pub(crate) use reference::{catalogue, reference};
 pub(crate) use residuals::residuals;
-pub(crate) use summary::{json, summary};
+pub(crate) use summary::{forgone, json, summary};
 pub(crate) use table::table;
 pub(crate) use trace::trace;

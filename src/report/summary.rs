@@ -60,6 +60,18 @@ pub(crate) fn summary(
     text + &verification.map(verified).unwrap_or_default()
 }
 
+/// What `optimized` gives up by not guessing, as `bolder` does, that each rank keeps its own chunk.
+pub(crate) fn forgone(optimized: &Optimized, bolder: &Optimized) -> String {
+    let [kept, guessed] = [optimized, bolder].map(|Optimized { after, .. }| {
+        format!("{} and {} on the wire", microseconds(after.time_us), bytes(after.wire_bytes))
+    });
+    let gain = match kept == guessed {
+        true => "cost the same".to_owned(),
+        false => format!("take {guessed}, not {kept}"),
+    };
+    format!("no chunk is a rank's own; with `--own-chunks` the plan would {gain}")
+}
+
 fn verified(verification: Verification) -> String {
     let Verification { identical, original_error, plan_error, not_finite } = verification;
     let how = if identical { "bit for bit" } else { "up to rounding" };

@@ -254,7 +254,7 @@ fn bare_files_need_only_the_world_size() {
             show_files(&files, &["a.txt"]),
             show_files(&files, &["a.txt", "b.json", "--world-size", "1"]),
             show_files(&files, &["a.txt", "--world-size", "8"]),
-            show_files(&renamed, &["a", "--world-size", "8"]),
+            show_files(&renamed, &["a", "--world-size", "6"]),
             commsat(["show", "examples/muon", "--world-size", "8"]),
             commsat(["show", "examples/muon/rank0.pt2", "examples/muon/job.json"]),
         ],
@@ -299,7 +299,7 @@ fn mistakes_in_a_dump_are_named() {
         "bad_dumps",
         [
             show_alone(&["y = aten.neg.default(x)"]),
-            show_alone(&["y = aten.add.Tensor(x, [1, "]),
+            node("y = aten.add.Tensor(x, [1 2])"),
             node("y = aten.neg.default(z)"),
             node("y: \"f32[2, \" = aten.neg.default(x)"),
             node("y: \"f32[3, 2]\" = aten.neg.default(x)"),

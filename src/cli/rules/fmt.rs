@@ -24,7 +24,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let paths = super::rule_files(&arguments.paths)?.into_iter();
     let paths = paths.unique_by(|path| path.canonicalize().unwrap_or_else(|_| path.clone()));
     let (mut changes, errors): (Vec<_>, Vec<Error>) = paths
-        .map(|path| super::read(&path).and_then(|old| Ok((path, dsl::format(&old)?, old))))
+        .map(|path| files::read_verbatim(&path).and_then(|old| Ok((path, dsl::format(&old)?, old))))
         .partition_result();
     if !errors.is_empty() {
         return Err(Error(errors.into_iter().flat_map(|error| error.0).collect()).into());

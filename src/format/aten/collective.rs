@@ -1,36 +1,51 @@
 //! Functional collectives and their waits. Whether the ranks' calls meet is not judged here.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use itertools::Itertools;
 
 use super::Translator;
 use super::memory::View;
 use super::value::{Call, Outcome, Stop, Value, split_target, supported};
+use crate::format::mesh::Calls;
 use crate::format::program::{Argument, Body};
 use crate::ir::{Attr, DType, Group, Int, NodeId, Op, Operator, ReduceOp};
 
-/// The groups whose sizes the calls in `body` tell, with those sizes.
-pub(in crate::format) fn recorded_group_sizes(body: &Body) -> Vec<(Arc<str>, usize)> {
-    let mut sizes = vec![];
+pub(super) const NAMESPACES: &[&str] =
+    &["_c10d_functional", "_c10d_functional_autograd", "_dtensor", "vllm"];
+
+/// The groups that `body` calls, with the sizes that the calls tell.
+pub(in crate::format) fn groups_called(body: &Body) -> Calls {
+    let mut calls = vec![];
+    note_calls(body, &mut calls);
+    let sizes: HashMap<_, _> = calls.iter().rev().filter_map(|(g, n)| Some((g, (*n)?))).collect();
+    let groups = calls.iter().map(|(group, _)| group).unique();
+    groups.map(|group| (group.clone(), sizes.get(group).copied())).collect()
+}
+
+fn note_calls(body: &Body, calls: &mut Calls) {
     for statement in &body.statements {
         let (namespace, name, _) = split_target(&statement.target);
-        match &*statement.arguments {
-            _ if !namespace.starts_with("_c10d_functional") => statement.walk(&mut |argument| {
+        if !NAMESPACES.contains(&namespace) {
+            statement.walk(&mut |argument| {
                 if let Argument::Subgraph(inner) = argument {
-                    sizes.extend(recorded_group_sizes(inner));
+                    note_calls(inner, calls);
                 }
-            }),
-            [.., Argument::Int(size), Argument::Text(group)] if !name.starts_with("broadcast") => {
-                sizes.push((group.clone(), *size as usize));
-            }
-            [_, _, Argument::List(splits), Argument::Text(group)] => {
-                sizes.push((group.clone(), splits.len()));
-            }
-            _ => {}
+            });
+            continue;
         }
+        let keywords = statement.keywords.iter().filter(|(keyword, _)| &**keyword != "out");
+        let arguments = statement.arguments.iter().chain(keywords.map(|(_, value)| value));
+        let [.., before, Argument::Text(group)] = *arguments.collect_vec() else { continue };
+        let is = |kinds: &[&str]| kinds.iter().any(|kind| name.starts_with(kind));
+        let size = match before {
+            Argument::Int(size) if is(&["all_gather", "reduce_scatter"]) => Some(*size as usize),
+            Argument::List(splits) if is(&["all_to_all"]) => Some(splits.len()).filter(|&n| n > 0),
+            _ if is(&["all_reduce", "all_to_all", "broadcast", "shard_dim_alltoall"]) => None,
+            _ => continue,
+        };
+        calls.push((group.clone(), size));
     }
-    sizes
 }
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
@@ -51,6 +66,7 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
     }
     let dim = ("dim", Attr::from(0i64));
     let result = match call.name {
+        _ if call.namespace == "vllm" => vllm(t, call)?,
         "wait_tensor" => {
             let [x] = call.bind(["tensor"])?;
             let value = t.memory.read(&mut t.b, x.tensor()?)?;
@@ -99,6 +115,27 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
+}
+
+/// vLLM's own collectives always sum, take a dimension, and have no wait.
+fn vllm(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+    let (op, [x, dim, size, group]) = match call.name {
+        "all_reduce" => {
+            let [x, group] = call.bind(["tensor", "group_name"])?;
+            (Op::AllReduce, [x, Value::None, Value::None, group])
+        }
+        "all_gather" | "reduce_scatter" => {
+            let op = Op::named(call.name).ok_or(Stop::Unknown)?;
+            (op, call.bind(["tensor", "dim", "world_size", "group_name"])?)
+        }
+        _ => return Err(Stop::Unknown),
+    };
+    let x = t.read(&x)?;
+    let sum = (op != Op::AllGather).then_some(reduction(&"sum".into(), t.b.dtype(x)?)?);
+    let dim = if op == Op::AllReduce { None } else { Some(("dim", dim.int()?.into())) };
+    let result = launch(t, op, x, sum.into_iter().chain(dim).collect(), &group, &size)?;
+    t.b.wait(result);
+    Ok(result)
 }
 
 fn reduction(name: &Value, dtype: DType) -> Outcome<(&'static str, Attr)> {

@@ -16,12 +16,8 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
                 _ => String::new(),
             };
             // PyTorch replaces a symbol with what its assertions say that it equals.
-            let is_new = |symbol: &str| {
-                let mut items = t.b.steps.iter().filter(|step| step.op == Op::Item);
-                items.all(|item| item.attrs[0].as_text() != Some(symbol))
-            };
             let usable = symbol.starts_with('u') && symbol.chars().all(char::is_alphanumeric);
-            let symbol = if usable && is_new(&symbol) {
+            let symbol = if usable && t.symbols.insert(symbol.clone()) {
                 symbol
             } else {
                 format!("item{}", t.b.events.len())
@@ -46,7 +42,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 
 /// Functions of Python's `operator` and of `torch` itself.
 pub(super) fn translate_python(call: &Call) -> Outcome<Value> {
-    if call.namespace == "profiler" {
+    if call.namespace == "profiler" || call.name == "_set_grad_enabled" {
         return Ok(Value::None);
     }
     if let ("getitem", [Value::List(items), index]) = (call.name, &*call.arguments) {

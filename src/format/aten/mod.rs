@@ -7,6 +7,7 @@
 mod activation;
 mod build;
 mod collective;
+mod composite;
 mod factory;
 mod host;
 mod index;
@@ -18,8 +19,10 @@ mod pointwise;
 mod product;
 mod promote;
 mod purity;
+mod python;
 mod reduction;
 mod shape;
+mod untyped;
 mod value;
 mod view;
 
@@ -29,10 +32,12 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use self::build::Builder;
-pub(super) use self::collective::recorded_group_sizes;
+pub(super) use self::collective::groups_called;
 use self::memory::{Memory, View};
+use self::untyped::Hidden;
 use self::value::{Call, Outcome, Stop, Value, out_of_place, split_target, supported};
 use super::job::Job;
+use super::limits::check_nodes;
 use super::program::{Argument, Body, Program, Recorded, Statement};
 use super::trace::Trace;
 use crate::diagnostic::{Error, Result};
@@ -51,6 +56,7 @@ const ATEN_FAMILIES: &[Family] = &[
     index::translate,
     network::translate,
     host::translate,
+    composite::translate,
 ];
 
 pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Trace> {
@@ -62,6 +68,8 @@ pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Tra
         memory: Memory::default(),
         worlds: HashMap::new(),
         provisional: HashSet::new(),
+        symbols: HashSet::new(),
+        hidden: HashMap::new(),
         assumptions: program.assumptions.clone(),
     };
     let refuse = |place: &str, stop: Stop| {
@@ -102,6 +110,9 @@ struct Translator<'a> {
     worlds: HashMap<usize, Group>,
     /// The steps whose names were made up, and give way to one of PyTorch's.
     provisional: HashSet<NodeId>,
+    /// The symbols that `item` steps define.
+    symbols: HashSet<String>,
+    hidden: HashMap<NodeId, Hidden>,
     assumptions: Vec<String>,
 }
 
@@ -120,6 +131,9 @@ impl Translator<'_> {
         let attrs = [("name", name.into()), ("result", Attr::Type(recorded_type(recorded)))];
         let id = self.b.add(Op::Input, &[], &attrs)?;
         self.b.steps[id.0].name = name.into();
+        if let Recorded::Complex(ty) = recorded {
+            self.hidden.insert(id, Hidden::Complex(ty.clone()));
+        }
         let whole = self.memory.allocate(id);
         let value = match recorded {
             Recorded::Integer(size) if size.same_as(size) => Value::Int(size.clone()),
@@ -150,11 +164,12 @@ impl Translator<'_> {
                 Stop::Invalid(why) => statement.error(file, &why),
                 _ => statement.error(file, "its arguments are not understood"),
             };
-            let call = resolve_call(statement, &variables).map_err(refuse)?;
+            let call = resolve_call(statement, &variables, &uses).map_err(refuse)?;
             let value = match inlined(&call) {
                 Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
                 None => self.statement(statement, &call, &uses).map_err(refuse)?,
             };
+            check_nodes(self.b.steps.len()).map_err(|why| statement.error(file, &why))?;
             self.name_steps(statement, first, &value);
             variables.insert(&statement.name, value);
         }
@@ -186,10 +201,15 @@ impl Translator<'_> {
     fn call(&mut self, call: &Call) -> Outcome<Value> {
         let families: &[Family] = match call.namespace {
             "aten" | "prims" => ATEN_FAMILIES,
-            "_c10d_functional" | "_c10d_functional_autograd" | "_dtensor" => {
-                &[collective::translate]
+            namespace if collective::NAMESPACES.contains(&namespace) => &[collective::translate],
+            "_operator" | "operator" | "torch" | "profiler" => {
+                return match host::translate_python(call) {
+                    Err(Stop::Unknown) if call.values().any(|v| !v.tensors().is_empty()) => {
+                        python::translate(self, call)
+                    }
+                    outcome => outcome,
+                };
             }
-            "_operator" | "operator" | "torch" | "profiler" => return host::translate_python(call),
             _ => return Err(Stop::Unknown),
         };
         if let Some(name) = call.name.strip_prefix("_foreach_") {
@@ -225,6 +245,8 @@ impl Translator<'_> {
         // Here one tensor holds the numbers for all the others.
         supported(!(call.name.starts_with("addc") && call.overload == "Tensor"))?;
         let name = if call.name == "norm" { "linalg_vector_norm" } else { call.name };
+        // These take a dtype where the operator on one tensor takes dimensions.
+        supported(!matches!(call.name, "norm" | "powsum") || call.arguments.len() <= 2)?;
         let results = (0..count).map(|index| {
             let pick = |value: &Value| match value {
                 Value::List(items) => items.get(index).cloned().unwrap_or(Value::None),
@@ -232,7 +254,7 @@ impl Translator<'_> {
             };
             let arguments = call.arguments.iter().map(pick).collect();
             let keywords = call.keywords.iter().map(|(name, value)| (*name, pick(value))).collect();
-            let result = self.call(&Call { name, arguments, keywords, ..*call });
+            let result = self.call(&Call { name, arguments, keywords, picked: None, ..*call });
             result.map_err(
                 |stop| if out_of_place(name).is_some() { stop.midway(index) } else { stop },
             )
@@ -334,13 +356,18 @@ fn inlined<'a>(call: &'a Call) -> Option<(&'a Arc<Body>, &'a [Value])> {
     subgraph.subgraph().filter(|body| body.inputs.len() == arguments.len()).zip(Some(arguments))
 }
 
-fn resolve_call<'a>(statement: &'a Statement, variables: &Variables) -> Outcome<Call<'a>> {
+fn resolve_call<'a>(
+    statement: &'a Statement,
+    variables: &Variables,
+    uses: &'a opaque::Uses,
+) -> Outcome<Call<'a>> {
     let (namespace, name, overload) = split_target(&statement.target);
     let arguments = statement.arguments.iter().map(|argument| resolve(argument, variables));
     let keywords = statement.keywords.iter();
     let keywords = keywords.map(|(name, value)| resolve(value, variables).map(|v| (&**name, v)));
     let (arguments, keywords) = (arguments.try_collect()?, keywords.try_collect()?);
-    Ok(Call { namespace, name, overload, arguments, keywords, recorded: &statement.recorded })
+    let (recorded, picked) = (&statement.recorded, uses.only_picks(statement));
+    Ok(Call { namespace, name, overload, arguments, keywords, recorded, picked })
 }
 
 fn resolve(argument: &Argument, variables: &Variables) -> Result<Value, String> {

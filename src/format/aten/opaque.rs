@@ -16,6 +16,7 @@ const MAX_RESULTS: i64 = 1 << 16;
 
 /// How the statements of a body use each other's results.
 pub(super) struct Uses<'a> {
+    /// The variables that are used otherwise than to pick one result.
     used: HashSet<&'a str>,
     /// For a call with several results, the statements that pick one, with its index.
     picks: HashMap<&'a str, Vec<(usize, &'a Statement)>>,
@@ -31,27 +32,39 @@ impl<'a> Uses<'a> {
         };
         body.outputs.iter().for_each(|output| output.walk(&mut note));
         for statement in &body.statements {
-            statement.walk(&mut note);
             if let (GETITEM, [Argument::Variable(whole), Argument::Int(index @ 0..MAX_RESULTS)]) =
                 (&*statement.target, &*statement.arguments)
             {
                 picks.entry(&**whole).or_default().push((*index as usize, statement));
+            } else {
+                statement.walk(&mut note);
             }
         }
         Self { used, picks }
     }
 
-    /// The type of a statement's result, or `None` if it has none.
-    fn result(&self, statement: &Statement) -> Option<Type> {
+    /// The picks of a statement's results, if it has several and they are used in no other way.
+    pub fn only_picks(&self, statement: &Statement) -> Option<&[(usize, &'a Statement)]> {
+        let picks = self.picks.get(&*statement.name)?;
+        (!self.used.contains(&*statement.name)).then_some(picks)
+    }
+
+    /// The type of a statement's result, or `None` if it has none. Where the file records no type,
+    /// `inferred` stands in.
+    fn result(&self, statement: &Statement, inferred: Type) -> Option<Type> {
         let (Recorded::Nothing, name) = (&statement.recorded, &*statement.name) else {
             return Some(recorded_type(&statement.recorded));
         };
         let Some(picks) = self.picks.get(name) else {
-            return self.used.contains(name).then_some(Type::Unknown);
+            let ty = if inferred.tensor().is_some() { inferred } else { Type::Unknown };
+            return self.used.contains(name).then_some(ty);
         };
         let mut items = vec![Type::Unknown; picks.iter().map(|(index, _)| index + 1).max()?];
         for (index, pick) in picks {
-            items[*index] = recorded_type(&pick.recorded);
+            items[*index] = match (&pick.recorded, &inferred) {
+                (Recorded::Nothing, Type::Tuple(all)) if *index < all.len() => all[*index].clone(),
+                (recorded, _) => recorded_type(recorded),
+            };
         }
         Some(Type::Tuple(items.into()))
     }
@@ -69,7 +82,8 @@ impl Translator<'_> {
     ) -> Outcome<Value> {
         let mut purity = purity::of_call(call, understood);
         let returned = returned_argument(call);
-        let result = uses.result(statement).filter(|_| returned.is_none());
+        let inferred = self.inferred_type(call).unwrap_or(Type::Unknown);
+        let result = uses.result(statement, inferred).filter(|_| returned.is_none());
         let written = written(call, returned, result.is_none() && purity == Purity::Effectful)?;
         let mut arguments = Arguments { written: &written, operands: vec![] };
         let args = arguments.of_call(self, call)?;
@@ -87,7 +101,9 @@ impl Translator<'_> {
         }
         let target = ("target", Attr::Text(statement.target.clone()));
         let attrs = [target, ("args", args), ("result", ty.into()), ("purity", purity.into())];
+        let hidden = self.hidden_result(call).ok().filter(|_| result == Some(Type::Unknown));
         let whole = self.b.add(Op::Call, &operands, &attrs)?;
+        self.hidden.extend(hidden.map(|hidden| (whole, hidden)));
         self.b.steps[whole.0].name = statement.name.clone();
         self.b.steps[whole.0].source = statement.source.clone();
         self.b.steps[whole.0].line = statement.line;
@@ -108,13 +124,13 @@ impl Translator<'_> {
 
     fn note_doubts(&mut self, statement: &Statement, call: &Call, result: &Value) {
         let target = &statement.target;
-        if view::is_view(call.name) || call.name.starts_with("wrap") || call.name == "getitem" {
+        let may_be_view = call.name.starts_with("wrap") || call.namespace == "torch";
+        if may_be_view || view::is_view(call.name) || call.name == "getitem" {
             let operands = call.values().flat_map(Value::tensors).collect_vec();
             for (view, operand) in result.tensors().into_iter().cartesian_product(operands) {
                 self.memory.suspect(view, operand, target);
             }
-        } else if !["aten", "prims", "higher_order", "_operator", "torch"].contains(&call.namespace)
-        {
+        } else if !["aten", "prims", "higher_order", "_operator"].contains(&call.namespace) {
             self.assumptions.push(format!("`{target}` does not overwrite or alias its arguments"));
         }
     }
@@ -134,8 +150,11 @@ impl Translator<'_> {
 
 /// The argument that an in-place or `out=` call overwrites and returns.
 fn returned_argument<'a>(call: &'a Call) -> Option<&'a Value> {
-    let in_place = out_of_place(call.name).is_some() && call.namespace != "_operator";
+    let in_place = out_of_place(call.name).is_some() && call.namespace != "_operator"
+        || matches!(call.keyword("inplace"), Some(Value::Bool(true)));
+    // A higher-order operator passes its keywords on to a copy.
     call.keyword("out")
+        .filter(|_| call.namespace != "higher_order")
         .or(call.values().next().filter(|first| in_place && !first.tensors().is_empty()))
 }
 

@@ -49,10 +49,15 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         }
         "einsum" => {
             let [equation, operands, _] = call.bind(["equation", "tensors", "path"])?;
-            let [a, b] = operands.items()? else { return Err(Stop::Unsupported) };
+            let equation = with_output(&equation.text()?.replace(' ', ""));
+            let [a, b] = match operands.items()? {
+                [x] => return einsum_of_one(t, &equation, x),
+                [a, b] => [a, b],
+                _ => return Err(Stop::Unsupported),
+            };
             let dtype = t.promoted(&[a, b])?;
             let operands = [t.read_as(a, dtype)?, t.read_as(b, dtype)?];
-            einsum(&mut t.b, &equation.text()?.replace(' ', ""), operands)?
+            einsum(&mut t.b, &equation, operands)?
         }
         _ => return Err(Stop::Unknown),
     };
@@ -104,6 +109,39 @@ fn addmm(
         [only] => t.b.expand(only, &t.b.shape(product)),
         _ => t.b.full(0i64, &t.b.shape(product), dtype),
     }
+}
+
+/// An equation with no `->` keeps the letters that occur once, in alphabetical order.
+fn with_output(equation: &str) -> String {
+    if equation.contains("->") {
+        return equation.to_owned();
+    }
+    let once = equation.chars().filter(|&c| c != ',' && equation.matches(c).count() == 1);
+    format!("{equation}->{}", String::from_iter(once.sorted()))
+}
+
+/// Takes the diagonal for a letter that is repeated, and sums over those that the output lacks.
+fn einsum_of_one(t: &mut Translator, equation: &str, x: &Value) -> Outcome<Value> {
+    let (letters, output) = equation.split_once("->").ok_or(Stop::Unsupported)?;
+    let (mut letters, mut y) = (letters.chars().collect_vec(), x.clone());
+    let ty = t.type_of(x)?;
+    supported(letters.len() == ty.ndim() && letters.iter().all(char::is_ascii_alphabetic))?;
+    while let Some((a, b)) =
+        (0..letters.len()).tuple_combinations().find(|&(a, b)| letters[a] == letters[b])
+    {
+        y = t.aten("diagonal", [y, 0.into(), (a as i64).into(), (b as i64).into()])?;
+        letters.remove(b);
+        letters[a..].rotate_left(1);
+    }
+    let summed = letters.iter().positions(|&letter| !output.contains(letter)).collect_vec();
+    if !summed.is_empty() {
+        supported(ty.dtype.is_float())?;
+        y = t.aten("sum", [y, Value::list(summed.iter().map(|&dim| (dim as i64).into()))])?;
+    }
+    letters.retain(|&letter| output.contains(letter));
+    let place = |letter| letters.iter().position(|&l| l == letter).map(|dim| (dim as i64).into());
+    let order: Option<Vec<Value>> = output.chars().map(place).collect();
+    t.aten("permute", [y, Value::list(order.ok_or(Stop::Unsupported)?)])
 }
 
 /// A contraction of two operands whose equation gives each dimension its own letter.

@@ -48,7 +48,10 @@ pub(super) fn of_call(call: &Call, understood: bool) -> Purity {
         let dropout = call.arguments.get(position).or(call.keyword("dropout_p"));
         dropout.is_none_or(|dropout| dropout.equals(0.0))
     };
+    // A script names a branch that it cannot print. Attention's may only compute scores and masks.
+    let is_unseen = |value: &Value| matches!(value, Value::Constant(Argument::Global(name)) if name.starts_with("self."));
     match of_operator(call.namespace, call.name, is_zero) {
+        _ if call.values().any(is_unseen) && !call.name.starts_with("flex_") => Purity::Effectful,
         Some(purity) => subgraphs.map(|body| of_body(body)).fold(purity, weaker),
         None if understood => Purity::Pure,
         None => Purity::Effectful,
@@ -74,8 +77,12 @@ fn of_body(body: &Body) -> Purity {
 fn of_operator(namespace: &str, name: &str, is_zero: impl Fn(usize) -> bool) -> Option<Purity> {
     match namespace {
         "_operator" | "operator" | "torch" => return is_listed(HOST, name).then_some(Purity::Pure),
+        "higher_order" if name == "flex_attention_backward" => {
+            return Some(Purity::Nondeterministic);
+        }
         "higher_order" => {
-            return is_listed("cond while_loop wrap_with_autocast", name).then_some(Purity::Pure);
+            let pure = "cond flex_attention while_loop wrap_with_autocast";
+            return is_listed(pure, name).then_some(Purity::Pure);
         }
         "aten" | "prims" => {}
         _ => return None,

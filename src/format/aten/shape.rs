@@ -10,7 +10,7 @@ use crate::format::program::Layout;
 use crate::ir::{Int, TensorType};
 
 /// More pieces than any model is cut into.
-const MAX_PIECES: i64 = 1 << 20;
+const MAX_PIECES: i64 = 1 << 18;
 
 pub(super) fn size(ty: &TensorType, dim: usize) -> Outcome<&Int> {
     ty.shape.get(dim).ok_or(Stop::Unsupported)

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::memory::Tensor;
-use crate::format::program::{Argument, Body, Recorded};
+use crate::format::program::{Argument, Body, Recorded, Statement};
 use crate::ir::{DType, Int};
 
 /// Why a call was not translated.
@@ -171,6 +171,12 @@ impl From<f64> for Value {
     }
 }
 
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Constant(Argument::Text(text.into()))
+    }
+}
+
 /// Keywords that say where and how a result is stored, not what it is.
 const PLACEMENT: &[&str] =
     &["device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"];
@@ -184,6 +190,8 @@ pub(super) struct Call<'a> {
     pub arguments: Vec<Value>,
     pub keywords: Vec<(&'a str, Value)>,
     pub recorded: &'a Recorded,
+    /// Which of its several results are used, if it is known that no others are.
+    pub picked: Option<&'a [(usize, &'a Statement)]>,
 }
 
 impl Call<'_> {
@@ -214,8 +222,12 @@ impl Call<'_> {
     }
 }
 
-/// The namespace, name and overload of a target such as `aten.add.Tensor`.
+/// The namespace, name and overload of a target such as `aten.add.Tensor`. The overload of
+/// what is in `torch` itself says whether it is a method or a function.
 pub(super) fn split_target(target: &str) -> (&str, &str, &str) {
+    if let Some((module, name)) = target.rsplit_once('.').filter(|_| target.starts_with("torch.")) {
+        return ("torch", name, if module == "torch.Tensor" { "method" } else { "function" });
+    }
     let (namespace, rest) = target.split_once('.').unwrap_or(("", target));
     let (name, overload) = rest.split_once('.').unwrap_or((rest, "default"));
     (namespace, name, overload)
@@ -223,7 +235,13 @@ pub(super) fn split_target(target: &str) -> (&str, &str, &str) {
 
 /// Whether `name` is one of `names`, which spaces separate.
 pub(super) fn is_listed(names: &str, name: &str) -> bool {
-    names.split(' ').any(|listed| listed == name)
+    let is_edge = |byte: Option<&u8>| byte.is_none_or(|&byte| byte == b' ');
+    // Most names are in no list, which `contains` finds fastest.
+    names.contains(name)
+        && names.match_indices(name).any(|(start, _)| {
+            let (before, after) = names.as_bytes().split_at(start);
+            is_edge(before.last()) && is_edge(after.get(name.len()))
+        })
 }
 
 /// The operator that computes what the in-place operator `name` stores.

@@ -30,7 +30,7 @@ pub(super) fn is_view(name: &str) -> bool {
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     if let Some(name) = call.name.strip_suffix("_copy").filter(|name| is_view(name)) {
-        let views = translate(t, &Call { name, ..call.clone() })?;
+        let views = translate(t, &Call { name, picked: None, ..call.clone() })?;
         return copied(t, &views);
     }
     if !is_listed(VIEWS, call.name) {
@@ -208,9 +208,19 @@ fn split(t: &mut Translator, call: &Call, x: &Value, ty: &TensorType) -> Outcome
     let [_, how, dim] = call.bind(["self", parameter, "dim"])?;
     let dim = dim.or(0).dim(ty.ndim())?;
     let (mut start, mut pieces) = (ZERO, vec![]);
-    for length in piece_sizes(parameter, &how, size(ty, dim)?)? {
-        let end = &start + &length;
-        pieces.push(t.view(x, View::Slice { dim, start, end: end.clone(), step: 1 })?);
+    let sizes = piece_sizes(parameter, &how, size(ty, dim)?)?;
+    // A rank that keeps its own chunk should not pay for those of all the others.
+    let mut is_used = vec![call.picked.is_none(); sizes.len()];
+    for (index, _) in call.picked.unwrap_or_default().iter().filter(|pick| pick.0 < sizes.len()) {
+        is_used[*index] = true;
+    }
+    if Int::total(&sizes).differs_from(size(ty, dim)?) {
+        return Err(format!("the pieces add up to {} of {ty}", Int::total(&sizes)).into());
+    }
+    for (length, is_used) in sizes.iter().zip(is_used) {
+        let end = &start + length;
+        let slice = View::Slice { dim, start, end: end.clone(), step: 1 };
+        pieces.push(if is_used { t.view(x, slice)? } else { Value::None });
         start = end;
     }
     Ok(Value::list(pieces))

@@ -7,6 +7,7 @@ use pest::Parser;
 use pest::pratt_parser::{Assoc, Op, PrattParser};
 
 use crate::format::program::{Layout, Recorded};
+use crate::format::sizes::Sizes;
 use crate::ir::{DType, Int, TensorType};
 
 #[derive(pest_derive::Parser)]
@@ -42,22 +43,27 @@ static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
 });
 
 impl<'a> Expression<'a> {
-    /// `tokens` are the operands and operators of one expression.
-    pub fn read(tokens: impl Iterator<Item = Pair<'a>>) -> Result<Self, String> {
+    /// The expression that `text` holds, with nothing after it but a comment.
+    pub fn parse(text: &'a str) -> Option<Self> {
+        Self::read(parse(Rule::lone_expression, text)?, text).ok()
+    }
+
+    /// `tokens` are the operands and operators of one expression in `line`.
+    pub fn read(tokens: impl Iterator<Item = Pair<'a>>, line: &'a str) -> Result<Self, String> {
         let tokens = tokens.collect_vec();
         if tokens.len() > 2 * MAX_OPERATORS {
             return Err(format!("an expression has more than {MAX_OPERATORS} operators"));
         }
         PRECEDENCE
-            .map_primary(Self::operand)
+            .map_primary(|operand| Self::operand(operand, line))
             .map_prefix(|_, operand| Ok(Self::apply("_operator.neg", [operand?])))
             .map_infix(|a, infix, b| Ok(Self::apply(function(infix.as_str()), [a?, b?])))
             .map_postfix(|operand, postfix| match (operand?, postfix.as_rule()) {
                 (Self::Path(target), Rule::call) => {
-                    Ok(Self::Call(target, Self::arguments(postfix)?))
+                    Ok(Self::Call(target, Self::arguments(postfix, line)?))
                 }
                 (operand, _) => {
-                    let index = Self::read(contents(postfix))?;
+                    let index = Self::read(contents(postfix), line)?;
                     Ok(Self::apply("_operator.getitem", [operand, index]))
                 }
             })
@@ -68,8 +74,8 @@ impl<'a> Expression<'a> {
         Self::Call(function, operands.into_iter().map(|operand| (None, operand)).collect())
     }
 
-    fn operand(pair: Pair<'a>) -> Result<Self, String> {
-        let text = pair.as_str();
+    fn operand(pair: Pair<'a>, line: &'a str) -> Result<Self, String> {
+        let text = text_of(&pair, line);
         Ok(match pair.as_rule() {
             Rule::number => match text.parse() {
                 Ok(whole) => Self::Int(whole),
@@ -82,13 +88,13 @@ impl<'a> Expression<'a> {
                 let entries = entries.map(|entry| {
                     let mut tokens = entry.into_inner();
                     let key = tokens.by_ref().take_while(|token| token.as_rule() != Rule::colon);
-                    Ok::<_, String>((Self::read(key)?, Self::read(tokens)?))
+                    Ok::<_, String>((Self::read(key, line)?, Self::read(tokens, line)?))
                 });
                 Self::Dict(entries.try_collect()?)
             }
             rule => {
                 let has_comma = contents(pair.clone()).any(|token| token.as_rule() == Rule::comma);
-                let items = Self::arguments(pair)?.into_iter().map(|(_, item)| item);
+                let items = Self::arguments(pair, line)?.into_iter().map(|(_, item)| item);
                 match items.exactly_one() {
                     Ok(only) if rule == Rule::tuple && !has_comma => only,
                     Ok(only) => Self::List(vec![only]),
@@ -99,31 +105,32 @@ impl<'a> Expression<'a> {
     }
 
     /// What stands between the commas of a call or a list.
-    fn arguments(pair: Pair<'a>) -> Result<Vec<(Option<&'a str>, Self)>, String> {
+    fn arguments(pair: Pair<'a>, line: &'a str) -> Result<Vec<(Option<&'a str>, Self)>, String> {
         let (mut tokens, mut arguments) = (contents(pair).peekable(), vec![]);
         while tokens.peek().is_some() {
             let keyword = tokens.next_if(|token| token.as_rule() == Rule::keyword);
-            let keyword = keyword.map(|keyword| keyword.as_str().trim_end_matches([' ', '=']));
+            let keyword =
+                keyword.map(|keyword| text_of(&keyword, line).trim_end_matches([' ', '=']));
             let value = tokens.by_ref().take_while(|token| token.as_rule() != Rule::comma);
-            arguments.push((keyword, Self::read(value)?));
+            arguments.push((keyword, Self::read(value, line)?));
         }
         Ok(arguments)
     }
 
     /// The size that this spells, in Python's operators or in SymPy's constructors.
-    fn size(&self) -> Int {
+    pub fn size(&self, sizes: &Sizes) -> Int {
         let (function, arguments) = match self {
             Self::Int(value) => return Int::Const(*value),
-            Self::Path(name) if is_symbol(name) => return Int::symbol(name),
-            Self::Text(name) if is_symbol(name) => return Int::symbol(name),
+            Self::Path(name) if is_symbol(name) => return sizes.symbol(name),
+            Self::Text(name) if is_symbol(name) => return sizes.symbol(name),
             Self::Call(function, arguments) => {
                 (function.trim_start_matches("_operator."), arguments)
             }
             _ => return Int::Unknown,
         };
         let positional = arguments.iter().filter(|(keyword, _)| keyword.is_none());
-        let sizes = positional.map(|(_, argument)| argument.size()).collect_vec();
-        match (function, sizes.as_slice()) {
+        let operands = positional.map(|(_, argument)| argument.size(sizes)).collect_vec();
+        match (function, operands.as_slice()) {
             ("Symbol" | "Integer", [only]) => only.clone(),
             ("add" | "Add", terms) => Int::total(terms),
             ("mul" | "Mul", factors) => Int::product(factors),
@@ -132,40 +139,52 @@ impl<'a> Expression<'a> {
             ("pow" | "Pow", [a, Int::Const(n @ 0..=8)]) => Int::product((0..*n).map(|_| a)),
             ("floordiv" | "FloorDiv" | "CleanDiv", [a, b]) => a.floor_div(b),
             ("mod" | "Mod" | "PythonMod", [a, b]) => a.modulo(b),
-            ("Max", [first, rest @ ..]) => rest.iter().fold(first.clone(), |a, b| a.larger(b)),
-            ("Min", [first, rest @ ..]) => rest.iter().fold(first.clone(), |a, b| a.smaller(b)),
+            ("Max" | "max", [first, rest @ ..]) => {
+                rest.iter().fold(first.clone(), |a, b| a.larger(b))
+            }
+            ("Min" | "min", [first, rest @ ..]) => {
+                rest.iter().fold(first.clone(), |a, b| a.smaller(b))
+            }
             _ => Int::Unknown,
         }
     }
 }
 
 /// The size that `text` spells, which is unknown if it is no expression in integers and symbols.
-pub(in crate::format) fn parse_size(text: &str) -> Int {
-    let tokens = parse(Rule::lone_expression, text);
-    tokens.and_then(|tokens| Expression::read(tokens).ok()).map_or(Int::Unknown, |e| e.size())
+pub(in crate::format) fn parse_size(text: &str, sizes: &Sizes) -> Int {
+    Expression::parse(text).map_or(Int::Unknown, |expression| expression.size(sizes))
 }
 
 /// What an annotation such as `f32[8, 16][16, 1]cpu` or `Sym(u0)` records.
-pub(super) fn parse_annotation(text: &str) -> Option<Recorded> {
+pub(super) fn parse_annotation(text: &str, sizes: &Sizes) -> Option<Recorded> {
     let Some(annotation) = parse(Rule::annotation, text).and_then(|mut pairs| pairs.next()) else {
         let dtype = text.split_once('[').and_then(|(dtype, _)| annotated_dtype(dtype));
         return dtype.is_none().then_some(Recorded::Foreign);
     };
     if annotation.as_rule() == Rule::symbolic {
-        return Some(Recorded::Integer(Expression::read(contents(annotation)).ok()?.size()));
+        return Some(Recorded::Integer(
+            Expression::read(contents(annotation), text).ok()?.size(sizes),
+        ));
     }
     let mut parts = annotation.into_inner().peekable();
     let Some(dtype) = annotated_dtype(parts.next()?.as_str()) else {
         return Some(Recorded::Foreign);
     };
-    let mut sizes = || {
-        let items = Expression::arguments(parts.next_if(|part| part.as_rule() == Rule::list)?);
-        Some(items.ok()?.iter().map(|(_, item)| item.size()).collect_vec())
+    let mut list = || {
+        let items =
+            Expression::arguments(parts.next_if(|part| part.as_rule() == Rule::list)?, text);
+        Some(items.ok()?.iter().map(|(_, item)| item.size(sizes)).collect_vec())
     };
-    let ty = TensorType::new(dtype, sizes()?);
-    let strides = sizes().filter(|strides| strides.len() == ty.ndim());
+    let ty = TensorType::new(dtype, list()?);
+    let strides = list().filter(|strides| strides.len() == ty.ndim());
     let device = parts.next().and_then(|device| device.as_str().split(':').next()).map(Arc::from);
     Some(Recorded::Tensor(Arc::new(Layout { ty, strides, device })))
+}
+
+/// The text of `pair` in `line`, which may differ in its digits from the line that was parsed.
+pub(super) fn text_of<'a>(pair: &Pair, line: &'a str) -> &'a str {
+    let span = pair.as_span();
+    &line[span.start()..span.end()]
 }
 
 /// The parser recurses, so this is checked first.
@@ -204,6 +223,7 @@ fn function(infix: &str) -> &'static str {
         "**" => "_operator.pow",
         "*" => "_operator.mul",
         "//" => "_operator.floordiv",
+        "@" => "_operator.matmul",
         "/" => "_operator.truediv",
         "%" => "_operator.mod",
         "+" => "_operator.add",
@@ -239,6 +259,7 @@ mod tests {
 
     #[test]
     fn both_spellings_of_a_size_agree() {
+        let parse_size = |text| parse_size(text, &Sizes::default());
         let python = parse_size("Max(1, s2*(u0 + u1)) - 2*u0**2 + (u1//2)");
         let sympy = parse_size(
             "Add(Max(Integer(1), Mul(Symbol('s2', integer=True), Add(Symbol('u0'), Symbol('u1')))), \

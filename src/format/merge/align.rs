@@ -72,6 +72,19 @@ impl<'a> Alignment<'a> {
         }
     }
 
+    /// For each node, how many slices are taken of it.
+    pub fn slices(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        for node in &self.nodes {
+            if let Form::Operator(steps) = &node.form
+                && members(steps).any(|(trace, id)| self.traces[trace][id].op == Op::Slice)
+            {
+                counts[node.operands[0]] += 1;
+            }
+        }
+        counts
+    }
+
     fn decide(&self, values: &Tuple) -> (Form, Vec<Tuple>) {
         let family = |(trace, id)| self.families.of(trace, id);
         let related = members(values).all(|member| family(member).is_some())

@@ -8,29 +8,38 @@ use crate::ir::{Attr, Graph, Int, Node, NodeId, Op};
 
 const ONE: Int = Int::Const(1);
 
-/// `graph`, which has no dead nodes, with each such spelling as one collective.
-pub(super) fn restore(graph: &Graph) -> Result<Graph, String> {
+/// `graph` with each such spelling as one collective, and without dead nodes.
+pub(super) fn restore(graph: Graph) -> Result<Graph, String> {
+    let graph = pruned(graph);
     let mut users = vec![vec![]; graph.len()];
     for (id, node) in graph.nodes() {
         node.operands.iter().for_each(|operand| users[operand.0].push(Some(id)));
     }
     graph.results().for_each(|id| users[id.0].push(None));
 
+    let respellings = graph.collectives().filter_map(|(id, node)| {
+        let respelled = match node.op() {
+            Op::AllGather => {
+                gathered(&graph, &users, id).map(|(dim, ends)| (node.operands[0], dim, ends))
+            }
+            Op::ReduceScatter => {
+                rechunked(&graph, node.operands[0], node, 0).map(|(x, dim)| (x, dim, vec![]))
+            }
+            _ => None,
+        };
+        Some((id, respelled?))
+    });
+    let mut respellings: HashMap<_, _> = respellings.collect();
+    if respellings.is_empty() {
+        return Ok(graph);
+    }
+
     let (mut new, mut moved) = (graph.emptied(), Vec::<NodeId>::new());
     // The nodes that a collective stands for, or that now reshape its result.
     let mut replaced = HashMap::new();
     for (id, node) in graph.nodes() {
         let operands = node.operands.iter().map(|operand| moved[operand.0]).collect_vec();
-        let respelled = match node.op() {
-            Op::AllGather => {
-                gathered(graph, &users, id).map(|(dim, ends)| (node.operands[0], dim, ends))
-            }
-            Op::ReduceScatter => {
-                rechunked(graph, node.operands[0], node, 0).map(|(x, dim)| (x, dim, vec![]))
-            }
-            _ => None,
-        };
-        moved.push(match (respelled, replaced.remove(&id)) {
+        moved.push(match (respellings.remove(&id), replaced.remove(&id)) {
             (Some((x, dim, ends)), _) => {
                 let attrs = node.operator.named_attrs().filter(|(name, _)| *name != "dim");
                 let attrs = attrs
@@ -48,8 +57,14 @@ pub(super) fn restore(graph: &Graph) -> Result<Graph, String> {
             _ => new.add_copy(node, operands),
         });
     }
-    new.take_results(graph, |id| moved[id.0]);
-    Ok(new.pruned())
+    new.take_results(&graph, |id| moved[id.0]);
+    Ok(pruned(new))
+}
+
+fn pruned(graph: Graph) -> Graph {
+    let live = graph.liveness();
+    let is_tidy = graph.nodes().all(|(id, node)| live[id.0] || node.op() == Op::Input);
+    if is_tidy { graph } else { graph.pruned() }
 }
 
 /// The dimension on which the `gather` is meant, and the nodes that give that away, if its result

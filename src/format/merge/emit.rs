@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::Chunks;
 use super::align::{Aligned, Form};
 use super::likeness::{Tuple, members};
 use super::world::{Guess, World};
@@ -22,18 +23,27 @@ pub(super) struct Emitter<'a> {
     pub graph: Graph,
     /// The groups in which a rank may have picked its chunk, from the likeliest.
     axes: Vec<Group>,
+    chunks: Chunks,
+    /// Whether some node is as `chunks` says, and would otherwise be different.
+    pub doubts_chunks: bool,
     /// What was assumed, and of which nodes.
     guesses: Vec<(String, Vec<Arc<str>>)>,
 }
 
 impl<'a> Emitter<'a> {
-    pub fn new(traces: &'a [Trace], mut world: World<'a>, meetings: &[Tuple]) -> Self {
+    pub fn new(
+        traces: &'a [Trace],
+        mut world: World<'a>,
+        meetings: &[Tuple],
+        chunks: Chunks,
+    ) -> Self {
         let called =
             meetings.iter().filter_map(|calls| world.partition(group_names(traces, calls)).ok());
         let called = called.collect_vec();
         let axes = called.into_iter().chain([Group::world(world.size())]).chain(world.mesh_axes());
         let axes = axes.unique().filter(|axis| axis.parts().len() < world.size()).collect();
-        Self { traces, graph: Graph::new(world.size()), world, axes, guesses: vec![] }
+        let graph = Graph::new(world.size());
+        Self { traces, graph, world, axes, chunks, doubts_chunks: false, guesses: vec![] }
     }
 
     /// The graph, with what was assumed of its nodes.
@@ -58,12 +68,20 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    pub fn emit(&mut self, node: &Aligned, operands: &[NodeId]) -> Result<NodeId> {
+    /// `is_only_slice` says that the first operand is sliced just once.
+    pub fn emit(
+        &mut self,
+        node: &Aligned,
+        operands: &[NodeId],
+        is_only_slice: bool,
+    ) -> Result<NodeId> {
         let steps = if let Form::Operator(steps) = &node.form { steps } else { &node.values };
         let (index, id) = members(steps).next().expect("a node has a value on some rank");
         let (trace, step) = (&self.traces[index], &self.traces[index][id]);
         let added = match &node.form {
-            Form::Operator(steps) => self.operator(step, steps, &node.values, operands),
+            Form::Operator(steps) => {
+                self.operator(step, steps, &node.values, operands, is_only_slice)
+            }
             Form::ByRank(picks) => self.by_rank(step, picks, operands),
         };
         let added = added.map_err(|why| {
@@ -96,6 +114,7 @@ impl<'a> Emitter<'a> {
         steps: &Tuple,
         values: &Tuple,
         operands: &[NodeId],
+        is_only_slice: bool,
     ) -> Result<NodeId, String> {
         let each = self.traces.iter().zip(steps.iter().zip(values)).map(|(trace, ids)| match ids {
             (Some(step), _) => trace[*step].attrs.clone(),
@@ -110,6 +129,7 @@ impl<'a> Emitter<'a> {
         let everywhere = values.iter().all(Option::is_some);
         if model.op == Op::Slice
             && everywhere
+            && (is_only_slice || !each.iter().all_equal())
             && let Some(shard) = self.shard(model, &each, operands[0])
         {
             return Ok(shard);
@@ -245,11 +265,15 @@ impl<'a> Emitter<'a> {
         let (axis, sizes) = fitting.next()?;
         let position = position_in(&axis);
         if self.world.traced.iter().map(|&rank| axis.position(rank)).all_equal() {
-            let guess = format!(
-                "all ranks take the same chunk; a second graph could show that it follows {position}"
-            );
-            self.assume(&model.name, guess);
-            return None;
+            self.doubts_chunks = true;
+            if self.chunks == Chunks::Same {
+                let remedy = "a second rank's graph or `--own-chunks` could show that it follows";
+                self.assume(
+                    &model.name,
+                    format!("all ranks take the same chunk; {remedy} {position}"),
+                );
+                return None;
+            }
         }
         if !self.world.is_complete() {
             self.assume(&model.name, format!("every rank takes the chunk at {position}"));

@@ -22,8 +22,16 @@ use super::trace::Trace;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Graph, NodeId, Update};
 
-/// `traces` has one trace for each graph of the job, in the same order.
-pub(super) fn merge(job: &Job, traces: &[Trace]) -> Result<Graph> {
+/// What the ranks without a graph pick where those with one all pick the chunk at their position.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Chunks {
+    Same,
+    Own,
+}
+
+/// The graph, and whether it depends on `chunks`. `traces` has one trace for each graph of the job,
+/// in the same order.
+pub(super) fn merge(job: &Job, traces: &[Trace], chunks: Chunks) -> Result<(Graph, bool)> {
     let meetings = meet::meet(job, traces)?;
     let (inputs, finals) = inputs::pair_inputs(job, traces)?;
     let mut alignment = Alignment::new(traces, &[&*inputs, &meetings].concat());
@@ -32,15 +40,24 @@ pub(super) fn merge(job: &Job, traces: &[Trace]) -> Result<Graph> {
     let finals = finals.into_iter().map(|tuple| alignment.node(tuple)).collect_vec();
     alignment.complete();
 
-    let mut emitter = Emitter::new(traces, World::new(job), &meetings);
+    let mut emitter = Emitter::new(traces, World::new(job), &meetings, chunks);
+    let slices = alignment.slices();
     let mut ids = vec![NodeId(usize::MAX); alignment.nodes.len()];
     for index in order(&alignment.nodes, inputs.len() + meetings.len()) {
         let node = &alignment.nodes[index];
         ids[index] = match inputs.get(index) {
             Some(input) => emitter.input(input)?,
-            None => emitter.emit(node, &node.operands.iter().map(|&o| ids[o]).collect_vec())?,
+            None => {
+                let is_only_slice = node.operands.first().is_some_and(|&x| slices[x] == 1);
+                emitter.emit(
+                    node,
+                    &node.operands.iter().map(|&o| ids[o]).collect_vec(),
+                    is_only_slice,
+                )?
+            }
         };
     }
+    let is_in_doubt = emitter.doubts_chunks;
     let mut graph = emitter.finish();
     graph.outputs = outputs.iter().map(|&output| ids[output]).collect();
     let written = finals.iter().enumerate().filter(|(input, last)| input != *last);
@@ -48,7 +65,7 @@ pub(super) fn merge(job: &Job, traces: &[Trace]) -> Result<Graph> {
         written.map(|(input, &last)| Update { input: ids[input], value: ids[last] }).collect();
     let general = job.assumptions.iter().chain(traces.iter().flat_map(|trace| &trace.assumptions));
     graph.assumptions.splice(..0, missing_ranks(job).into_iter().chain(general.unique().cloned()));
-    dims::restore(&graph.pruned()).map_err(Error::new)
+    Ok((dims::restore(graph).map_err(Error::new)?, is_in_doubt))
 }
 
 fn pair_outputs(traces: &[Trace]) -> Result<Vec<Tuple>> {

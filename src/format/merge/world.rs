@@ -32,7 +32,7 @@ impl<'a> World<'a> {
         let model =
             (0..job.world_size).map(|rank| traced.partition_point(|&t| t <= rank).max(1) - 1);
         let mut groups_of = vec![vec![]; job.world_size];
-        for members in job.groups.values().unique() {
+        for members in job.groups.values().chain(&job.unnamed_groups).unique() {
             members.iter().for_each(|&rank| groups_of[rank].push(members.as_slice()));
         }
         Self { job, model: model.collect(), traced, groups_of, partitions: HashMap::new() }

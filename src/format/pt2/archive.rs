@@ -8,18 +8,22 @@ use serde::de::DeserializeOwned;
 use zip::ZipArchive;
 
 use super::schema::{Payloads, SymInt, TensorMeta};
+use crate::format::limits::{TEXT_BYTES, more_than};
 use crate::ir::{Int, TensorType};
 
 const MODEL: &str = "models/model.json";
 
-/// A broadcast tensor is stored once but unpacked in full.
-const MAX_TENSOR_BYTES: usize = 1 << 36;
+/// Tied weights are stored once but unpacked for each of their names.
+const MAX_GROWTH: usize = 4;
 
 pub(super) struct Archive<'a> {
     zip: ZipArchive<Cursor<&'a [u8]>>,
     /// The folder that holds everything, with its slash.
     root: String,
     indexes: Vec<(&'static str, Payloads)>,
+    /// How many bytes its tensors may take, and how many they have.
+    limit: usize,
+    unpacked: usize,
 }
 
 impl<'a> Archive<'a> {
@@ -30,18 +34,19 @@ impl<'a> Archive<'a> {
         let names = (0..zip.len()).filter_map(|index| zip.name_for_index(index)?.ok());
         let root = names.filter_map(|name| name.strip_suffix(MODEL).map(str::to_owned)).next();
         let root = root.ok_or(format!("there is no `{MODEL}`; `torch.export.save` writes one"))?;
-        let mut archive = Self { zip, root, indexes: vec![] };
-        if archive.has("byteorder") && archive.read("byteorder")? != b"little" {
+        let limit = TEXT_BYTES + MAX_GROWTH * bytes.len();
+        let mut archive = Self { zip, root, indexes: vec![], limit, unpacked: 0 };
+        if archive.has("byteorder") && archive.read("byteorder", TEXT_BYTES)? != b"little" {
             return Err("the archive was written on a big-endian machine".to_owned());
         }
         for folder in ["weights", "constants"] {
             let name = format!("data/{folder}/model_{folder}_config.json");
             if archive.has(&name) {
-                let index = parse(&name, &archive.read(&name)?)?;
+                let index = parse(&name, &archive.read(&name, TEXT_BYTES)?)?;
                 archive.indexes.push((folder, index));
             }
         }
-        let model = archive.read(MODEL)?;
+        let model = archive.read(MODEL, TEXT_BYTES)?;
         Ok((archive, model))
     }
 
@@ -63,12 +68,17 @@ impl<'a> Archive<'a> {
             super::schema::dtype(meta.dtype).is_some_and(|d| TensorType::new(d, shape) == *ty)
         });
         let layout = layout.ok_or_else(|| format!("`{owner}` is not stored as {ty}"))?;
-        let storage = self.read(&name)?;
+        let storage = self.read(&name, self.limit)?;
         // A fake tensor names a real device but has no storage.
         if storage.is_empty() && !layout.sizes.contains(&0) {
             return Ok(None);
         }
-        let bytes = layout.gather(&storage, ty.dtype.bytes());
+        let total = layout.sizes.iter().fold(ty.dtype.bytes(), |n, &size| n.saturating_mul(size));
+        self.unpacked = self.unpacked.saturating_add(total);
+        if self.unpacked > self.limit {
+            return Err(format!("its tensors unpack to {}", more_than(self.limit as u64)));
+        }
+        let bytes = layout.gather(&storage, ty.dtype.bytes(), total);
         bytes.map(|bytes| Some(bytes.into())).ok_or(format!("`{name}` is too short for `{owner}`"))
     }
 
@@ -76,11 +86,17 @@ impl<'a> Archive<'a> {
         self.zip.index_for_name(&format!("{}{name}", self.root)).is_some()
     }
 
-    fn read(&mut self, name: &str) -> Result<Vec<u8>, String> {
+    fn read(&mut self, name: &str, limit: usize) -> Result<Vec<u8>, String> {
         let failed = |why: &dyn std::fmt::Display| format!("cannot unpack `{name}`: {why}");
-        let mut file = self.zip.by_name(&format!("{}{name}", self.root)).map_err(|e| failed(&e))?;
-        let mut bytes = vec![];
-        file.read_to_end(&mut bytes).map_err(|why| failed(&why))?;
+        let file = self.zip.by_name(&format!("{}{name}", self.root)).map_err(|e| failed(&e))?;
+        let (size, mut bytes) = (file.size(), vec![]);
+        if size > limit as u64 {
+            return Err(format!("`{name}` unpacks to {}", more_than(limit as u64)));
+        }
+        file.take(size + 1).read_to_end(&mut bytes).map_err(|why| failed(&why))?;
+        if bytes.len() as u64 != size {
+            return Err(failed(&"it has not the size that the archive says"));
+        }
         Ok(bytes)
     }
 }
@@ -108,10 +124,9 @@ impl Strided {
         (sizes.len() == strides.len()).then_some(Self { sizes, strides, offset })
     }
 
-    fn gather(&self, storage: &[u8], width: usize) -> Option<Vec<u8>> {
-        let total = self.sizes.iter().try_fold(width, |n, &size| n.checked_mul(size))?;
-        if total == 0 || total > MAX_TENSOR_BYTES {
-            return (total == 0).then(Vec::new);
+    fn gather(&self, storage: &[u8], width: usize, total: usize) -> Option<Vec<u8>> {
+        if total == 0 {
+            return Some(vec![]);
         }
         // The dimensions that are already in order are copied as one run.
         let mut outer = self.sizes.iter().copied().zip(self.strides.iter().copied()).collect_vec();

@@ -13,6 +13,7 @@ use super::fx::parse_size;
 use super::program::{
     Argument, Body, GETITEM, Layout, Program, Recorded, Statement, Stored, source_line,
 };
+use super::sizes::{Sizes, Values};
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Int, TensorType};
 
@@ -20,11 +21,11 @@ pub(super) fn is_archive(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04")
 }
 
-pub(super) fn read(file: &str, bytes: &[u8]) -> Result<Program> {
-    program(file, bytes).map_err(|why| Error::new(format!("{file}: {why}")))
+pub(super) fn read(file: &str, bytes: &[u8], given: &Values) -> Result<Program> {
+    program(file, bytes, given).map_err(|why| Error::new(format!("{file}: {why}")))
 }
 
-fn program(file: &str, bytes: &[u8]) -> Result<Program, String> {
+fn program(file: &str, bytes: &[u8], given: &Values) -> Result<Program, String> {
     let (mut archive, json) = Archive::open(bytes)?;
     let major = archive::parse::<schema::Versioned>("model.json", &json)?.schema_version.major;
     if major != schema::MAJOR_VERSION {
@@ -32,20 +33,23 @@ fn program(file: &str, bytes: &[u8]) -> Result<Program, String> {
         return Err(format!("the archive has version {major} of the export schema, not {known}"));
     }
     let module = archive::parse::<schema::Model>("model.json", &json)?.graph_module;
+    let sizes = &input_sizes(&module.graph, given)?;
     let mut program = Program {
         file: file.into(),
-        body: body(&module.graph)?,
+        body: body(&module.graph, sizes)?,
         stored: BTreeMap::new(),
-        assumptions: vec![],
+        assumptions: sizes.assumptions.clone(),
     };
     let mut inputs = HashMap::new();
     for (input, spec) in module.graph.inputs.iter().zip(&module.signature.input_specs) {
-        let (Argument::Variable(name), Some((kind, spec))) = (argument(input)?, spec.iter().next())
+        let (Argument::Variable(name), Some((kind, spec))) =
+            (argument(input, sizes)?, spec.iter().next())
         else {
             continue;
         };
         inputs.insert(spec.owner.clone().unwrap_or(name.clone()), name.clone());
-        let (Some(owner), Recorded::Tensor(layout)) = (&spec.owner, recorded(&module.graph, &name))
+        let (Some(owner), Recorded::Tensor(layout)) =
+            (&spec.owner, recorded(&module.graph, &name, sizes))
         else {
             continue;
         };
@@ -62,6 +66,28 @@ fn program(file: &str, bytes: &[u8]) -> Result<Program, String> {
     }
     write_back(&mut program.body, &module.signature, &inputs)?;
     Ok(program)
+}
+
+/// An archive gives, with each symbolic size, the value that it had in the example inputs.
+fn input_sizes(graph: &schema::Graph, given: &Values) -> Result<Sizes, String> {
+    let none = Sizes::default();
+    let sizes = graph.inputs.iter().flat_map(|input| match argument(input, &none) {
+        Ok(Argument::Variable(name)) => {
+            let shape = graph.tensor_values.get(&name).into_iter().flat_map(|meta| &meta.sizes);
+            shape.chain(graph.sym_int_values.get(&name)).collect()
+        }
+        _ => vec![],
+    });
+    let symbolic = sizes.filter_map(|size| match size {
+        schema::SymInt::Expression { expr_str, hint } => Some((expr_str.as_str(), hint)),
+        schema::SymInt::Int(_) => None,
+    });
+    let symbolic = symbolic.collect_vec();
+    let hints = symbolic.iter().filter_map(|(text, hint)| {
+        let name = text.strip_prefix("Symbol('")?.split('\'').next()?;
+        Some((name.to_owned(), hint.as_ref()?.as_int?))
+    });
+    Sizes::new(given, &hints.collect(), symbolic.iter().map(|(text, _)| *text))
 }
 
 /// A functionalized program returns the new values of what it mutates; this makes them writes.
@@ -92,20 +118,21 @@ fn write_back(
     Ok(())
 }
 
-fn body(graph: &schema::Graph) -> Result<Body, String> {
+fn body(graph: &schema::Graph, sizes: &Sizes) -> Result<Body, String> {
+    super::limits::check_nodes(graph.nodes.len())?;
     let mut body = Body::default();
     for input in &graph.inputs {
         // An input that export specialized to a constant has no uses.
-        if let Argument::Variable(name) = argument(input)? {
-            body.inputs.push((name.clone(), recorded(graph, &name)));
+        if let Argument::Variable(name) = argument(input, sizes)? {
+            body.inputs.push((name.clone(), recorded(graph, &name, sizes)));
         }
     }
     for (index, node) in graph.nodes.iter().enumerate() {
         let name = node.name.clone().unwrap_or_else(|| format!("node{index}").into());
-        statements(graph, node, &name, &mut body.statements)
+        statements(graph, node, &name, sizes, &mut body.statements)
             .map_err(|why| format!("node `{name}`: {why}"))?;
     }
-    body.outputs = graph.outputs.iter().map(argument).try_collect()?;
+    body.outputs = graph.outputs.iter().map(|given| argument(given, sizes)).try_collect()?;
     Ok(body)
 }
 
@@ -114,17 +141,19 @@ fn statements(
     graph: &schema::Graph,
     node: &schema::Node,
     name: &Arc<str>,
+    sizes: &Sizes,
     statements: &mut Vec<Statement>,
 ) -> Result<(), String> {
     let mut call = Statement::new(name.clone(), &node.target, vec![]);
     call.source = node.metadata.stack_trace.as_deref().and_then(traced_from);
     for input in &node.inputs {
-        match argument(&input.arg)? {
+        match argument(&input.arg, sizes)? {
             value if input.is_positional() => call.arguments.push(value),
             value => call.keywords.push((input.name.clone(), value)),
         }
     }
-    let outputs: Vec<Argument> = node.outputs.iter().map(argument).try_collect()?;
+    let outputs: Vec<Argument> =
+        node.outputs.iter().map(|given| argument(given, sizes)).try_collect()?;
     let result = match outputs.into_iter().exactly_one() {
         Ok(only @ Argument::Variable(_)) if node.is_hop_single_tensor_return == Some(false) => {
             Argument::List(vec![only])
@@ -132,13 +161,19 @@ fn statements(
         Ok(only) => only,
         Err(all) => Argument::List(all.collect()),
     };
-    bind(graph, call, &result, statements);
+    bind(graph, call, &result, sizes, statements);
     Ok(())
 }
 
-fn bind(graph: &schema::Graph, mut call: Statement, result: &Argument, to: &mut Vec<Statement>) {
+fn bind(
+    graph: &schema::Graph,
+    mut call: Statement,
+    result: &Argument,
+    sizes: &Sizes,
+    to: &mut Vec<Statement>,
+) {
     if let Argument::Variable(name) = result {
-        (call.name, call.recorded) = (name.clone(), recorded(graph, name));
+        (call.name, call.recorded) = (name.clone(), recorded(graph, name, sizes));
     }
     let (whole, source) = (call.name.clone(), call.source.clone());
     to.push(call);
@@ -146,31 +181,31 @@ fn bind(graph: &schema::Graph, mut call: Statement, result: &Argument, to: &mut 
     for (index, item) in items.iter().enumerate() {
         let arguments = vec![Argument::Variable(whole.clone()), Argument::Int(index as i64)];
         let getitem = Statement::new(format!("{whole}_item{index}").into(), GETITEM, arguments);
-        bind(graph, Statement { source: source.clone(), ..getitem }, item, to);
+        bind(graph, Statement { source: source.clone(), ..getitem }, item, sizes, to);
     }
 }
 
-fn recorded(graph: &schema::Graph, name: &str) -> Recorded {
+fn recorded(graph: &schema::Graph, name: &str, sizes: &Sizes) -> Recorded {
+    let size = |value: &schema::SymInt| match value {
+        schema::SymInt::Int(value) => Int::Const(*value),
+        schema::SymInt::Expression { expr_str, .. } => parse_size(expr_str, sizes),
+    };
     if let Some(value) = graph.sym_int_values.get(name) {
         return Recorded::Integer(size(value));
     }
-    let layout = graph.tensor_values.get(name).and_then(|meta| {
-        let ty = TensorType::new(schema::dtype(meta.dtype)?, meta.sizes.iter().map(size));
-        let strides =
-            (meta.strides.len() == ty.ndim()).then(|| meta.strides.iter().map(size).collect());
-        Some(Layout { ty, strides, device: Some(meta.device.kind.clone()) })
-    });
+    let layout =
+        graph.tensor_values.get(name).filter(|meta| meta.layout == schema::STRIDED).and_then(
+            |meta| {
+                let ty = TensorType::new(schema::dtype(meta.dtype)?, meta.sizes.iter().map(size));
+                let strides = (meta.strides.len() == ty.ndim())
+                    .then(|| meta.strides.iter().map(size).collect());
+                Some(Layout { ty, strides, device: Some(meta.device.kind.clone()) })
+            },
+        );
     layout.map_or(Recorded::Foreign, |layout| Recorded::Tensor(Arc::new(layout)))
 }
 
-fn size(value: &schema::SymInt) -> Int {
-    match value {
-        schema::SymInt::Int(value) => Int::Const(*value),
-        schema::SymInt::Expression { expr_str } => parse_size(expr_str),
-    }
-}
-
-fn argument(given: &schema::Argument) -> Result<Argument, String> {
+fn argument(given: &schema::Argument, sizes: &Sizes) -> Result<Argument, String> {
     use schema::Argument as Given;
     let global = |what: &str, number: &u8, name: Option<&str>| {
         name.map(|name| Argument::Global(name.into())).ok_or(format!("unknown {what} {number}"))
@@ -184,13 +219,20 @@ fn argument(given: &schema::Argument) -> Result<Argument, String> {
         Given::Name(name) | Given::Named(schema::Named { name }) => {
             Argument::Variable(name.clone())
         }
-        Given::Union(inner) => argument(inner)?,
-        Given::Unions(items) => Argument::List(items.iter().map(argument).try_collect()?),
+        Given::Union(inner) => argument(inner, sizes)?,
+        Given::Unions(items) => {
+            Argument::List(items.iter().map(|given| argument(given, sizes)).try_collect()?)
+        }
         Given::Items(items) => Argument::List(items.iter().map(item).collect()),
         Given::Floats(values) => Argument::List(values.iter().map(float).try_collect()?),
+        Given::FloatLists(lists) => {
+            let list = |values: &Vec<_>| values.iter().map(float).try_collect().map(Argument::List);
+            Argument::List(lists.iter().map(list).try_collect()?)
+        }
+        Given::Complex(_) => return Err("graphs have no complex numbers".to_owned()),
         Given::Dict(entries) => {
             let entry = |(key, value): (&Arc<str>, _)| {
-                argument(value).map(|value| (Argument::Text(key.clone()), value))
+                argument(value, sizes).map(|value| (Argument::Text(key.clone()), value))
             };
             Argument::Dict(entries.iter().map(entry).try_collect()?)
         }
@@ -202,7 +244,7 @@ fn argument(given: &schema::Argument) -> Result<Argument, String> {
         Given::Layout(number) => global("layout", number, schema::layout(*number))?,
         Given::Device(device) => Argument::Device(device.kind.clone()),
         Given::Operator(name) => Argument::Global(name.clone()),
-        Given::Subgraph { graph } => Argument::Subgraph(Arc::new(body(graph)?)),
+        Given::Subgraph { graph } => Argument::Subgraph(Arc::new(body(graph, sizes)?)),
     })
 }
 

@@ -11,6 +11,9 @@ use crate::ir::DType;
 /// Minor versions only add to the schema.
 pub(super) const MAJOR_VERSION: u32 = 8;
 
+/// The layout of a dense tensor.
+pub(super) const STRIDED: u8 = 7;
+
 #[derive(Deserialize)]
 pub(super) struct Versioned {
     pub schema_version: Version,
@@ -130,6 +133,10 @@ pub(super) enum Argument {
     Items(Vec<Item>),
     #[serde(rename = "as_floats")]
     Floats(Vec<Float>),
+    #[serde(rename = "as_float_lists")]
+    FloatLists(Vec<Vec<Float>>),
+    #[serde(rename = "as_complex")]
+    Complex(IgnoredAny),
     #[serde(rename = "as_string_to_argument")]
     Dict(BTreeMap<Arc<str>, Argument>),
     #[serde(rename = "as_scalar_type")]
@@ -181,6 +188,7 @@ pub(super) struct TensorMeta {
     pub sizes: Vec<SymInt>,
     pub strides: Vec<SymInt>,
     pub storage_offset: SymInt,
+    pub layout: u8,
     pub device: Device,
 }
 
@@ -189,7 +197,12 @@ pub(super) enum SymInt {
     #[serde(rename = "as_int")]
     Int(i64),
     #[serde(rename = "as_expr")]
-    Expression { expr_str: String },
+    Expression { expr_str: String, hint: Option<Hint> },
+}
+
+#[derive(Deserialize)]
+pub(super) struct Hint {
+    pub as_int: Option<i64>,
 }
 
 /// The index of a folder of stored tensors.
@@ -250,5 +263,14 @@ pub(super) fn memory_format(number: u8) -> Option<&'static str> {
 }
 
 pub(super) fn layout(number: u8) -> Option<&'static str> {
-    (number == 7).then_some("torch.strided")
+    Some(match number {
+        1 => "torch.sparse_coo",
+        2 => "torch.sparse_csr",
+        3 => "torch.sparse_csc",
+        4 => "torch.sparse_bsr",
+        5 => "torch.sparse_bsc",
+        6 => "torch._mkldnn",
+        STRIDED => "torch.strided",
+        _ => return None,
+    })
 }

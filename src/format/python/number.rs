@@ -66,7 +66,7 @@ impl Writer<'_> {
         for (dim, size) in ty.shape.iter().enumerate() {
             let Int::Symbolic(size) = size else { continue };
             let symbol = size.to_string();
-            if size.names().eq([&*symbol]) && !self.symbols.contains_key(&symbol) {
+            if size.names() == [&*symbol] && !self.symbols.contains_key(&symbol) {
                 let variable = self.names.claim(&symbol);
                 self.lines.push(format!("{variable} = {}.shape[{dim}]", self.variables[id.0]));
                 self.symbols.insert(symbol, variable);

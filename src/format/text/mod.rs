@@ -19,6 +19,11 @@ struct Grammar;
 
 type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 
+/// Whether `text` has the line that a graph begins with.
+pub(super) fn is_graph(text: &str) -> bool {
+    text.starts_with("commsat graph") || text.contains("\ncommsat graph")
+}
+
 pub(super) fn check_version(version: u64) -> Result<(), String> {
     let refusal = || format!("this commsat reads graphs of version {VERSION}, not {version}");
     (version == VERSION).then_some(()).ok_or_else(refusal)

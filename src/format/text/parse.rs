@@ -9,10 +9,13 @@ use pest::Parser;
 use super::value::{Mistake, Read, Scope, mistake, split_first, string, unknown_name, whole};
 use super::{Grammar, Pair, Rule, check_version, check_world_size, children, describe};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, Span, check_nesting, syntax_error};
+use crate::format::limits::check_nodes;
 use crate::format::weights::Document;
 use crate::ir::{Attr, Graph, Group, NodeId, Op, Update};
 
 pub(crate) fn parse(source: &Arc<Source>) -> Result<Document> {
+    let statements = source.text.lines().filter(|line| line.contains(['=', ':'])).count();
+    check_nodes(statements).map_err(|why| Error::new(format!("{}: {why}", source.name)))?;
     read(source, 0..source.text.len(), Rule::file)
 }
 

@@ -1,0 +1,136 @@
+//! Infers the groups of a job that has no `job.json`, from the sizes that its calls tell. Takes them
+//! to be laid out as PyTorch's `DeviceMesh` lays them out.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::job::{Job, WORLD};
+use crate::diagnostic::{Diagnostic, Result};
+
+/// More axes than any mesh has. Every order of so many is tried.
+const MAX_AXES: usize = 6;
+
+/// The groups that a rank calls, in the order of their first calls, each with its size if it is told.
+pub(super) type Calls = Vec<(Arc<str>, Option<usize>)>;
+
+/// Every `stride`-th rank, `size` times.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    stride: usize,
+}
+
+impl Axis {
+    fn members(self, rank: usize) -> Vec<usize> {
+        let first = rank - rank / self.stride % self.size * self.stride;
+        (0..self.size).map(|position| first + position * self.stride).collect()
+    }
+}
+
+/// Lists in `job` the groups of `calls`, which has an entry for each of its graphs.
+pub(super) fn infer(job: &mut Job, calls: &[Calls]) -> Result<()> {
+    let world = job.world_size;
+    let sized: Vec<_> = calls.iter().map(|calls| sized(calls, world)).try_collect()?;
+    let (whole, parts): (Vec<Vec<_>>, Vec<Vec<_>>) =
+        sized.into_iter().map(|all| all.into_iter().partition(|&(_, size)| size == world)).unzip();
+    for name in whole.into_iter().flatten().map(|(name, _)| name).unique() {
+        if job.groups.insert(name.to_owned(), (0..world).collect()).is_none() {
+            job.assumptions.push(format!("group '{name}' is the world, in rank order"));
+        }
+    }
+    let sizes = |groups: &[(&str, usize)]| groups.iter().map(|&(_, size)| size).collect_vec();
+    if !parts.iter().map(|groups| sizes(groups)).all_equal() || parts[0].len() > MAX_AXES {
+        return Err(unknown("cannot tell from their sizes which ranks the groups have").into());
+    }
+    // A mesh makes its groups from the outermost axis inwards, and names them by a counter.
+    let age = |&axis: &usize| (parts[0][axis].0.len(), parts[0][axis].0);
+    let innermost_first = (0..parts[0].len()).sorted_by_key(age).rev();
+    let ranks = job.graphs.iter().map(|(rank, _)| *rank).collect_vec();
+    let mut layouts = innermost_first.permutations(parts[0].len()).filter_map(|order| {
+        let axes = lay_out(&sizes(&parts[0]), &order, world);
+        Some((members(&axes, &parts, &ranks)?, axes))
+    });
+    let (groups, axes) = layouts.next().ok_or_else(|| {
+        unknown("the groups that the ranks call are not the axes of a mesh in rank order")
+    })?;
+    for (&(name, size), axis) in parts[0].iter().zip(axes).filter(|((_, size), _)| *size > 1) {
+        let spacing = match axis.stride {
+            1 => "next to one another".to_owned(),
+            stride => format!("{stride} apart"),
+        };
+        job.assumptions.push(format!("group '{name}' has {size} ranks that are {spacing}"));
+        job.unnamed_groups.extend(
+            (0..world)
+                .step_by(size * axis.stride)
+                .flat_map(|block| (block..block + axis.stride).map(move |rank| axis.members(rank))),
+        );
+    }
+    job.groups.extend(groups);
+    Ok(())
+}
+
+/// `calls` with a size for each group. One that tells none is the axis that the others leave over,
+/// or else the world.
+fn sized(calls: &Calls, world: usize) -> Result<Vec<(&str, usize)>> {
+    let told = calls.iter().filter_map(|(name, size)| Some((name, (*size)?)));
+    if let Some((name, size)) = told.clone().find(|&(_, size)| !world.is_multiple_of(size)) {
+        let why =
+            format!("group '{name}' has {size} ranks, which do not divide a world of {world}");
+        return Err(unknown(&why).into());
+    }
+    let untold = calls.iter().filter(|(name, size)| size.is_none() && &**name != WORLD);
+    if let (Some(((a, _), (b, _))), 2..) = (untold.clone().next_tuple(), world) {
+        return Err(unknown(&format!("no call tells the size of group '{a}' or '{b}'")).into());
+    }
+    let parts = told.map(|(_, size)| size).filter(|&size| size < world);
+    let covered = parts.fold(1, usize::saturating_mul);
+    let left_over =
+        if covered < world && world.is_multiple_of(covered) { world / covered } else { world };
+    let size = |name: &str| if name == WORLD { world } else { left_over };
+    let all = calls.iter().map(|(name, told)| (&**name, told.unwrap_or(size(name)))).collect_vec();
+    // The default group is the world, unless a tracer's stand-in for a mesh has taken its name.
+    match all.iter().find(|&&(name, size)| name == WORLD && size < world) {
+        Some((_, size)) if covered != world => {
+            let error = format!("the default group, '{WORLD}', has {size} ranks, not {world}");
+            Err(Diagnostic::error(error).help(format!("pass `--world-size {size}`")).into())
+        }
+        _ => Ok(all),
+    }
+}
+
+/// An axis of each size, nested in `order` from the inside. One that does not fit starts a new mesh.
+fn lay_out(sizes: &[usize], order: &[usize], world: usize) -> Vec<Axis> {
+    let (mut axes, mut stride) =
+        (sizes.iter().map(|&size| Axis { size, stride: 1 }).collect_vec(), 1);
+    for &index in order {
+        axes[index].stride = if world.is_multiple_of(stride * sizes[index]) { stride } else { 1 };
+        stride = axes[index].stride * sizes[index];
+    }
+    axes
+}
+
+/// The ranks of each group, if the ranks that share a name on these axes share the group.
+fn members(
+    axes: &[Axis],
+    called: &[Vec<(&str, usize)>],
+    ranks: &[usize],
+) -> Option<BTreeMap<String, Vec<usize>>> {
+    let (mut by_name, mut by_members) = (BTreeMap::new(), BTreeMap::new());
+    for (groups, &rank) in called.iter().zip(ranks) {
+        for (index, (&(name, _), axis)) in groups.iter().zip(axes).enumerate() {
+            let members = axis.members(rank);
+            if *by_members.entry((index, members[0])).or_insert(name) != name
+                || *by_name.entry(name.to_owned()).or_insert_with(|| members.clone()) != members
+            {
+                return None;
+            }
+        }
+    }
+    Some(by_name)
+}
+
+fn unknown(why: &str) -> Diagnostic {
+    Diagnostic::error(why).help("check `--world-size`, or list the groups' ranks in a job.json")
+}
