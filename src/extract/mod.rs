@@ -1,15 +1,26 @@
 //! Chooses the cheapest acyclic graph in an e-graph, paying once for what is shared.
 //! Knows nothing of egg, operators or what a cost measures.
 //!
-//! The problem is NP-hard. It is cut into independent pieces, and each is improved by local
-//! search from the input, so the result is never worse than the input.
+//! The problem is NP-hard. It is simplified and cut into independent pieces. Each gets a lower
+//! bound, which settles most; the others are searched within a budget of work. The result is never
+//! worse than the input.
 
+mod bound;
+mod exact;
 mod greedy;
+mod guess;
 mod pieces;
-mod polish;
 mod search;
+mod simplify;
+mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use table::{Node, Plan, Table};
 
 /// An integer, so that sums do not depend on their order or on the machine.
 pub(crate) type Cost = i128;
@@ -38,26 +49,37 @@ pub(crate) struct Extraction {
     pub selection: Selection,
     /// Whether the search ended because no move helped, and not on its budget.
     pub complete: bool,
+    /// Whether it is proved that nothing is cheaper.
+    #[cfg_attr(not(test), allow(dead_code, reason = "the tests and the benchmark read it"))]
+    pub optimal: bool,
+}
+
+/// How the search of a piece ended, from best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    Optimal,
+    /// No move helps, but the proof ran out of budget.
+    Settled,
+    CutShort,
+}
+
+/// What is left of a budget. A unit is one look at one choice, and never a time, since ranks that
+/// optimize apart must agree.
+struct Work(usize);
+
+impl Work {
+    fn spend(&mut self, units: usize) {
+        self.0 = self.0.saturating_sub(units);
+    }
+
+    fn is_spent(&self) -> bool {
+        self.0 == 0
+    }
 }
 
 /// Improves on `start`, an acyclic selection that covers the roots.
 pub(crate) fn extract(problem: &Problem, start: &Selection) -> Extraction {
-    let (mut selection, mut complete) = (start.clone(), true);
-    // A model's layers repeat, and so do their pieces.
-    let mut solved = HashMap::new();
-    for piece in pieces::split(problem) {
-        let own_start: Selection = piece.classes.iter().map(|&class| start[class]).collect();
-        let found = solved
-            .entry((piece.problem, own_start))
-            .or_insert_with_key(|(problem, start)| search::improve(problem, start));
-        complete &= found.complete;
-        piece
-            .classes
-            .iter()
-            .zip(&found.selection)
-            .for_each(|(&class, &pick)| selection[class] = pick);
-    }
-    Extraction { selection: problem.needed(&selection), complete }
+    extract_among(problem, start, |_, _| true)
 }
 
 /// As [`extract`], but never using a `forbidden` choice, which `start` must not use either.
@@ -66,16 +88,38 @@ pub(crate) fn extract_without(
     start: &Selection,
     forbidden: impl Fn(usize, usize) -> bool,
 ) -> Selection {
-    let mut restricted = problem.clone();
-    for (class, choices) in restricted.classes.iter_mut().enumerate() {
-        // A choice that needs its own class can never be taken.
-        choices
-            .iter_mut()
-            .enumerate()
-            .filter(|(pick, _)| forbidden(class, *pick))
-            .for_each(|(_, choice)| choice.children = vec![class]);
+    extract_among(problem, start, |class, pick| !forbidden(class, pick)).selection
+}
+
+fn extract_among(
+    problem: &Problem,
+    start: &Selection,
+    allowed: impl Fn(usize, usize) -> bool,
+) -> Extraction {
+    let (whole, start) = (problem.table(), problem.needed(start));
+    let names = start.iter().enumerate().filter_map(|(class, &pick)| Some((class, pick?)));
+    let given = Plan { cost: problem.cost(&start), names: names.collect() };
+    let table = whole.keeping(|node| allowed(whole.names[node].0, whole.names[node].1));
+    let (mut plan, pieces) = pieces::split(&simplify::simplify(&table.expect("there is a start")));
+
+    // A model's layers repeat, and so do their pieces.
+    let (mut solved, mut worst) = (HashMap::new(), Outcome::Optimal);
+    for piece in &pieces {
+        let picked = solved.entry(piece.structure()).or_insert_with(|| {
+            let (found, outcome) = search::improve(piece, &given);
+            worst = worst.max(outcome);
+            piece.marks(&found)
+        });
+        plan.join(piece.plan(picked.iter().positions(|&is_picked| is_picked)));
     }
-    extract(&restricted, start).selection
+    let mut found = vec![None; problem.classes.len()];
+    plan.names.into_iter().for_each(|(class, pick)| found[class] = Some(pick));
+    let found = problem.needed(&found);
+    Extraction {
+        selection: if problem.cost(&found) < given.cost { found } else { start },
+        complete: worst < Outcome::CutShort,
+        optimal: worst == Outcome::Optimal,
+    }
 }
 
 impl Problem {
@@ -102,69 +146,25 @@ impl Problem {
 
     /// An acyclic choice for every class that can be computed from the choices that are `allowed`.
     pub fn any_selection(&self, allowed: impl Fn(usize, usize) -> bool) -> Selection {
-        greedy::Greedy::new(self, false)
-            .select(|class, pick| allowed(class, pick).then(|| self.classes[class][pick].cost))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use itertools::Itertools;
-
-    use super::*;
-
-    fn is_valid(problem: &Problem, selection: &Selection) -> bool {
-        let computable = problem.any_selection(|class, pick| selection[class] == Some(pick));
-        problem.roots.iter().all(|&root| computable[root].is_some())
+        let table = self.table();
+        let price = |node: usize| {
+            let (class, pick) = table.names[node];
+            allowed(class, pick).then_some(table.nodes[node].cost)
+        };
+        let (_, picks) = bound::depths(&table, price);
+        picks.into_iter().map(|pick| Some(table.names[pick?].1)).collect()
     }
 
-    fn optimum(problem: &Problem) -> Cost {
-        let all = problem
-            .classes
-            .iter()
-            .map(|choices| (0..choices.len()).map(Some))
-            .multi_cartesian_product();
-        all.filter(|picks| is_valid(problem, picks))
-            .map(|picks| problem.cost(&problem.needed(&picks)))
-            .min()
-            .unwrap()
-    }
-
-    fn choice(cost: Cost, children: &[usize]) -> Choice {
-        Choice { children: children.to_vec(), cost, pivotal: cost > 10 }
-    }
-
-    #[test]
-    fn one_shared_collective_beats_several_that_are_each_cheaper() {
-        let mut classes = vec![vec![choice(0, &[])], vec![choice(50, &[0])]];
-        classes.extend((0..8).map(|_| vec![choice(20, &[0]), choice(2, &[1])]));
-        let problem = Problem { classes, roots: (2..10).collect() };
-        let found = extract(&problem, &vec![Some(0); 10]);
-        assert_eq!(problem.cost(&found.selection), 50 + 8 * 2);
-    }
-
-    #[test]
-    fn random_problems_with_cycles_come_out_valid_and_nearly_always_optimal() {
-        let (mut random, mut optimal) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..300 {
-            let mut class = |index: usize| {
-                let options = (0..random.usize(1..4)).map(|option| {
-                    let bound = if option == 0 { index } else { 7 };
-                    let children = (0..bound.min(random.usize(..3)))
-                        .map(|_| random.usize(..bound))
-                        .unique()
-                        .collect_vec();
-                    choice(random.i128(0..30), &children)
-                });
-                options.collect_vec()
-            };
-            let problem = Problem { classes: (0..7).map(&mut class).collect(), roots: vec![5, 6] };
-            let start = vec![Some(0); 7];
-            let found = extract(&problem, &start).selection;
-            assert!(is_valid(&problem, &found), "{problem:?}");
-            assert!(problem.cost(&found) <= problem.cost(&problem.needed(&start)));
-            optimal += usize::from(problem.cost(&found) == optimum(&problem));
-        }
-        assert!(optimal >= 297, "{optimal} of 300");
+    fn table(&self) -> Table {
+        // The search adds up a few multiples of a solution's cost, which must not overflow.
+        let ceiling = Cost::MAX / 8 / self.classes.len().max(1) as Cost;
+        let rows = self.classes.iter().enumerate().flat_map(|(class, choices)| {
+            choices.iter().enumerate().map(move |(pick, choice)| {
+                let node =
+                    Node { class, cost: choice.cost.clamp(0, ceiling), pivotal: choice.pivotal };
+                (node, (class, pick), choice.children.iter().copied())
+            })
+        });
+        Table::new(self.classes.len(), self.roots.clone(), rows)
     }
 }

@@ -1,97 +1,64 @@
-//! Cuts a problem into pieces that can be solved apart.
+//! Cuts a table into pieces that can be solved apart.
 //!
-//! A class that every solution needs is paid for whatever its users choose, so it separates them
-//! from its own choices. Only a cycle through it could tie them together again.
+//! A root is paid for whatever its users choose, so it separates them from its own choices. Only a
+//! cycle through it could tie them together again.
 
 use itertools::Itertools;
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 use petgraph::unionfind::UnionFind;
 
-use super::{Choice, Problem};
+use super::table::{Node, Plan, Table};
 
-/// How far below a class to look for what all its choices need.
-const LOOK_AHEAD: usize = 3;
+/// What needs no choosing, and the pieces that have a choice to make.
+pub(super) fn split(table: &Table) -> (Plan, Vec<Table>) {
+    let count = table.class_count();
+    let mut is_root = vec![false; count];
+    table.roots.iter().for_each(|&root| is_root[root] = true);
+    let cycle_of = cycles(table);
+    let ties = |node: usize| {
+        let (is_root, cycle_of, class) = (&is_root, &cycle_of, table.nodes[node].class);
+        let children = table.children(node).iter().copied();
+        children.filter(move |&child| !is_root[child] || cycle_of[child] == cycle_of[class])
+    };
+    let mut sets = UnionFind::new(count);
+    for (node, &Node { class, .. }) in table.nodes.iter().enumerate() {
+        ties(node).for_each(|child| _ = sets.union(class, child));
+    }
 
-pub(super) struct Piece {
-    /// For each class of the piece, its index in the whole.
-    pub classes: Vec<usize>,
-    /// Its choices are in the same order as the whole's.
-    pub problem: Problem,
+    let piece_of = sets.into_labeling();
+    let members = (0..count).sorted_by_key(|&class| piece_of[class]).collect_vec();
+    let (mut settled, mut pieces, mut numbers) = (vec![], vec![], vec![0; count]);
+    for classes in members.chunk_by(|&a, &b| piece_of[a] == piece_of[b]) {
+        let nodes = classes.iter().flat_map(|&class| table.choices(class));
+        if classes.iter().all(|&class| table.choices(class).len() == 1) {
+            settled.extend(nodes);
+            continue;
+        }
+        classes.iter().enumerate().for_each(|(number, &class)| numbers[class] = number);
+        let rows = nodes.map(|node| {
+            let class = numbers[table.nodes[node].class];
+            let children = ties(node).map(|child| numbers[child]);
+            (Node { class, ..table.nodes[node] }, table.names[node], children)
+        });
+        let roots = classes.iter().positions(|&class| is_root[class]).collect();
+        pieces.push(Table::new(classes.len(), roots, rows));
+    }
+    (table.plan(settled), pieces)
 }
 
-/// The pieces that have a choice to make.
-pub(super) fn split(problem: &Problem) -> Vec<Piece> {
-    let count = problem.classes.len();
-    let children = |class: usize| {
-        problem.classes[class].iter().flat_map(|choice| choice.children.iter().copied())
-    };
-    let reachable = closure(problem, |class| children(class).collect());
-    let certain = closure(problem, |class| always_needed(problem, class, LOOK_AHEAD));
-
-    let (mut sets, mut graph) = (UnionFind::new(count), DiGraph::<(), (), usize>::default());
-    (0..count).for_each(|_| _ = graph.add_node(()));
-    for class in (0..count).filter(|&class| reachable[class]) {
-        for child in children(class) {
+/// For each class, a number that it shares with just those that are on a cycle with it.
+fn cycles(table: &Table) -> Vec<usize> {
+    let mut graph = DiGraph::<(), (), usize>::with_capacity(table.class_count(), 2 * table.len());
+    (0..table.class_count()).for_each(|_| _ = graph.add_node(()));
+    for (node, &Node { class, .. }) in table.nodes.iter().enumerate() {
+        for &child in table.children(node) {
             graph.add_edge(class.into(), child.into(), ());
-            if !certain[child] {
-                sets.union(class, child);
-            }
         }
     }
-    for cycle in kosaraju_scc(&graph) {
-        cycle.iter().for_each(|member| _ = sets.union(cycle[0].index(), member.index()));
+    let mut cycle_of = vec![0; table.class_count()];
+    for (number, cycle) in kosaraju_scc(&graph).into_iter().enumerate() {
+        cycle.into_iter().for_each(|class| cycle_of[class.index()] = number);
     }
-
-    let members =
-        (0..count).filter(|&class| reachable[class]).into_group_map_by(|&class| sets.find(class));
-    let open = members
-        .into_values()
-        .filter(|classes| classes.iter().any(|&class| problem.classes[class].len() > 1));
-    let piece = |classes: Vec<usize>| {
-        let within = |choice: &Choice| {
-            let children =
-                choice.children.iter().filter_map(|child| classes.binary_search(child).ok());
-            Choice { children: children.collect(), ..*choice }
-        };
-        let own = classes.iter().map(|&class| problem.classes[class].iter().map(within).collect());
-        let roots = classes.iter().positions(|&class| certain[class]).collect();
-        Piece { problem: Problem { classes: own.collect(), roots }, classes }
-    };
-    open.sorted().map(piece).collect()
-}
-
-/// The roots, and all that `next` leads to from them.
-fn closure(problem: &Problem, next: impl Fn(usize) -> Vec<usize>) -> Vec<bool> {
-    let (mut marked, mut pending) = (vec![false; problem.classes.len()], problem.roots.clone());
-    while let Some(class) = pending.pop() {
-        if !std::mem::replace(&mut marked[class], true) {
-            pending.extend(next(class));
-        }
-    }
-    marked
-}
-
-/// Classes within `depth` steps that every choice of `class` needs.
-fn always_needed(problem: &Problem, class: usize, depth: usize) -> Vec<usize> {
-    let choices = &problem.classes[class];
-    let depth = if choices.len() == 1 && depth == LOOK_AHEAD { 1 } else { depth };
-    let needs = |choice: &Choice| {
-        let below = choice
-            .children
-            .iter()
-            .filter(|_| depth > 1)
-            .flat_map(|&child| always_needed(problem, child, depth - 1));
-        below.chain(choice.children.iter().copied()).collect_vec()
-    };
-    let Some((first, others)) = choices.split_first() else { return vec![] };
-    let mut shared = needs(first);
-    for other in others {
-        if shared.is_empty() {
-            break;
-        }
-        let needed = needs(other);
-        shared.retain(|class| needed.contains(class));
-    }
-    shared
+    cycle_of
 }

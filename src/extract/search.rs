@@ -1,107 +1,79 @@
-//! Local search with joint moves.
+//! Finds a cheap plan for one piece, and then tries to prove that none is cheaper.
 //!
-//! A shared gather goes only when all its users stop needing it, and comes only when several
-//! agree to pay for it, so no change to a single class finds either. A joint move forbids one
-//! choice or makes one free, and lets every class choose again.
+//! A shared gather goes only when all its users stop needing it, which no change to a single class
+//! finds. So a move bans one node of the plan and lets every class choose again. Each cheaper plan
+//! lets the bound rule out more nodes, and what is left goes to branch and bound.
 
-use std::collections::HashSet;
+use std::cmp::Reverse;
 
-use super::greedy::Greedy;
-use super::polish::polish;
-use super::{Cost, Extraction, Problem, Selection};
+use itertools::Itertools;
 
-/// Choices looked at for one piece. About a second's work.
-const BUDGET: usize = 30_000_000;
+use super::bound::Bound;
+use super::guess::{guess, guess_by_bound};
+use super::table::{Node, Plan, Table};
+use super::{Cost, Outcome, Work, exact};
 
-/// Above this many classes, tracking what they share takes too much memory.
-const MAX_SHARING_CLASSES: usize = 16_384;
+/// The budget of the moves in one piece. They seldom need a third of it.
+const MOVING: usize = 3_000_000;
 
-/// A choice that is not pivotal is worth forbidding if it is at least this part of the whole cost.
-const NOTABLE: Cost = 20;
+/// The budget of the proof for one piece.
+const PROVING: usize = 1_000_000;
 
-#[derive(Clone, Copy)]
-enum Move {
-    Forbid(usize, usize),
-    Free(usize, usize),
-}
+/// A node that is not pivotal is worth banning if it is at least this part of the whole cost.
+const NOTABLE: Cost = 40;
 
-pub(super) fn improve(problem: &Problem, start: &Selection) -> Extraction {
-    let (greedy, best) =
-        (Greedy::new(problem, problem.classes.len() <= MAX_SHARING_CLASSES), problem.needed(start));
-    let mut search =
-        Search { problem, greedy, cost: problem.cost(&best), best, tried: HashSet::new(), work: 0 };
-    search.polish_best();
-    search.choose_again(None, false);
-    loop {
-        let before = search.cost;
-        for (class, choices) in problem.classes.iter().enumerate() {
-            for (pick, choice) in choices.iter().enumerate() {
-                let notable = choice.pivotal || choice.cost >= search.cost / NOTABLE;
-                if search.work >= BUDGET {
-                    return Extraction { selection: search.best, complete: false };
-                } else if search.best[class] == Some(pick) && notable {
-                    search.try_move(Move::Forbid(class, pick));
-                } else if notable && choice.cost < search.cost {
-                    search.try_move(Move::Free(class, pick));
-                }
+/// `start` is a plan of the whole problem, of which `piece` may have lost some nodes.
+pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
+    let (mut table, mut work) = (piece.clone(), Work(MOVING));
+    let (given, cost) = (table.marks(start), |node: usize| piece.nodes[node].cost);
+    let near = guess(piece, |node| Some(if given[node] { 0 } else { cost(node) }), &mut work);
+    let mut best = near.expect("every class of a piece can be computed");
+    best.keep_cheaper(guess(piece, |node| Some(cost(node)), &mut work));
+
+    let settled = loop {
+        let bound = Bound::new(&table, &mut work);
+        best.keep_cheaper(guess_by_bound(&table, &bound, &mut work));
+        if bound.cost >= best.cost {
+            return (best, Outcome::Optimal);
+        }
+        let (least, picked) = (bound.with_each_node(&table, &mut work), table.marks(&best));
+        let hopeful = table.keeping(|node| least[node] < best.cost || picked[node]);
+        let (size, cost) = (table.len(), best.cost);
+        table = hopeful.expect("the plan is kept");
+        // Moves are quicker in a smaller table, so they wait while it shrinks.
+        if table.len() * 10 >= size * 9 {
+            ban_each(&table, &mut best, &mut work);
+            if best.cost == cost || work.is_spent() {
+                break !work.is_spent();
             }
         }
-        if search.cost == before {
-            return Extraction { selection: search.best, complete: true };
-        }
+    };
+
+    let mut work = Work(PROVING);
+    best.keep_cheaper(exact::solve(&table, best.cost, &mut work));
+    match (work.is_spent(), settled) {
+        (false, _) => (best, Outcome::Optimal),
+        (true, true) => (best, Outcome::Settled),
+        (true, false) => (best, Outcome::CutShort),
     }
 }
 
-struct Search<'a> {
-    problem: &'a Problem,
-    greedy: Greedy<'a>,
-    /// Holds just the classes that the roots need.
-    best: Selection,
-    cost: Cost,
-    /// Many moves lead to the same place.
-    tried: HashSet<Vec<(usize, usize)>>,
-    work: usize,
-}
-
-impl Search<'_> {
-    fn try_move(&mut self, change: Move) {
-        // First with what is already chosen free of charge, which mends it locally; then afresh.
-        self.choose_again(Some(change), true);
-        self.choose_again(Some(change), false);
-    }
-
-    fn polish_best(&mut self) {
-        let (best, classes) = (&self.best, &self.problem.classes);
-        let selection = self.greedy.select(|class, pick| match best[class] {
-            Some(own) => (own == pick).then_some(0),
-            None => Some(classes[class][pick].cost),
-        });
-        self.consider(selection);
-    }
-
-    fn choose_again(&mut self, change: Option<Move>, keeps: bool) {
-        let (best, classes) = (&self.best, &self.problem.classes);
-        let selection = self.greedy.select(|class, pick| match change {
-            Some(Move::Forbid(c, p)) if (c, p) == (class, pick) => None,
-            Some(Move::Free(c, p)) if (c, p) == (class, pick) => Some(0),
-            _ if keeps && best[class] == Some(pick) => Some(0),
-            _ => Some(classes[class][pick].cost),
-        });
-        self.work += self.greedy.work();
-        if self.problem.roots.iter().all(|&root| selection[root].is_some()) {
-            self.consider(selection);
+/// Tries to do without each notable node of `best`, the dearest first.
+fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
+    let mut picked = table.marks(best);
+    let is_notable = |node: &Node| node.pivotal || node.cost > best.cost / NOTABLE;
+    let notable = (0..table.len()).filter(|&node| picked[node] && is_notable(&table.nodes[node]));
+    for banned in notable.sorted_by_key(|&node| Reverse(table.nodes[node].cost)) {
+        if !picked[banned] || work.is_spent() {
+            continue;
         }
-    }
-
-    fn consider(&mut self, mut selection: Selection) {
-        let needed = self.problem.needed(&selection).into_iter().enumerate();
-        if !self.tried.insert(needed.filter_map(|(class, pick)| Some((class, pick?))).collect()) {
-            return;
-        }
-        let (cost, work) = polish(self.problem, &mut selection, BUDGET.saturating_sub(self.work));
-        self.work += work;
-        if cost < self.cost {
-            (self.best, self.cost) = (self.problem.needed(&selection), cost);
+        // The rest of the plan is free of charge, so that it is mended and not made afresh.
+        let price = |node: usize| match picked[node] {
+            true => (node != banned).then_some(0),
+            false => Some(table.nodes[node].cost),
+        };
+        if best.keep_cheaper(guess(table, price, work)) {
+            picked = table.marks(best);
         }
     }
 }

@@ -1,0 +1,148 @@
+//! A lower bound on the cost of a table, by dual ascent.
+//!
+//! Take any set of classes with a root in it. A solution has no cycle, so it holds a node that
+//! computes one of them from outside the set. The least cost among such nodes is therefore owed,
+//! and can be taken off them all. This is repeated until the roots can be had for nothing.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use itertools::Itertools;
+
+use super::table::{Picks, Table};
+use super::{Cost, Work};
+
+/// A bound holds wherever the ascent stops. It seldom takes ten passes.
+const MAX_PASSES: usize = 40;
+
+pub(super) struct Bound {
+    /// No solution costs less than this plus the `rest` of its nodes.
+    pub cost: Cost,
+    /// For each node, the part of its cost that the bound does not count.
+    pub rest: Vec<Cost>,
+    /// For each class, its depth under `rest`.
+    depths: Vec<Cost>,
+}
+
+impl Bound {
+    /// Every class of `table` must be computable.
+    pub fn new(table: &Table, work: &mut Work) -> Self {
+        let mut rest = table.nodes.iter().map(|node| node.cost).collect_vec();
+        let (mut cost, mut passes) = (0, 0);
+        loop {
+            let (depths, _) = depths(table, |node| Some(rest[node]));
+            work.spend(table.len());
+            passes += 1;
+            if passes > MAX_PASSES || table.roots.iter().all(|&root| depths[root] == 0) {
+                return Self { cost, rest, depths };
+            }
+            let mut zones = Zones::new(table, &depths);
+            for &root in table.roots.iter().sorted_by_key(|&&root| Reverse(depths[root])) {
+                cost += zones.grow(root, &mut rest);
+            }
+        }
+    }
+
+    /// For each node, a cost that no solution with it is below.
+    pub fn with_each_node(&self, table: &Table, work: &mut Work) -> Vec<Cost> {
+        work.spend(2 * table.len());
+        // Such a solution has a path from a root to the node, and on from there to a leaf.
+        let mut above = vec![Cost::MAX; table.class_count()];
+        table.roots.iter().for_each(|&root| above[root] = 0);
+        let mut queue = BinaryHeap::from_iter(table.roots.iter().map(|&root| Reverse((0, root))));
+        while let Some(Reverse((distance, class))) = queue.pop() {
+            if distance > above[class] {
+                continue;
+            }
+            for node in table.choices(class) {
+                for &child in table.children(node) {
+                    if distance + self.rest[node] < above[child] {
+                        above[child] = distance + self.rest[node];
+                        queue.push(Reverse((above[child], child)));
+                    }
+                }
+            }
+        }
+        let through = |node: usize| {
+            let below = table.children(node).iter().map(|&child| self.depths[child]).max();
+            self.cost + above[table.nodes[node].class] + self.rest[node] + below.unwrap_or(0)
+        };
+        (0..table.len()).map(through).collect()
+    }
+}
+
+/// For each class, the least that its dearest path to a leaf can cost, and the node that gives
+/// that. `price` gives the cost of a node, or `None` to forbid it.
+pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (Vec<Cost>, Picks) {
+    let count = table.class_count();
+    let (mut depths, mut picks) = (vec![Cost::MAX; count], vec![None; count]);
+    let mut waiting = table.arities();
+    let mut ready = waiting.iter().positions(|&count| count == 0).collect_vec();
+    let (mut queue, mut level, mut now) = (BinaryHeap::new(), vec![], 0);
+    loop {
+        for node in ready.drain(..) {
+            let class = table.nodes[node].class;
+            let Some(price) = price(node).filter(|price| now + price < depths[class]) else {
+                continue;
+            };
+            (depths[class], picks[class]) = (now + price, Some(node));
+            // Most prices are zero, and those need no sorting.
+            if price == 0 { level.push(class) } else { queue.push(Reverse((now + price, class))) }
+        }
+        let next = level.pop().map(|class| Reverse((now, class))).or_else(|| queue.pop());
+        let Some(Reverse((depth, class))) = next else { return (depths, picks) };
+        if depth == depths[class] {
+            now = depth;
+            for &user in table.users(class) {
+                waiting[user] -= 1;
+                ready.extend((waiting[user] == 0).then_some(user));
+            }
+        }
+    }
+}
+
+/// Sets of classes that grow from the roots, while the nodes that lead out of them pay.
+struct Zones<'a> {
+    table: &'a Table,
+    depths: &'a [Cost],
+    /// For each class, the root of its zone.
+    owners: Vec<Option<usize>>,
+    /// For each node that leads out, how much its zone will have gained when it has paid in full.
+    due: Vec<Option<Cost>>,
+}
+
+impl<'a> Zones<'a> {
+    fn new(table: &'a Table, depths: &'a [Cost]) -> Self {
+        let (owners, due) = (vec![None; table.class_count()], vec![None; table.len()]);
+        Self { table, depths, owners, due }
+    }
+
+    /// Whenever a node has paid in full, its deepest child joins the zone, until that child is free
+    /// or in another zone. Takes the payments off `rest`, and returns what the bound gains.
+    fn grow(&mut self, root: usize, rest: &mut [Cost]) -> Cost {
+        let Self { table, depths, owners, due } = self;
+        let (mut queue, mut gained, mut next) = (BinaryHeap::new(), 0, Some(root));
+        while let Some(class) = next.filter(|&class| depths[class] > 0 && owners[class].is_none()) {
+            owners[class] = Some(root);
+            for &user in table.users(class) {
+                due[user].take().into_iter().for_each(|due| rest[user] = due - gained);
+            }
+            for node in table.choices(class) {
+                if table.children(node).iter().all(|&child| owners[child] != Some(root)) {
+                    due[node] = Some(gained + rest[node]);
+                    queue.push(Reverse((gained + rest[node], node)));
+                }
+            }
+            while queue.peek().is_some_and(|&Reverse((_, node))| due[node].is_none()) {
+                queue.pop();
+            }
+            let &Reverse((paid, node)) = queue.peek().expect("every class can be computed");
+            gained = paid;
+            next = table.children(node).iter().copied().max_by_key(|&child| depths[child]);
+        }
+        for Reverse((_, node)) in queue {
+            due[node].take().into_iter().for_each(|due| rest[node] = due - gained);
+        }
+        gained
+    }
+}

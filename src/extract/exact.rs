@@ -1,0 +1,68 @@
+//! Branch and bound. Each branch is simplified and cut into pieces again, so that the choices
+//! along a chain of steps add up and do not multiply.
+
+use itertools::Itertools;
+
+use super::bound::Bound;
+use super::guess::guess_by_bound;
+use super::pieces::split;
+use super::simplify::simplify;
+use super::table::{Plan, Table};
+use super::{Cost, Work};
+
+/// About how many passes over a table it takes to make, simplify and split it.
+const PREPARING: usize = 6;
+
+/// The cheapest plan that costs less than `limit`, or if `work` runs out, the cheapest so far.
+/// `table` must be numbered as [`Table::keeping`] does.
+pub(super) fn solve(table: &Table, limit: Cost, work: &mut Work) -> Option<Plan> {
+    if work.is_spent() {
+        return None;
+    }
+    work.spend(PREPARING * table.len());
+    let (mut plan, pieces) = split(&simplify(table));
+    let bounds = pieces.iter().map(|piece| Bound::new(piece, work)).collect_vec();
+    // How far the pieces together may exceed their bounds.
+    let mut slack = limit - plan.cost - bounds.iter().map(|bound| bound.cost).sum::<Cost>();
+    if slack <= 0 {
+        return None;
+    }
+    for (piece, bound) in pieces.iter().zip(&bounds).sorted_by_key(|(piece, _)| piece.len()) {
+        let found = branch(piece, bound, bound.cost + slack, work)?;
+        slack -= found.cost - bound.cost;
+        plan.join(found);
+    }
+    Some(plan)
+}
+
+fn branch(table: &Table, bound: &Bound, limit: Cost, work: &mut Work) -> Option<Plan> {
+    let guess = guess_by_bound(table, bound, work)?;
+    let (picked, mut to_beat) = (table.marks(&guess), limit.min(guess.cost));
+    let mut best = (guess.cost < limit).then_some(guess);
+    if bound.cost >= to_beat {
+        return best;
+    }
+    let least = bound.with_each_node(table, work);
+    if least.iter().filter(|&&least| least < to_beat).count() * 5 < table.len() * 4 {
+        let hopeful = table.keeping(|node| least[node] < to_beat);
+        return hopeful.and_then(|table| solve(&table, to_beat, work)).or(best);
+    }
+
+    // The node that the bound leans on most is either in the plan or not.
+    let class_of = |node: usize| table.nodes[node].class;
+    let is_open = |class: usize| table.choices(class).len() > 1 || !table.roots.contains(&class);
+    let open = (0..table.len()).filter(|&node| picked[node] && is_open(class_of(node)));
+    let pivot = open.max_by_key(|&node| table.nodes[node].cost - bound.rest[node]);
+    let pivot = pivot.expect("a piece has a choice to make");
+    let mut with_pivot = table.clone();
+    with_pivot.roots.push(class_of(pivot));
+    for (table, is_in) in [(&with_pivot, true), (table, false)] {
+        let fits = |node: usize| class_of(node) != class_of(pivot) || (node == pivot) == is_in;
+        let side = table.keeping(|node| least[node] < to_beat && fits(node));
+        if let Some(found) = side.and_then(|side| solve(&side, to_beat, work)) {
+            to_beat = found.cost;
+            best = Some(found);
+        }
+    }
+    best
+}
