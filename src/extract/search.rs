@@ -16,6 +16,9 @@ use super::{Cost, Outcome, Work, exact};
 /// The budget of the moves in one piece. They seldom need a third of it.
 const MOVING: usize = 3_000_000;
 
+/// The budget of one search among a few of the nodes.
+const PROBING: usize = 100_000;
+
 /// The budget of the proof for one piece.
 const PROVING: usize = 1_000_000;
 
@@ -37,16 +40,24 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
             return (best, Outcome::Optimal);
         }
         let (least, picked) = (bound.with_each_node(&table, &mut work), table.marks(&best));
-        let hopeful = table.keeping(|node| least[node] < best.cost || picked[node]);
-        let (size, cost) = (table.len(), best.cost);
-        table = hopeful.expect("the plan is kept");
+        let keeping = |keep: &dyn Fn(usize) -> bool| {
+            table.keeping(|node| keep(node) || picked[node]).expect("the plan is kept")
+        };
+        let (hopeful, before) = (keeping(&|node| least[node] < best.cost), best.cost);
         // Moves are quicker in a smaller table, so they wait while it shrinks.
-        if table.len() * 10 >= size * 9 {
-            ban_each(&table, &mut best, &mut work);
-            if best.cost == cost || work.is_spent() {
+        if hopeful.len() * 10 >= table.len() * 9 {
+            ban_each(&hopeful, &mut best, &mut work);
+            if best.cost == before {
+                // The nodes that the bound has paid for are few, and often hold the optimum.
+                let paid = keeping(&|node| bound.rest[node] == 0);
+                best.keep_cheaper(exact::solve(&paid, before, &mut Work(PROBING)));
+                work.spend(PROBING);
+            }
+            if best.cost == before || work.is_spent() {
                 break !work.is_spent();
             }
         }
+        table = hopeful;
     };
 
     let mut work = Work(PROVING);
