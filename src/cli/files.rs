@@ -1,12 +1,11 @@
-//! Reads files, and writes them so that a failure leaves no partial one and harms no existing one.
+//! Reads files, within the limits on their size, and prints results.
 
 use std::fs;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use tempfile::NamedTempFile;
-
+pub(super) use super::staged::Staged;
 use crate::diagnostic::{Error, Result, Source};
 use crate::format::{Files, file_limit, more_than, saved};
 
@@ -66,43 +65,5 @@ pub(super) fn print(text: &str) -> Result<()> {
             Err(failed("write", Path::new("the output"), &why))
         }
         _ => Ok(()),
-    }
-}
-
-/// Files written beside their destinations, which they replace only when all are complete.
-#[derive(Default)]
-pub(super) struct Staged(Vec<(NamedTempFile, PathBuf)>);
-
-impl Staged {
-    pub fn add(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
-        self.stage(path, contents).map_err(|why| failed("write", path, &why))
-    }
-
-    pub fn commit(self) -> Result<()> {
-        for (file, path) in self.0 {
-            file.persist(&path).map_err(|why| failed("write", &path, &why.error))?;
-        }
-        Ok(())
-    }
-
-    fn stage(&mut self, path: &Path, contents: &[u8]) -> io::Result<()> {
-        let existing = fs::metadata(path).ok();
-        // A device or a pipe must be written, not replaced; a folder fails here.
-        if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-            return fs::write(path, contents);
-        }
-        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        if self.0.iter().any(|(_, staged)| *staged == path) {
-            return Err(io::Error::other("two outputs have this name"));
-        }
-        let folder = path.parent().unwrap_or(&path);
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |name| fs::File::create_new(name))?;
-        file.as_file_mut().write_all(contents)?;
-        if let Some(metadata) = existing {
-            file.as_file().set_permissions(metadata.permissions())?;
-        }
-        self.0.push((file, path));
-        Ok(())
     }
 }

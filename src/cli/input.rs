@@ -23,6 +23,9 @@ pub(super) struct Input {
     /// A value for a symbolic size, such as s0=4096; repeatable [default: as when it was traced]
     #[arg(long = "size", value_name = "SYMBOL=N", value_delimiter = ',', value_parser = size)]
     sizes: Vec<(String, i64)>,
+    /// Keep symbolic the sizes that --size does not give, so that the plan holds for any values
+    #[arg(long)]
+    dynamic: bool,
     /// Where the only rank given keeps the chunk at its own position, take every rank to do so
     #[arg(long)]
     own_chunks: bool,
@@ -34,8 +37,20 @@ impl Input {
     }
 
     pub fn import(&self) -> Result<Imported> {
-        let selection =
-            Selection { graph: self.graph, sizes: self.sizes.iter().cloned().collect() };
+        self.read(!self.dynamic)
+    }
+
+    /// The graph for a run, which takes its sizes from the tensors that it is given.
+    pub fn load_to_run(&self) -> Result<Graph> {
+        Ok(format::without_size_inputs(self.read(false)?.graph))
+    }
+
+    fn read(&self, uses_hints: bool) -> Result<Imported> {
+        let selection = Selection {
+            graph: self.graph,
+            sizes: self.sizes.iter().cloned().collect(),
+            uses_hints,
+        };
         let options =
             Options { world_size: self.world_size, selection, own_chunks: self.own_chunks };
         let imported = format::import(&Disk, &self.paths, &options)?;

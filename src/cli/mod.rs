@@ -2,8 +2,10 @@
 
 mod bench;
 mod calibrate;
+mod completions;
 mod cost;
 mod doctor;
+mod examples;
 mod explain;
 mod files;
 mod input;
@@ -14,6 +16,7 @@ mod rules;
 mod run;
 mod search;
 mod show;
+mod staged;
 
 use std::process::ExitCode;
 
@@ -23,7 +26,7 @@ use crate::Error;
 
 /// Rewrites the collectives of multi-GPU tensor programs by checked rules.
 #[derive(Parser)]
-#[command(name = "commsat", version)]
+#[command(name = "commsat", version, after_help = examples::GENERAL)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -32,26 +35,36 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Rewrite a job's collectives, and print what changed and what it saves
+    #[command(after_help = examples::OPTIMIZE)]
     Optimize(optimize::Arguments),
     /// Say which rules lead to the plan, and why each remaining collective stays
+    #[command(after_help = examples::EXPLAIN)]
     Explain(explain::Arguments),
     /// Print a job as one graph, in the .graph text format
+    #[command(after_help = examples::SHOW)]
     Show(show::Arguments),
     /// Execute a job as it stands, with no rewriting
+    #[command(after_help = examples::RUN)]
     Run(run::Arguments),
     /// Time a job's optimized plan against the job itself
+    #[command(after_help = examples::BENCH)]
     Bench(bench::Arguments),
     /// Check, test, list and format rule files
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::RULES)]
     Rules(rules::Command),
     /// Estimate the time of one collective
+    #[command(after_help = examples::COST)]
     Cost(cost::Arguments),
     /// Fit a cluster to the output of nccl-tests
+    #[command(after_help = examples::CALIBRATE)]
     Calibrate(calibrate::Arguments),
     /// Say which GPUs and libraries were found
     Doctor(doctor::Arguments),
     /// Serve an editor that has rule files open, over the Language Server Protocol
     Lsp(lsp::Arguments),
+    /// Print a script that completes commands and options in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions(completions::Arguments),
 }
 
 /// Why a command did not succeed.
@@ -83,6 +96,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Calibrate(arguments) => calibrate::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Lsp(arguments) => lsp::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments),
     };
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

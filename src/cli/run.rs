@@ -37,7 +37,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let graph = arguments.input.load()?;
+    let graph = arguments.input.load_to_run()?;
     let executable = Executable::new(&graph)?;
     let job = Job {
         options: arguments.options,

@@ -67,7 +67,9 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
         Content::Ranks(first) => import_bare(files, paths, &first, options)?,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
         Content::Job(job) => import_job(files, &job, options)?,
-        Content::Graph(_) if options.selection != Selection::default() => {
+        Content::Graph(_)
+            if options.selection.graph.is_some() || !options.selection.sizes.is_empty() =>
+        {
             let why = "is commsat's own graph, to which `--graph` and `--size` do not apply";
             return Err(Error::new(format!("{} {why}", path.display())));
         }
@@ -154,7 +156,7 @@ impl Unread {
                 Err(Error::new(format!("{name} has only one graph")))
             }
             Self::Archive(name, bytes) => {
-                let program = pt2::read(name, bytes, &selection.sizes)?;
+                let program = pt2::read(name, bytes, selection)?;
                 Ok(Recording { programs: vec![(None, program)], listing: None })
             }
         }
@@ -180,8 +182,8 @@ fn read(files: &dyn Files, path: &Path) -> Result<Content> {
         return Ok(Content::Ranks(Unread::Archive(name, bytes)));
     }
     let text = saved::decoded(bytes);
-    let text =
-        text.ok_or_else(|| Error::new(format!("{name} is neither text nor a .pt2 archive")))?;
+    let text = text
+        .map_err(|why| Error::new(format!("{name} is neither text nor a .pt2 archive: {why}")))?;
     if fx::is_dump(&text) && !text::is_graph(&text) && !json::is_graph(&text) {
         return Ok(Content::Ranks(Unread::Dump(Source::new(name, text))));
     }

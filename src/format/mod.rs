@@ -1,6 +1,8 @@
 //! Reads and writes graphs. Knows nothing of rules, costs or back ends, and opens no file itself.
 
 mod aten;
+#[cfg(test)]
+mod fuzz;
 mod fx;
 mod job;
 pub(crate) mod json;
@@ -22,3 +24,4 @@ pub(crate) mod weights;
 pub(crate) use limits::{file_limit, more_than};
 pub(crate) use load::{Files, Imported, Options, import, load};
 pub(crate) use program::Selection;
+pub(crate) use sizes::without_size_inputs;

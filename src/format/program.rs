@@ -12,11 +12,13 @@ use crate::ir::{DType, Int, TensorType};
 pub(super) const GETITEM: &str = "_operator.getitem";
 
 /// Which of a file's graphs to read, and at which sizes.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub(crate) struct Selection {
     /// Counts a rank's graphs from 1.
     pub graph: Option<usize>,
     pub sizes: Values,
+    /// Whether the other symbolic sizes take the values that they were traced with.
+    pub uses_hints: bool,
 }
 
 /// What was read from one file.

@@ -16,7 +16,7 @@ const INVISIBLE: [char; 3] = ['\u{feff}', '\u{200b}', '\x1a'];
 /// The text that the file `name` was saved from.
 pub(crate) fn text(name: &str, bytes: Vec<u8>) -> Result<String> {
     let text = decoded(unpacked(name, bytes)?);
-    unfenced(name, text.ok_or_else(|| Error::new(format!("{name} is not text")))?)
+    unfenced(name, text.map_err(|why| Error::new(format!("{name} is not text: {why}")))?)
 }
 
 pub(super) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
@@ -32,17 +32,18 @@ pub(super) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     Ok(unpacked)
 }
 
-/// The plain text in `bytes`, whatever its encoding, colours and line ends, if it is text.
-pub(super) fn decoded(bytes: Vec<u8>) -> Option<String> {
-    let mut text = match *bytes {
-        [0xff, 0xfe, 0, 0, ..] => utf32(&bytes, u32::from_le_bytes)?,
-        [0, 0, 0xfe, 0xff, ..] => utf32(&bytes, u32::from_be_bytes)?,
-        [0xff, 0xfe, ..] | [1..0x80, 0, 1..0x80, 0, ..] => utf16(&bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..0x80, 0, 1..0x80, ..] => utf16(&bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).unwrap_or_else(|error| mixed(error.as_bytes())),
+/// The plain text in `bytes`, whatever its encoding, colours and line ends, or why it is none.
+pub(super) fn decoded(bytes: Vec<u8>) -> Result<String, String> {
+    let text = match *bytes {
+        [0xff, 0xfe, 0, 0, ..] => utf32(&bytes, u32::from_le_bytes),
+        [0, 0, 0xfe, 0xff, ..] => utf32(&bytes, u32::from_be_bytes),
+        [0xff, 0xfe, ..] | [1..0x80, 0, 1..0x80, 0, ..] => utf16(&bytes, u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..0x80, 0, 1..0x80, ..] => utf16(&bytes, u16::from_be_bytes),
+        _ => Some(String::from_utf8(bytes).unwrap_or_else(|error| mixed(error.as_bytes()))),
     };
-    if text.contains('\0') {
-        return None;
+    let mut text = text.ok_or("its UTF-16 or UTF-32 is damaged or cut off")?;
+    if let Some(at) = text.find('\0') {
+        return Err(format!("line {} holds a NUL byte", 1 + text[..at].matches('\n').count()));
     }
     if text.contains(ESCAPE) {
         text = anstream::adapter::strip_str(&text).to_string();
@@ -53,7 +54,7 @@ pub(super) fn decoded(bytes: Vec<u8>) -> Option<String> {
     if !text.is_ascii() || text.contains('\x1a') {
         text = text.replace(INVISIBLE, "").replace(NO_BREAK_SPACE, " ");
     }
-    Some(text)
+    Ok(text)
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {

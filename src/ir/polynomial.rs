@@ -101,6 +101,8 @@ impl Polynomial {
     fn plus(mut self, symbols: Vec<Symbol>, n: i64) -> Option<Self> {
         match self.0.get(&symbols).unwrap_or(&0).checked_add(n)? {
             0 => self.0.remove(&symbols),
+            // Its magnitude could not be written.
+            i64::MIN => return None,
             total => self.0.insert(symbols, total),
         };
         (self.0.len() <= MAX_TERMS).then_some(self)

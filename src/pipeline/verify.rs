@@ -9,6 +9,7 @@ use itertools::{Itertools, izip};
 use super::{Executable, Optimized};
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::{Numerics, RuleSet};
+use crate::format::without_size_inputs;
 use crate::ir::{Graph, Op};
 use crate::lower::named_results;
 use crate::verify::{Data, Distance, Inputs, Precision, Reference, Tensor, Value, random_inputs};
@@ -38,7 +39,7 @@ impl Optimized {
     pub fn verify(&self, rules: &RuleSet) -> Result<Verdict> {
         let (input, plan) =
             (rules.expand_operators(&self.input)?, rules.expand_operators(&self.plan)?);
-        verify(&input, &plan, self.numerics())
+        verify(&without_size_inputs(input), &without_size_inputs(plan), self.numerics())
     }
 }
 

@@ -17,7 +17,8 @@ const CASES: &str = "tests/fixtures/cases";
 fn jobs() -> impl Iterator<Item = (PathBuf, PathBuf, Value)> {
     cases(CASES).into_iter().flat_map(|case| {
         let facts = read_json(&root().join(&case).join("case.json"));
-        let forms = ["export", "functional", "fx"].map(|form| case.join(form));
+        let forms =
+            ["export", "functional", "fx", "log", "script", "trace"].map(|form| case.join(form));
         let forms = forms.into_iter().filter(|job| root().join(job).exists());
         forms.map(move |job| (job, case.clone(), facts.clone()))
     })
@@ -31,26 +32,26 @@ fn show(job: &str) -> String {
     commsat(["show", &format!("{CASES}/{job}")]).succeeded()
 }
 
-fn fixture(path: &str) -> Vec<u8> {
+pub fn fixture(path: &str) -> Vec<u8> {
     fs::read(root().join(CASES).join(path)).unwrap()
 }
 
 /// Shows `arguments` in a folder that holds `files`.
-fn show_files(files: &[(&str, &[u8])], arguments: &[&str]) -> Ran {
+pub fn show_files(files: &[(&str, &[u8])], arguments: &[&str]) -> Ran {
     let folder = TempDir::new().unwrap();
     files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
     commsat_in(folder.path(), [&["show"], arguments].concat())
 }
 
 /// A dump of `forward(self, x)`, in which `aten.` and `c10d.` are written out.
-fn dump(x: &str, lines: &[&str]) -> String {
+pub fn dump(x: &str, lines: &[&str]) -> String {
     let body = lines.join("\n        ").replace("aten.", "torch.ops.aten.");
     let body = body.replace("c10d.", "torch.ops._c10d_functional.");
     format!("class Step(torch.nn.Module):\n    def forward(self, x: \"{x}\"):\n        {body}\n")
 }
 
 /// Shows `job` with these dumps as the graphs of its first ranks.
-fn show_job(mut job: Value, dumps: &[String]) -> Ran {
+pub fn show_job(mut job: Value, dumps: &[String]) -> Ran {
     let names = Vec::from_iter((0..dumps.len()).map(|rank| format!("rank{rank}.txt")));
     job["graphs"] =
         names.iter().enumerate().map(|(r, name)| (r.to_string(), json!(name))).collect();
@@ -64,16 +65,16 @@ fn show_alone(lines: &[&str]) -> Ran {
 }
 
 /// Pins the messages of commands that must have refused their input.
-fn snapshot_errors<const N: usize>(name: &str, refusals: [Ran; N]) {
+pub fn snapshot_errors<const N: usize>(name: &str, refusals: [Ran; N]) {
     snapshot("import", name, &refusals.map(|ran| ran.failed(2)).join("\n"));
 }
 
 #[track_caller]
-fn assert_has(graph: &str, line: &str) {
+pub fn assert_has(graph: &str, line: &str) {
     assert!(graph.contains(line), "no `{line}` in:\n{graph}");
 }
 
-fn assert_matches_pytorch(job: &Path, case: &Path, tolerance: f64) {
+pub fn assert_matches_pytorch(job: &Path, case: &Path, tolerance: f64) {
     let out = TempDir::new().unwrap();
     let options = [Path::new("--inputs"), &case.join("inputs"), Path::new("--outputs"), out.path()];
     commsat([&[Path::new("run"), job][..], &options].concat()).succeeded();
@@ -198,7 +199,7 @@ fn jobs_that_would_hang_are_refused() {
 }
 
 /// Gathers, scales by a constant that depends on the rank, and keeps chunk `position` of `size`.
-fn own_chunk(group: &str, size: usize, position: usize) -> String {
+pub fn own_chunk(group: &str, size: usize, position: usize) -> String {
     dump(
         "f32[2, 3]",
         &[
@@ -324,6 +325,24 @@ fn writes_that_cannot_be_modelled_are_refused() {
             write("y = aten.reshape.default(x, [6])"),
         ],
     );
+}
+
+#[test]
+fn a_wait_stays_only_for_a_collective_that_is_not_understood() {
+    let lines = [
+        "given = c10d.wait_tensor.default(x)",
+        "a = c10d.all_reduce.default(given, 'sum', '0', None)",
+        "both = c10d.wait_tensors.default([a, given])",
+        "b = both[0]",
+        "buffer = aten.empty_like.default(b)",
+        "receiving = c10d.irecv.default(buffer, 0, 7, '0')",
+        "received = c10d.wait_tensor.default(receiving)",
+        "again = c10d.wait_tensor.default(received)",
+        "y = aten.add.Tensor(buffer, b)",
+        "return (y,)",
+    ];
+    let graph = show_job(json!({"world_size": 2}), &[dump("f32[2]", &lines)]);
+    snapshot("import", "waits", &graph.succeeded());
 }
 
 /// The archive at `path`, with `edit` applied to the member whose name ends in `member`.

@@ -2,12 +2,15 @@
 
 mod costs;
 mod explain;
+mod field;
+mod files;
 mod gpu;
 mod graphs;
 mod import;
 mod jobs;
 mod language;
 mod layers;
+mod logs;
 mod lsp;
 mod optimize;
 mod pictures;

@@ -9,6 +9,7 @@ use super::memory::View;
 use super::value::{Call, Outcome, Stop, Value, split_target, supported};
 use crate::format::mesh::Calls;
 use crate::format::program::{Argument, Body};
+use crate::format::trace::Step;
 use crate::ir::{Attr, DType, Group, Int, NodeId, Op, Operator, ReduceOp};
 
 pub(super) const NAMESPACES: &[&str] =
@@ -36,7 +37,8 @@ fn note_calls(body: &Body, calls: &mut Calls) {
         }
         let keywords = statement.keywords.iter().filter(|(keyword, _)| &**keyword != "out");
         let arguments = statement.arguments.iter().chain(keywords.map(|(_, value)| value));
-        let [.., before, Argument::Text(group)] = *arguments.collect_vec() else { continue };
+        let given = arguments.filter(|argument| !matches!(argument, Argument::None));
+        let [.., before, Argument::Text(group)] = *given.collect_vec() else { continue };
         let is = |kinds: &[&str]| kinds.iter().any(|kind| name.starts_with(kind));
         let size = match before {
             Argument::Int(size) if is(&["all_gather", "reduce_scatter"]) => Some(*size as usize),
@@ -49,8 +51,11 @@ fn note_calls(body: &Body, calls: &mut Calls) {
 }
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+    // A last `config` tunes the library. Only a call without one is understood.
+    let mut call = call.clone();
+    call.arguments.pop_if(|config| config.is_none());
     // A collective is never pure on its own rank.
-    collective(t, call)
+    collective(t, &call)
         .map_err(|stop| if let Stop::Unsupported = stop { Stop::Unknown } else { stop })
 }
 
@@ -67,12 +72,8 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
     let dim = ("dim", Attr::from(0i64));
     let result = match call.name {
         _ if call.namespace == "vllm" => vllm(t, call)?,
-        "wait_tensor" => {
-            let [x] = call.bind(["tensor"])?;
-            let value = t.memory.read(&mut t.b, x.tensor()?)?;
-            t.b.wait(value);
-            return t.view(&x, View::Same);
-        }
+        "wait_tensor" => return wait(t, &call.bind(["tensor"])?[0]),
+        "wait_tensors" => return wait(t, &call.bind(["tensors"])?[0]),
         "_wrap_tensor_autograd" => return t.view(&call.bind(["input"])?[0], View::Same),
         "all_gather_into_tensor" | "all_gather_into_tensor_out" => {
             let [x, size, group] = call.bind(["input", "group_size", "group_name"])?;
@@ -115,6 +116,34 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
+}
+
+/// Waits for a tensor, or for each of a list.
+fn wait(t: &mut Translator, awaited: &Value) -> Outcome<Value> {
+    let models = awaited.tensors().into_iter().map(|tensor| t.memory.model(tensor)).collect_vec();
+    // Nothing else would wait for a collective that is not understood.
+    supported(!models.iter().any(|&id| is_opaque_launch(&t.b.steps, id)))?;
+    if models.iter().any(|id| t.b.steps[id.0].op == Op::Input) {
+        t.assumptions.push("the inputs that the program waits for have arrived".to_owned());
+    }
+    if let Value::List(items) = awaited {
+        return Ok(Value::List(items.iter().map(|item| wait(t, item)).try_collect()?));
+    }
+    let value = t.memory.read(&mut t.b, awaited.tensor()?)?;
+    t.b.wait(value);
+    t.view(awaited, View::Same)
+}
+
+fn is_opaque_launch(steps: &[Step], id: NodeId) -> bool {
+    let step = &steps[id.0];
+    match (step.op, step.attr("target").and_then(Attr::as_text)) {
+        (Op::Get, _) => is_opaque_launch(steps, step.operands[0]),
+        (_, Some(target)) => {
+            let (namespace, name, _) = split_target(target);
+            !["aten", "prims", "_operator"].contains(&namespace) && !name.starts_with("wait_tensor")
+        }
+        _ => false,
+    }
 }
 
 /// vLLM's own collectives always sum, take a dimension, and have no wait.

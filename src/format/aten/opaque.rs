@@ -83,7 +83,11 @@ impl Translator<'_> {
         let mut purity = purity::of_call(call, understood);
         let returned = returned_argument(call);
         let inferred = self.inferred_type(call).unwrap_or(Type::Unknown);
-        let result = uses.result(statement, inferred).filter(|_| returned.is_none());
+        let is_wait = call.name.starts_with("wait_tensor") && returned.is_none();
+        let result = match call.arguments.first().filter(|_| is_wait) {
+            Some(awaited) => Some(self.type_as_is(awaited)),
+            None => uses.result(statement, inferred).filter(|_| returned.is_none()),
+        };
         let written = written(call, returned, result.is_none() && purity == Purity::Effectful)?;
         let mut arguments = Arguments { written: &written, operands: vec![] };
         let args = arguments.of_call(self, call)?;
@@ -118,8 +122,23 @@ impl Translator<'_> {
             _ if written.is_empty() => self.unpack(whole)?,
             _ => self.pick(whole, 0).and_then(|own| self.unpack(own))?,
         };
+        // Whoever holds a tensor that was awaited sees it complete, so all must use the wait's result.
+        if let Some(awaited) = call.arguments.first().filter(|_| is_wait) {
+            for (tensor, complete) in awaited.tensors().into_iter().zip(value.tensors()) {
+                let complete = self.memory.model(complete);
+                self.memory.write(&mut self.b, tensor, complete)?;
+            }
+            return Ok(awaited.clone());
+        }
         self.note_doubts(statement, call, &value);
         Ok(value)
+    }
+
+    fn type_as_is(&self, value: &Value) -> Type {
+        match value {
+            Value::List(items) => Type::Tuple(items.iter().map(|x| self.type_as_is(x)).collect()),
+            _ => self.type_of(value).map_or(Type::Unknown, Type::from),
+        }
     }
 
     fn note_doubts(&mut self, statement: &Statement, call: &Call, result: &Value) {
@@ -151,6 +170,7 @@ impl Translator<'_> {
 /// The argument that an in-place or `out=` call overwrites and returns.
 fn returned_argument<'a>(call: &'a Call) -> Option<&'a Value> {
     let in_place = out_of_place(call.name).is_some() && call.namespace != "_operator"
+        || (call.namespace, call.name) == ("_c10d_functional", "irecv")
         || matches!(call.keyword("inplace"), Some(Value::Bool(true)));
     // A higher-order operator passes its keywords on to a copy.
     call.keyword("out")
@@ -167,7 +187,9 @@ fn written(call: &Call, returned: Option<&Value>, for_effect: bool) -> Outcome<V
     let writes_all = name.starts_with("_fused_") || name.starts_with("_amp_");
     let tensors = match returned {
         Some(argument) if !writes_all => argument.tensors(),
-        _ if for_effect => call.values().flat_map(Value::tensors).collect(),
+        _ if for_effect || name == "batch_p2p_ops" => {
+            call.values().flat_map(Value::tensors).collect()
+        }
         _ => running_statistics(call).iter().flat_map(Value::tensors).collect(),
     };
     Ok(tensors.into_iter().fold(vec![], |mut distinct, tensor| {

@@ -35,7 +35,7 @@ pub(super) fn read(
 ) -> Result<Recording> {
     let choice = choose::choose(source, log::scan(source)?, selection.graph, rank)?;
     let programs = parallel::map(&choice.graphs, |graph| {
-        let mut program = reader::read(source, graph, &selection.sizes)?;
+        let mut program = reader::read(source, graph, selection)?;
         program.assumptions.splice(..0, choice.assumption.clone());
         Ok((graph.rank, program))
     })?;

@@ -14,18 +14,24 @@ use super::line::Line;
 use super::log::Printed;
 use super::script::{self, Loader};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, syntax_error};
-use crate::format::program::{Argument, Body, Program, Recorded, Statement, source_line};
-use crate::format::sizes::{Sizes, Values};
+use crate::format::program::{
+    Argument, Body, Program, Recorded, Selection, Statement, source_line,
+};
+use crate::format::sizes::Sizes;
 
 const MAX_CLASS_DEPTH: usize = 32;
 
 /// How the attributes in which tracing keeps tensors begin.
 const CONSTANTS: &[&str] = &["_tensor_constant", "_param_constant", "_frozen_param"];
 
-pub(super) fn read(source: &Arc<Source>, graph: &Printed, given: &Values) -> Result<Program> {
+pub(super) fn read(
+    source: &Arc<Source>,
+    graph: &Printed,
+    selection: &Selection,
+) -> Result<Program> {
     let head = graph.lines.iter().take_while(|line| !line.text.contains(" = torch."));
     let inputs = head.chain(&graph.loader).map(|line| &*line.text);
-    let sizes = Sizes::new(given, &graph.hints, inputs);
+    let sizes = Sizes::new(selection, &graph.hints, inputs);
     let mut reader = Reader {
         source,
         sizes: sizes.map_err(|why| Error::new(format!("{}: {why}", source.name)))?,

@@ -11,9 +11,9 @@ use itertools::Itertools;
 use self::archive::Archive;
 use super::fx::parse_size;
 use super::program::{
-    Argument, Body, GETITEM, Layout, Program, Recorded, Statement, Stored, source_line,
+    Argument, Body, GETITEM, Layout, Program, Recorded, Selection, Statement, Stored, source_line,
 };
-use super::sizes::{Sizes, Values};
+use super::sizes::Sizes;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Int, TensorType};
 
@@ -21,11 +21,11 @@ pub(super) fn is_archive(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04")
 }
 
-pub(super) fn read(file: &str, bytes: &[u8], given: &Values) -> Result<Program> {
-    program(file, bytes, given).map_err(|why| Error::new(format!("{file}: {why}")))
+pub(super) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program> {
+    program(file, bytes, selection).map_err(|why| Error::new(format!("{file}: {why}")))
 }
 
-fn program(file: &str, bytes: &[u8], given: &Values) -> Result<Program, String> {
+fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, String> {
     let (mut archive, json) = Archive::open(bytes)?;
     let major = archive::parse::<schema::Versioned>("model.json", &json)?.schema_version.major;
     if major != schema::MAJOR_VERSION {
@@ -33,7 +33,7 @@ fn program(file: &str, bytes: &[u8], given: &Values) -> Result<Program, String> 
         return Err(format!("the archive has version {major} of the export schema, not {known}"));
     }
     let module = archive::parse::<schema::Model>("model.json", &json)?.graph_module;
-    let sizes = &input_sizes(&module.graph, given)?;
+    let sizes = &input_sizes(&module.graph, selection)?;
     let mut program = Program {
         file: file.into(),
         body: body(&module.graph, sizes)?,
@@ -69,7 +69,7 @@ fn program(file: &str, bytes: &[u8], given: &Values) -> Result<Program, String> 
 }
 
 /// An archive gives, with each symbolic size, the value that it had in the example inputs.
-fn input_sizes(graph: &schema::Graph, given: &Values) -> Result<Sizes, String> {
+fn input_sizes(graph: &schema::Graph, selection: &Selection) -> Result<Sizes, String> {
     let none = Sizes::default();
     let sizes = graph.inputs.iter().flat_map(|input| match argument(input, &none) {
         Ok(Argument::Variable(name)) => {
@@ -87,7 +87,7 @@ fn input_sizes(graph: &schema::Graph, given: &Values) -> Result<Sizes, String> {
         let name = text.strip_prefix("Symbol('")?.split('\'').next()?;
         Some((name.to_owned(), hint.as_ref()?.as_int?))
     });
-    Sizes::new(given, &hints.collect(), symbolic.iter().map(|(text, _)| *text))
+    Sizes::new(selection, &hints.collect(), symbolic.iter().map(|(text, _)| *text))
 }
 
 /// A functionalized program returns the new values of what it mutates; this makes them writes.

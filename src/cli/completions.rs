@@ -1,0 +1,23 @@
+//! `commsat completions`.
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::{Outcome, files};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The shell that will read the script
+    shell: Shell,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Outcome {
+    let mut script = vec![];
+    clap_complete::generate(
+        arguments.shell,
+        &mut super::Arguments::command(),
+        "commsat",
+        &mut script,
+    );
+    Ok(files::print(&String::from_utf8_lossy(&script))?)
+}
