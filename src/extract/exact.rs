@@ -48,12 +48,15 @@ fn branch(table: &Table, bound: &Bound, limit: Cost, work: &mut Work) -> Option<
         return hopeful.and_then(|table| solve(&table, to_beat, work)).or(best);
     }
 
-    // The node that the bound leans on most is either in the plan or not.
+    // A node is either in the plan or not. A dear one that many may share decides the most.
     let class_of = |node: usize| table.nodes[node].class;
     let is_open = |class: usize| table.choices(class).len() > 1 || !table.roots.contains(&class);
     let open = (0..table.len()).filter(|&node| picked[node] && is_open(class_of(node)));
-    let pivot = open.max_by_key(|&node| table.nodes[node].cost - bound.rest[node]);
-    let pivot = pivot.expect("a piece has a choice to make");
+    let weight = |&node: &usize| {
+        let users = table.users(class_of(node)).len();
+        (table.nodes[node].cost - bound.rest[node]).saturating_mul(users as Cost)
+    };
+    let pivot = open.max_by_key(weight).expect("a piece has a choice to make");
     let mut with_pivot = table.clone();
     with_pivot.roots.push(class_of(pivot));
     for (table, is_in) in [(&with_pivot, true), (table, false)] {
