@@ -84,6 +84,8 @@ pub(super) enum Argument {
     Variable(Arc<str>),
     List(Vec<Argument>),
     Dict(Vec<(Argument, Argument)>),
+    /// `slice(start, stop, step)`.
+    Slice(Vec<Argument>),
     Subgraph(Arc<Body>),
 }
 
@@ -143,7 +145,9 @@ impl Argument {
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
         visit(self);
         match self {
-            Self::List(items) => items.iter().for_each(|item| item.walk(visit)),
+            Self::List(items) | Self::Slice(items) => {
+                items.iter().for_each(|item| item.walk(visit))
+            }
             Self::Dict(entries) => entries.iter().for_each(|(_, value)| value.walk(visit)),
             _ => {}
         }

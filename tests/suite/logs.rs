@@ -147,6 +147,17 @@ fn nested_arguments_and_long_definitions_are_read() {
 }
 
 #[test]
+fn a_repeated_region_is_read_at_each_call() {
+    let call = |x| format!("torch.ops.higher_order.invoke_subgraph(layer, 'subgraph_0', {x})");
+    let [first, second] = [("a", "x"), ("b", "y")].map(|(to, x)| format!("{to} = {}", call(x)));
+    let outer = ["layer = self.Step", &first, "y = a[0]", &second, "z = b[0]", "return (z,)"];
+    let inner = ["y = c10d.all_gather_into_tensor.default(x, 2, '0')", "return (y,)"];
+    let inner = dump("f32[2]", &inner).lines().map(|line| format!("    {line}\n")).join("");
+    let graph = show(&[&(dump("f32[2]", &outer) + &inner)], "--world-size 2").succeeded();
+    assert_has(&graph, "f32[8] = all_gather(");
+}
+
+#[test]
 fn symbolic_sizes_take_hints_or_options() {
     for path in ["log/rank0.log.gz", "trace/rank0.log.gz", "script/rank0.py.gz", "export/rank0.pt2"]
     {

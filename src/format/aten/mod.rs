@@ -70,6 +70,7 @@ pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Tra
         provisional: HashSet::new(),
         symbols: HashSet::new(),
         hidden: HashMap::new(),
+        statements: 0,
         assumptions: program.assumptions.clone(),
     };
     let refuse = |place: &str, stop: Stop| {
@@ -113,6 +114,8 @@ struct Translator<'a> {
     /// The symbols that `item` steps define.
     symbols: HashSet<String>,
     hidden: HashMap<NodeId, Hidden>,
+    /// How many have been translated, those of a subgraph each time that it is called.
+    statements: usize,
     assumptions: Vec<String>,
 }
 
@@ -169,7 +172,9 @@ impl Translator<'_> {
                 Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
                 None => self.statement(statement, &call, &uses).map_err(refuse)?,
             };
-            check_nodes(self.b.steps.len()).map_err(|why| statement.error(file, &why))?;
+            self.statements += 1;
+            check_nodes(self.b.steps.len().max(self.statements))
+                .map_err(|why| statement.error(file, &why))?;
             self.name_steps(statement, first, &value);
             variables.insert(&statement.name, value);
         }
@@ -347,12 +352,14 @@ fn recorded_type(recorded: &Recorded) -> Type {
 
 /// The subgraph and its arguments, if the call only runs it in a mode that changes no value.
 fn inlined<'a>(call: &'a Call) -> Option<(&'a Arc<Body>, &'a [Value])> {
-    let position = match (call.namespace, call.name) {
-        ("higher_order", "wrap_with_set_grad_enabled") => 1,
-        ("higher_order", "wrap") => 0,
+    let (position, first_argument) = match (call.namespace, call.name) {
+        ("higher_order", "wrap_with_set_grad_enabled") => (1, 2),
+        ("higher_order", "wrap") => (0, 1),
+        ("higher_order", "invoke_subgraph") => (0, 2),
         _ => return None,
     };
-    let (subgraph, arguments) = call.arguments.get(position..)?.split_first()?;
+    let (subgraph, arguments) =
+        (call.arguments.get(position)?, call.arguments.get(first_argument..)?);
     subgraph.subgraph().filter(|body| body.inputs.len() == arguments.len()).zip(Some(arguments))
 }
 
@@ -381,6 +388,7 @@ fn resolve(argument: &Argument, variables: &Variables) -> Result<Value, String> 
             variables.get(&**name).cloned().ok_or_else(|| format!("`{name}` is not defined"))?
         }
         Argument::List(items) => Value::List(items.iter().map(inner).try_collect()?),
+        Argument::Slice(bounds) => Value::Slice(bounds.iter().map(inner).try_collect()?),
         Argument::Dict(entries) => {
             let entries = entries.iter().map(|(k, v)| Ok::<_, String>((inner(k)?, inner(v)?)));
             Value::Dict(entries.try_collect()?)

@@ -246,6 +246,11 @@ impl Arguments<'_> {
             Value::Float(value) => (*value).into(),
             Value::Constant(argument) => constant(argument),
             Value::List(items) => Attr::List(items.iter().map(|x| self.spell(t, x)).try_collect()?),
+            Value::Slice(_) => {
+                return Err("only a typed tensor can be sliced, and only by numbers"
+                    .to_owned()
+                    .into());
+            }
             Value::Dict(entries) => {
                 let items = entries.iter().flat_map(|(key, value)| [key, value]);
                 Attr::Form("dict".into(), items.map(|x| self.spell(t, x)).try_collect()?)
@@ -280,6 +285,7 @@ fn constant(argument: &Argument) -> Attr {
         Argument::Global(name) => form("global", [text(name)]),
         Argument::Variable(name) => form("variable", [text(name)]),
         Argument::List(items) => Attr::list(items.iter().map(constant)),
+        Argument::Slice(bounds) => form("slice", bounds.iter().map(constant)),
         Argument::Dict(entries) => {
             form("dict", entries.iter().flat_map(|(k, v)| [k, v]).map(constant))
         }

@@ -38,9 +38,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         ("mod", _) => ("remainder", "default"),
         ("and_", _) => ("bitwise_and", "default"),
         ("or_", _) => ("bitwise_or", "default"),
-        ("getitem", [x, index @ Value::Int(_)]) => {
-            return t.aten("select", [x.clone(), 0.into(), index.clone()]).map_err(unknown);
-        }
+        ("getitem", [x, index]) => return indexed(t, x, index).map_err(unknown),
         (name, [x, sizes @ ..]) if is_listed(TAKE_SIZES, name) => {
             if let [Value::Int(_), ..] = sizes {
                 call.arguments = vec![x.clone(), Value::list(sizes.to_vec())];
@@ -53,6 +51,30 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     t.call(&call).map_err(unknown)
+}
+
+/// `x[index]`, for integers, slices, `None` and `...`.
+fn indexed(t: &mut Translator, x: &Value, index: &Value) -> Outcome<Value> {
+    let items = index.items().unwrap_or(std::slice::from_ref(index));
+    let named = items.iter().filter(|item| matches!(item, Value::Int(_) | Value::Slice(_))).count();
+    let skipped = t.type_of(x)?.ndim().checked_sub(named).ok_or(Stop::Unknown)?;
+    let (mut view, mut dim) = (t.aten("alias", [x.clone()])?, 0);
+    for item in items {
+        let at = Value::from(dim as i64);
+        (view, dim) = match item {
+            Value::Int(_) => (t.aten("select", [view, at, item.clone()])?, dim),
+            Value::None => (t.aten("unsqueeze", [view, at])?, dim + 1),
+            Value::Slice(bounds) => {
+                let [start, stop, step] = bounds.to_vec().try_into().map_err(|_| Stop::Unknown)?;
+                (t.aten("slice", [view, at, start, stop, step])?, dim + 1)
+            }
+            Value::Constant(Argument::Global(name)) if &**name == "Ellipsis" => {
+                (view, dim + skipped)
+            }
+            _ => return Err(Stop::Unknown),
+        };
+    }
+    Ok(view)
 }
 
 /// An argument that ATen's operator does not take may ask for anything.

@@ -52,6 +52,8 @@ pub(super) enum Value {
     Tensor(Tensor),
     List(Rc<[Value]>),
     Dict(Rc<[(Value, Value)]>),
+    /// The start, stop and step of a Python slice.
+    Slice(Rc<[Value]>),
     /// An argument that is neither a number nor holds variables.
     Constant(Argument),
 }

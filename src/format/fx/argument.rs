@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::expression::Expression;
-use crate::format::program::{Argument, GETITEM, Statement};
+use crate::format::program::{Argument, Body, GETITEM, Recorded, Statement};
 use crate::ir::DType;
 
 /// What the module's attributes that are no tensors hold, and the variables that have fetched them.
@@ -73,9 +73,12 @@ pub(super) fn argument(
         Expression::Path(path) => match (attributes.get(path), dtype(path)) {
             (Some(attribute), _) => attribute.clone(),
             (_, Some(dtype)) => Argument::DType(dtype),
-            _ if path.contains('.') => Argument::Global(path.into()),
+            _ if path.contains('.') || path == "Ellipsis" => Argument::Global(path.into()),
             _ => Argument::Variable(path.into()),
         },
+        Expression::Call("slice", bounds) => {
+            Argument::Slice(bounds.into_iter().map(|(_, bound)| inner(bound)).try_collect()?)
+        }
         Expression::Call(function, arguments) => match (function, arguments.into_iter().next()) {
             ("device" | "torch.device", Some((_, Expression::Text(device)))) => {
                 Argument::Device(device.split(':').next().unwrap_or_default().into())
@@ -108,4 +111,23 @@ pub(super) fn dtype(path: &str) -> Option<DType> {
         "float64" => DType::F64,
         _ => return None,
     })
+}
+
+/// Older dumps give no type for a constant, only for the copy that follows its fetch.
+pub(super) fn type_constants(body: &mut Body) {
+    let copies = body.statements.iter().tuple_windows().filter_map(|(fetch, copy)| {
+        let ([Argument::Variable(input)], [Argument::Variable(copied)]) =
+            (&*fetch.arguments, &*copy.arguments)
+        else {
+            return None;
+        };
+        let is_copy = copy.target.starts_with("aten.lift_fresh") && *copied == fetch.name;
+        (is_copy && &*fetch.target == "aten.alias").then_some((input, copy.recorded.layout()?))
+    });
+    let layouts: HashMap<_, _> = copies.collect();
+    for (name, recorded) in &mut body.inputs {
+        if let (Recorded::Foreign, Some(&layout)) = (&recorded, layouts.get(name)) {
+            *recorded = Recorded::Tensor(layout.clone());
+        }
+    }
 }

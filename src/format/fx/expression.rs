@@ -253,6 +253,30 @@ fn unquote(literal: &str) -> String {
     text
 }
 
+/// What a syntax error calls a grammar rule.
+pub(super) fn describe(rule: Rule) -> String {
+    let words = match rule {
+        Rule::equals => "`=`",
+        Rule::comma => "`,`",
+        Rule::colon => "`:`",
+        Rule::close => "`)`",
+        Rule::close_list => "`]`",
+        Rule::EOI => "the end of the line",
+        Rule::class
+        | Rule::in_place
+        | Rule::forward
+        | Rule::flattening
+        | Rule::declarations
+        | Rule::returns
+        | Rule::name
+        | Rule::variable => "a name",
+        Rule::power | Rule::product | Rule::sum | Rule::comparison | Rule::logic => "an operator",
+        Rule::call | Rule::index => "an operator",
+        _ => "a value",
+    };
+    words.to_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

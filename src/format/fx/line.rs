@@ -1,8 +1,10 @@
 //! The logical lines of Python text.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use crate::diagnostic::Span;
+use crate::format::program::source_line;
 
 const TAB_WIDTH: usize = 8;
 
@@ -75,4 +77,12 @@ fn code(text: &str, mut open: usize) -> (&str, usize) {
         }
     }
     (text, open)
+}
+
+/// The place in a comment such as `File: step.py:12 in forward, code: ...`.
+pub(super) fn traced_from(comment: &str) -> Option<Arc<str>> {
+    let place = comment.split_once("File: ")?.1.split(", code: ").next()?;
+    let (path, line) =
+        place.rsplit_once(" in ").map_or(place, |(place, _)| place).rsplit_once(':')?;
+    source_line(path, line)
 }

@@ -8,9 +8,9 @@ use pest::Parser;
 
 use super::argument::{self, Attributes};
 use super::expression::{
-    Expression, Grammar, Pair, Rule, check_nesting, parse_annotation, text_of,
+    Expression, Grammar, Pair, Rule, check_nesting, describe, parse_annotation, text_of,
 };
-use super::line::Line;
+use super::line::{Line, traced_from};
 use super::log::Printed;
 use super::script::{self, Loader};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, syntax_error};
@@ -153,6 +153,10 @@ impl<'a> Reader<'a> {
                         }));
                     })
                 }
+                Rule::in_place => self.in_place(pair, text, &module).map(|found| {
+                    let (source, line) = (origin.clone(), Some(line.number));
+                    body.statements.push(Statement { source, line, ..found });
+                }),
                 // Nested arguments are flattened to inputs, whose types the lines before declare.
                 Rule::declarations => self.variables(pair, text).map(|all| body.inputs.extend(all)),
                 Rule::flattening => self.variables(pair, text).map(|leaves| {
@@ -170,7 +174,7 @@ impl<'a> Reader<'a> {
                     if self.may_be_cut(line, &body) {
                         break;
                     }
-                    type_constants(&mut body);
+                    argument::type_constants(&mut body);
                     return Ok(body);
                 }
                 _ => Err("expected an assignment or a `return`".to_owned()),
@@ -230,6 +234,31 @@ impl<'a> Reader<'a> {
         Ok(Some(Statement { recorded, ..alias }))
     }
 
+    /// `x += y;  name = x`.
+    fn in_place(
+        &mut self,
+        pair: Pair<'a>,
+        line: &'a str,
+        module: &Module,
+    ) -> Result<Statement, String> {
+        let tokens = pair.into_inner().collect_vec();
+        let [x, operator, y @ .., variable, _] = &*tokens else {
+            unreachable!("the grammar has these")
+        };
+        let method = match operator.as_str() {
+            "+" => "torch.Tensor.add_",
+            "-" => "torch.Tensor.sub_",
+            "*" => "torch.Tensor.mul_",
+            "/" => "torch.Tensor.div_",
+            other => return Err(format!("`{other}=` is not understood")),
+        };
+        let operands =
+            [Expression::Path(text_of(x, line)), Expression::read(y.iter().cloned(), line)?];
+        let call = Expression::Call(method, operands.map(|operand| (None, operand)).into());
+        let (name, recorded) = self.variable(variable.clone(), line)?;
+        Ok(Statement { recorded, ..argument::statement(name, call, &module.attributes)? })
+    }
+
     fn variables(
         &mut self,
         pair: Pair<'a>,
@@ -276,53 +305,4 @@ impl<'a> Reader<'a> {
     fn error(&self, line: &Line, why: &str) -> Error {
         Diagnostic::error(why).at(self.source, line.span.clone()).into()
     }
-}
-
-/// Older dumps give no type for a constant, only for the copy that follows its fetch.
-fn type_constants(body: &mut Body) {
-    let copies = body.statements.iter().tuple_windows().filter_map(|(fetch, copy)| {
-        let ([Argument::Variable(input)], [Argument::Variable(copied)]) =
-            (&*fetch.arguments, &*copy.arguments)
-        else {
-            return None;
-        };
-        let is_copy = copy.target.starts_with("aten.lift_fresh") && *copied == fetch.name;
-        (is_copy && &*fetch.target == "aten.alias").then_some((input, copy.recorded.layout()?))
-    });
-    let layouts: HashMap<_, _> = copies.collect();
-    for (name, recorded) in &mut body.inputs {
-        if let (Recorded::Foreign, Some(&layout)) = (&recorded, layouts.get(name)) {
-            *recorded = Recorded::Tensor(layout.clone());
-        }
-    }
-}
-
-/// The place in a comment such as `File: step.py:12 in forward, code: ...`.
-fn traced_from(comment: &str) -> Option<Arc<str>> {
-    let place = comment.split_once("File: ")?.1.split(", code: ").next()?;
-    let (path, line) =
-        place.rsplit_once(" in ").map_or(place, |(place, _)| place).rsplit_once(':')?;
-    source_line(path, line)
-}
-
-fn describe(rule: Rule) -> String {
-    let words = match rule {
-        Rule::equals => "`=`",
-        Rule::comma => "`,`",
-        Rule::colon => "`:`",
-        Rule::close => "`)`",
-        Rule::close_list => "`]`",
-        Rule::EOI => "the end of the line",
-        Rule::class
-        | Rule::forward
-        | Rule::flattening
-        | Rule::declarations
-        | Rule::returns
-        | Rule::name
-        | Rule::variable => "a name",
-        Rule::power | Rule::product | Rule::sum | Rule::comparison | Rule::logic => "an operator",
-        Rule::call | Rule::index => "an operator",
-        _ => "a value",
-    };
-    words.to_owned()
 }
