@@ -14,9 +14,7 @@ use super::line::{Line, traced_from};
 use super::log::Printed;
 use super::script::{self, Loader};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, syntax_error};
-use crate::format::program::{
-    Argument, Body, Program, Recorded, Selection, Statement, source_line,
-};
+use crate::format::program::{Argument, Body, Program, Recorded, Selection, Statement};
 use crate::format::sizes::Sizes;
 
 const MAX_CLASS_DEPTH: usize = 32;
