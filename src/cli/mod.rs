@@ -12,6 +12,7 @@ mod input;
 mod job;
 mod lsp;
 mod optimize;
+mod progress;
 mod rules;
 mod run;
 mod search;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 
 use super::cost::Prices;
-use super::{Failure, rules};
+use super::{Failure, progress, rules};
 use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
 use crate::pipeline::{Options, Pass, Passes};
@@ -56,6 +56,7 @@ impl Search {
             passes: self.passes.clone().map(Passes::from_iter).unwrap_or_default(),
             pins: self.pins.iter().map(names).collect(),
             memory_limit: self.memory_limit,
+            progress: progress::on_terminal(),
         };
         Ok((rules, options))
     }

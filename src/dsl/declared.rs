@@ -164,7 +164,8 @@ impl RuleSet {
         };
         let (arguments, operands) =
             declaration.normalize(&node.operator, &operands).map_err(refuse)?;
-        let mut builder = Builder::new(&*graph, &declaration.bind(&arguments, &operands));
+        let bound = declaration.bind(&arguments, &operands);
+        let mut builder = Builder::new(&*graph, &bound);
         let definition = declaration.definition.as_ref().filter(|_| expands(declaration));
         let root = definition.map(|term| builder.tensor(term)).transpose().map_err(refuse)?;
         let ty = match root {

@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 
 use super::Sort;
-use crate::ir::{Attr, DType, Group, Int, Op, Real, Replication, TensorType, Type};
+use crate::ir::{Attr, Class, DType, Group, Int, Op, Real, Replication, TensorType, Type};
 
 /// What is known of a tensor: facts of the value, never of one way to compute it.
 #[derive(Clone, Copy)]
@@ -15,6 +15,15 @@ pub(crate) struct Facts<'a> {
     pub replication: &'a Replication,
     /// The value of a plain number.
     pub literal: Option<&'a Attr>,
+    /// How many collectives in a row it waits for. Only a search keeps count.
+    pub rounds: usize,
+}
+
+impl Facts<'_> {
+    /// The `rounds` of an `op`, from those of its operands.
+    pub fn rounds_after(op: Op, operands: impl Iterator<Item = usize>) -> usize {
+        operands.max().unwrap_or(0) + usize::from(op.is(Class::Collective))
+    }
 }
 
 pub(super) enum Given<'a> {
@@ -136,6 +145,11 @@ functions! {
         let (outer, sizes) = (Int::product(shape(x)?.get(..usize::try_from(d).ok()?)?), ints(sizes)?);
         (0..sizes.len()).rfind(|&dim| Int::product(&sizes[..dim]).same_as(&outer))?
     };
+    /// The first dimension of `x` that divides among `n` ranks, and leaves each something.
+    "divisible_dim" "divisible_dim(x, n)" (x: Facts, n: &Int) -> Number =
+        shape(x)?.iter().position(|size| size.modulo(n) == Int::Const(0) && *size != Int::Const(0))?;
+    /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
+    "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
     /// The type of a tensor, for an operator's `type`.
     "tensor" "tensor(t, shape)" (t: DType, sizes: &[Attr]) -> Type = Type::from(TensorType::new(t, ints(sizes)?));
 
@@ -143,6 +157,8 @@ functions! {
     "is_float" "is_float(t)" (t: DType) -> Condition = t.is_float();
     /// Whether every value of dtype `narrow` is also a value of `wide`.
     "holds" "holds(wide, narrow)" (wide: DType, narrow: DType) -> Condition = wide.holds(narrow);
+    /// Whether `t` overflows long before f32 does, as f16 and the 8-bit floats do.
+    "short_range" "short_range(t)" (t: DType) -> Condition = t.is_float() && !t.holds(DType::BF16);
     /// The bytes that one element of dtype `t` takes.
     "width" "width(t)" (t: DType) -> Number = t.bytes();
     /// The `op` that joins the partial results of the reduction `f`.
@@ -154,6 +170,14 @@ functions! {
     "position" "position(g)" (g: &Group) -> Number = g.positions();
     /// The sum of `n` over the ranks before this one in its part of `g`.
     "offset" "offset(n, g)" (n: &Int, g: &Group) -> Number = n.is_static().then(|| g.offsets(n))?;
+    /// The group that a gather on `inner` and then on `outer` spans, in the order of its result.
+    "nested" "nested(inner, outer)" (inner: &Group, outer: &Group) -> Group = inner.nested_in(outer)?;
+    /// `g` with each part in the order of its ranks.
+    "ascending" "ascending(g)" (g: &Group) -> Group = g.ascending();
+    /// The inner level of `g`: the runs of its ranks that share a part of `h`, if all are as long.
+    "within" "within(g, h)" (g: &Group, h: &Group) -> Group = g.levels(h)?.0;
+    /// The outer level of `g`, such that `nested(within(g, h), across(g, h))` is `g`.
+    "across" "across(g, h)" (g: &Group, h: &Group) -> Group = g.levels(h)?.1;
     /// Whether the number or list `a` is proved equal on the ranks of each part of `g`.
     "uniform" "uniform(a, g)" (a: &Attr, g: &Group) -> Condition = Replication::of_attr(a).covers(g);
 
@@ -161,6 +185,9 @@ functions! {
     "len" "len(list)" (list: &[Attr]) -> Number = list.len();
     /// The list 0, 1, ..., `n` - 1, for at most 64 dimensions.
     "range" "range(n)" (n: i64) -> List = (n <= 64).then(|| Attr::list(0..n))?;
+    /// `range(n)` with its last two items exchanged: the `perm` that transposes matrices.
+    "swapped" "swapped(n)" (n: i64) -> List =
+        (2..=64).contains(&n).then(|| Attr::list((0..n - 2).chain([n - 1, n - 2])))?;
     /// Where `item` first stands in `list`.
     "index" "index(list, item)" (list: &[Attr], wanted: &Attr) -> Number =
         list.iter().position(|item| equal(item, wanted) == Some(true))?;
@@ -168,6 +195,11 @@ functions! {
     "replaced" "replaced(list, i, item)" (list: &[Attr], i: i64, new: &Attr) -> List = {
         let at = index_in(list.len(), i)?;
         Attr::list(list.iter().enumerate().map(|(i, old)| if i == at { new } else { old }.clone()))
+    };
+    /// `list` with `item` put in before index `i`.
+    "inserted" "inserted(list, i, item)" (list: &[Attr], i: i64, new: &Attr) -> List = {
+        let (before, after) = list.split_at(index_in(list.len(), i)?);
+        Attr::list(before.iter().chain([new]).chain(after).cloned())
     };
     /// The items of `list` at `indices`.
     "permuted" "permuted(list, indices)" (list: &[Attr], indices: &[Attr]) -> List = {

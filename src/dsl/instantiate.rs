@@ -19,6 +19,7 @@ pub(crate) struct NewNode<Id> {
     pub operands: Vec<Operand<Id>>,
     pub ty: Type,
     replication: Replication,
+    rounds: usize,
 }
 
 /// A right side that is well typed and has the types of the left.
@@ -88,12 +89,13 @@ type Built<T> = Result<T, String>;
 /// Evaluates terms under the bindings of a match.
 pub(super) struct Builder<'a, V: Values> {
     values: &'a V,
+    matched: &'a [Option<Bound<V::Id>>],
     bound: Vec<Option<Bound<Operand<V::Id>>>>,
     pub nodes: Vec<NewNode<V::Id>>,
 }
 
 impl<'a, V: Values> Builder<'a, V> {
-    pub fn new(values: &'a V, bound: &[Option<Bound<V::Id>>]) -> Self {
+    pub fn new(values: &'a V, bound: &'a [Option<Bound<V::Id>>]) -> Self {
         let lift = |bound: &Bound<V::Id>| match bound {
             Bound::Tensor(id) => Bound::Tensor(Operand::Existing(*id)),
             Bound::Tensors(ids) => {
@@ -104,6 +106,7 @@ impl<'a, V: Values> Builder<'a, V> {
         };
         Self {
             values,
+            matched: bound,
             bound: bound.iter().map(|slot| slot.as_ref().map(lift)).collect(),
             nodes: vec![],
         }
@@ -113,8 +116,8 @@ impl<'a, V: Values> Builder<'a, V> {
         match operand {
             Operand::Existing(id) => self.values.facts(id),
             Operand::New(index) => {
-                let NewNode { operator, ty, replication, .. } = &self.nodes[index];
-                Facts { ty, replication, literal: operator.literal() }
+                let NewNode { operator, ty, replication, rounds, .. } = &self.nodes[index];
+                Facts { ty, replication, literal: operator.literal(), rounds: *rounds }
             }
         }
     }
@@ -154,6 +157,7 @@ impl<'a, V: Values> Builder<'a, V> {
             Term::Variable(slot) => self.bound[*slot].clone().ok_or("a variable is not bound")?,
             Term::Constant(attr) => Bound::Attr(attr.clone()),
             Term::World => Bound::Attr(self.values.world().into()),
+            Term::Nodes => Bound::Attr(self.values.nodes().into()),
             Term::List(items) => Bound::Attr(Attr::list(self.unpacked(items, Self::attr)?)),
             Term::Apply(application) => Bound::Tensor(self.apply(application)?),
             Term::If(parts) => {
@@ -195,15 +199,17 @@ impl<'a, V: Values> Builder<'a, V> {
     }
 
     fn each<T>(&mut self, slot: Slot, evaluate: impl Fn(&mut Self) -> Built<T>) -> Built<Vec<T>> {
-        let Some(Bound::Tensors(tensors)) = self.bound[slot].clone() else {
+        let Some(Some(Bound::Tensors(tensors))) = self.matched.get(slot) else {
             return Err("`...` needs a variadic variable".to_owned());
         };
+        // An outer `...` over the same variable goes on afterwards.
+        let outer = self.bound[slot].take();
         let results = tensors.iter().map(|&tensor| {
-            self.bound[slot] = Some(Bound::Tensor(tensor));
+            self.bound[slot] = Some(Bound::Tensor(Operand::Existing(tensor)));
             evaluate(self)
         });
         let results = results.collect();
-        self.bound[slot] = Some(Bound::Tensors(tensors));
+        self.bound[slot] = outer;
         results
     }
 
@@ -246,7 +252,8 @@ impl<'a, V: Values> Builder<'a, V> {
         let facts = operands.iter().map(|&operand| self.facts(operand)).collect_vec();
         let (operator, ty) = Operator::new(op, attrs, &facts.iter().map(|f| f.ty).collect_vec())?;
         let replication = Replication::of(&operator, facts.iter().map(|f| f.replication));
-        self.nodes.push(NewNode { operator, operands, ty, replication });
+        let rounds = Facts::rounds_after(op, facts.iter().map(|f| f.rounds));
+        self.nodes.push(NewNode { operator, operands, ty, replication, rounds });
         Ok(Operand::New(self.nodes.len() - 1))
     }
 }

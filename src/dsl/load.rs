@@ -15,7 +15,20 @@ macro_rules! embedded {
     };
 }
 
-static BUILT_IN: &[(&str, &str)] = embedded!("gather", "gram", "products", "views");
+static BUILT_IN: &[(&str, &str)] = embedded!(
+    "gather",
+    "gram",
+    "products",
+    "views",
+    "collectives",
+    "linearity",
+    "shards",
+    "sharing",
+    "indexing",
+    "norms",
+    "levels",
+    "gram_space"
+);
 
 /// Gives the text of the rule file at a path, named by that path.
 type ReadSource<'a> = &'a dyn Fn(&Path) -> Result<Arc<Source>>;

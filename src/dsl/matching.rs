@@ -11,6 +11,7 @@ pub(crate) trait Values {
     type Id: Copy + Eq;
 
     fn world(&self) -> Group;
+    fn nodes(&self) -> Group;
     fn facts(&self, id: Self::Id) -> Facts<'_>;
     fn definitions(&self, id: Self::Id) -> impl Iterator<Item = (&Operator, &[Self::Id])>;
     /// Every value. Only a rule with several roots asks.

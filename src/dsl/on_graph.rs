@@ -13,9 +13,15 @@ impl Values for Graph {
         Group::world(self.world_size())
     }
 
+    /// A rule must hold on any cluster, and the checker's few ranks span several such nodes.
+    fn nodes(&self) -> Group {
+        Group::runs(self.world_size(), 2)
+    }
+
     fn facts(&self, id: NodeId) -> Facts<'_> {
         let node = &self[id];
-        Facts { ty: &node.ty, replication: &node.replication, literal: node.operator.literal() }
+        let literal = node.operator.literal();
+        Facts { ty: &node.ty, replication: &node.replication, literal, rounds: 0 }
     }
 
     fn definitions(&self, id: NodeId) -> impl Iterator<Item = (&Operator, &[NodeId])> {

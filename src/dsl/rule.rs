@@ -95,6 +95,8 @@ pub(crate) enum Term {
     Constant(Attr),
     /// The group of all ranks.
     World,
+    /// The ranks of each node of the cluster.
+    Nodes,
     List(Vec<Term>),
     Apply(Application),
     Function(&'static Function, Vec<Term>),
@@ -124,7 +126,7 @@ impl Term {
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
         visit(self);
         match self {
-            Self::Variable(_) | Self::Constant(_) | Self::World => {}
+            Self::Variable(_) | Self::Constant(_) | Self::World | Self::Nodes => {}
             Self::List(items) | Self::Function(_, items) => {
                 items.iter().for_each(|x| x.walk(visit))
             }
@@ -211,6 +213,10 @@ impl Rule {
             root.walk(&mut |term| all.push(term));
         }
         all
+    }
+
+    pub fn names_nodes(&self) -> bool {
+        self.subterms().contains(&&Term::Nodes)
     }
 
     /// A guard as it was written, on one line.

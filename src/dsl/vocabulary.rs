@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::ir::{Arity, AttrKind, Op};
 
 /// The names that are no variables, besides the dtypes.
-pub(crate) const CONSTANTS: [&str; 5] = ["world", "true", "false", "none", "inf"];
+pub(crate) const CONSTANTS: [&str; 6] = ["world", "nodes", "true", "false", "none", "inf"];
 
 /// What a test's plan can be chosen for, and whether that is time.
 pub(crate) const OBJECTIVES: [(&str, bool); 2] = [("bytes", false), ("time", true)];

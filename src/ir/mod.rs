@@ -9,6 +9,7 @@ mod graph;
 mod group;
 mod infer;
 mod int;
+mod levels;
 mod op;
 mod operator;
 mod polynomial;

@@ -239,6 +239,8 @@ operators! {
     Slice "slice" (ONE, dim: Dim, start: Int, end: Int, step: Int = 1i64) in View -> slice;
     /// Reverses `dim`.
     Flip "flip" (ONE, dim: Dim) in View -> first;
+    /// The operand itself. No algebra looks through it, so what follows starts afresh from it.
+    Fence "fence" (ONE) in View -> first;
     /// This rank's chunk of `dim`: an equal share, or `sizes` elements after those of the ranks
     /// before it.
     Shard "shard" (ONE, dim: Dim, group: Group, sizes: Sizes = Attr::None) in View -> shard;

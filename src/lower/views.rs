@@ -14,7 +14,7 @@ impl Builder<'_> {
             operand.view.slice(dim, start, shape[dim], step)
         };
         let view = match node.op() {
-            Op::ByRank => return operand,
+            Op::ByRank | Op::Fence => return operand,
             Op::Transpose => operand.view.permute(&operator.dims("perm")),
             Op::Expand => operand.view.broadcast(&shape),
             Op::Slice => along(self.size(id, "start"), self.size(id, "step") as isize),

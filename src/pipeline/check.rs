@@ -1,13 +1,12 @@
 //! Checks rules: each must be sound, and must not make terms without end.
 
 use std::num::NonZero;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use itertools::Itertools;
 
-use super::optimize::with_deep_stack;
+use super::optimize::with_deep_stacks;
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::{Pack, Rule, RuleSet};
 use crate::saturate::{Budget, Rewrites, saturate};
@@ -45,7 +44,7 @@ pub(crate) fn check_packs<'a>(
     };
     let cores = thread::available_parallelism().map_or(1, NonZero::get).min(rules.len());
     let judged: Vec<_> = thread::scope(|scope| {
-        let workers = (0..cores).map(|_| scope.spawn(|| with_deep_stack(work))).collect_vec();
+        let workers = (0..cores).map(|_| scope.spawn(|| with_deep_stacks(work))).collect_vec();
         let joined = workers.into_iter().map(|worker| worker.join());
         joined
             .map(|done| done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -70,9 +69,9 @@ fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
 
 /// Most instances must agree: a rule that folds constants loops on a rare one, such as a factor 0.
 fn is_endless(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> bool {
-    let directions = pack.rules.iter().filter(|other| other.name == rule.name).map(Arc::clone);
+    let directions = pack.rules.iter().filter(|other| other.name == rule.name);
     let (rewrites, graphs) =
-        (Rewrites::of(directions.collect()), left_sides(set, rule, GROWTH_INSTANCES, seed));
+        (Rewrites::new(directions, 2), left_sides(set, rule, GROWTH_INSTANCES, seed));
     let unfinished =
         graphs.iter().filter(|graph| !saturate(graph, &rewrites, GROWTH_BUDGET).complete);
     2 * unfinished.count() > graphs.len()

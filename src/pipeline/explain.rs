@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Options;
-use super::optimize::with_deep_stack;
+use super::optimize::with_deep_stacks;
 use super::regions::{self, Region};
 use crate::diagnostic::Result;
 use crate::dsl::{Refusal, Rule, RuleSet};
@@ -43,9 +43,10 @@ pub(crate) fn explain(
     rules: &RuleSet,
     options: &Options,
 ) -> Result<Vec<(NodeId, Reason)>> {
-    let rewrites = Rewrites::new(rules, options.numerics);
-    with_deep_stack(|| {
-        let (regions, mut known) = (regions::split(plan), HashMap::new());
+    let rewrites = options.rewrites(rules, |rule| !rule.names_nodes());
+    let windows = regions::windows(plan, &vec![0; plan.len()]);
+    with_deep_stacks(|| {
+        let (regions, mut known) = (regions::split(plan, &windows), HashMap::new());
         let communicating =
             regions.iter().filter(|region| region.graph.collectives().next().is_some());
         let reasons = communicating.flat_map(|region| {

@@ -5,19 +5,21 @@ mod check;
 mod chunked_graphs;
 mod execute;
 mod explain;
+mod improve;
 mod library;
 mod optimize;
 #[cfg(test)]
 mod random_graphs;
 mod regions;
 mod rule_tests;
+mod solve;
 mod verify;
 
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub use library::{Plan, optimize_with_costs};
-pub(crate) use optimize::{Optimized, Options, optimize, rewrite};
+pub(crate) use optimize::{Optimized, Options, Progress, optimize, rewrite};
 pub(crate) use rule_tests::run_test;
 pub(crate) use verify::{Verdict, Verification};
 

@@ -43,6 +43,8 @@ pub(super) struct ClassFacts {
     pub ty: Type,
     pub replication: Replication,
     pub literal: Option<Attr>,
+    /// The least over its forms, as they were when they came.
+    pub rounds: usize,
     /// The earliest node of the input that this value is, or that was being rewritten when it arose.
     pub origin: NodeId,
 }
@@ -50,6 +52,7 @@ pub(super) struct ClassFacts {
 /// What one saturation records besides the e-graph itself.
 pub(super) struct Ledger {
     world: Group,
+    nodes: Group,
     pub node_limit: usize,
     /// Whether a limit dropped matches that were found.
     pub cut_short: bool,
@@ -65,9 +68,10 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(world_size: usize, node_limit: usize) -> Self {
+    pub fn new(world_size: usize, ranks_per_node: usize, node_limit: usize) -> Self {
         Self {
             world: Group::world(world_size),
+            nodes: Group::runs(world_size, ranks_per_node),
             node_limit,
             cut_short: false,
             origin: NodeId(0),
@@ -92,12 +96,14 @@ impl Analysis<ENode> for Ledger {
                 operands.iter().map(|facts| &facts.replication),
             ),
             literal: node.operator.literal().cloned(),
+            rounds: Facts::rounds_after(node.operator.op(), operands.iter().map(|f| f.rounds)),
             origin: egraph.analysis.origin,
         }
     }
 
     fn remake(egraph: &mut EGraph, node: &ENode, id: Id) -> ClassFacts {
-        ClassFacts { origin: egraph[id].data.origin, ..Self::make(egraph, node, id) }
+        let ClassFacts { origin, rounds, .. } = egraph[id].data;
+        ClassFacts { origin, rounds, ..Self::make(egraph, node, id) }
     }
 
     /// Replication that is proved of one form of a value holds for all its forms.
@@ -106,6 +112,7 @@ impl Analysis<ENode> for Ledger {
         let changed = DidMerge(joined != kept.replication, joined != other.replication);
         kept.replication = joined;
         kept.origin = kept.origin.min(other.origin);
+        kept.rounds = kept.rounds.min(other.rounds);
         changed
     }
 
@@ -121,9 +128,13 @@ impl Values for EGraph {
         self.analysis.world.clone()
     }
 
+    fn nodes(&self) -> Group {
+        self.analysis.nodes.clone()
+    }
+
     fn facts(&self, id: Id) -> Facts<'_> {
-        let ClassFacts { ty, replication, literal, .. } = &self[id].data;
-        Facts { ty, replication, literal: literal.as_ref() }
+        let ClassFacts { ty, replication, literal, rounds, .. } = &self[id].data;
+        Facts { ty, replication, literal: literal.as_ref(), rounds: *rounds }
     }
 
     fn definitions(&self, id: Id) -> impl Iterator<Item = (&Operator, &[Id])> {

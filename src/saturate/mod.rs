@@ -3,6 +3,7 @@
 mod choices;
 mod language;
 mod proof;
+mod restart;
 mod rewrite;
 
 use egg::Id;
@@ -43,7 +44,8 @@ pub(crate) struct Saturated {
 
 /// `graph` must have no barrier in it. Its updates are not looked at.
 pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Saturated {
-    let ledger = Ledger::new(graph.world_size(), graph.len() + budget.nodes);
+    let ledger =
+        Ledger::new(graph.world_size(), rewrites.ranks_per_node, graph.len() + budget.nodes);
     let mut egraph =
         EGraph::new(ledger).with_explanations_enabled().without_explanation_length_optimization();
     let mut originals = Vec::<Id>::with_capacity(graph.len());

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::Step;
 use super::language::{EGraph, ENode, Ledger};
-use crate::dsl::{Match, Numerics, Replacement, Rule, RuleSet, Term, Values};
+use crate::dsl::{Match, Replacement, Rule, Term, Values};
 use crate::ir::{Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
@@ -21,15 +21,13 @@ pub(super) const MATCHES_PER_CLASS: usize = 1024;
 pub(crate) struct Rewrites {
     rules: Vec<Arc<Rule>>,
     compiled: Vec<egg::Rewrite<ENode, Ledger>>,
+    /// What the rules' `nodes` stands for.
+    pub(super) ranks_per_node: usize,
 }
 
 impl Rewrites {
-    /// The rules of `set` whose class is `loosest` or stricter.
-    pub fn new(set: &RuleSet, loosest: Numerics) -> Self {
-        Self::of(set.rules().filter(|rule| rule.numerics <= loosest).cloned().collect())
-    }
-
-    pub fn of(rules: Vec<Arc<Rule>>) -> Self {
+    pub fn new<'a>(rules: impl IntoIterator<Item = &'a Arc<Rule>>, ranks_per_node: usize) -> Self {
+        let rules = rules.into_iter().cloned().collect_vec();
         let compile = |(index, rule): (usize, &Arc<Rule>)| {
             let compiled = Compiled { rule: rule.clone(), depth: depth(&rule.left[0]) };
             // egg wants distinct names, which the two directions of a rule do not have.
@@ -37,7 +35,11 @@ impl Rewrites {
             egg::Rewrite::new(name, compiled.clone(), compiled)
                 .expect("neither half has egg variables")
         };
-        Self { compiled: rules.iter().enumerate().map(compile).collect(), rules }
+        Self { compiled: rules.iter().enumerate().map(compile).collect(), rules, ranks_per_node }
+    }
+
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Arc<Rule>> {
+        self.rules.iter()
     }
 
     pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, Ledger>] {

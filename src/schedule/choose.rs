@@ -24,19 +24,25 @@ pub(crate) struct Scheduled {
 /// How a schedule came about.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Origin {
-    /// From the rewritten graph, not from the given one.
-    pub is_rewritten: bool,
+    /// The index of the rewritten graph that it is of; `None` for the given one.
+    pub candidate: Option<usize>,
     /// Whether its buckets or pipelines may change the rounding.
     pub rounds: bool,
 }
 
-/// The best schedule of `given` or of `rewritten`, an equal graph with no waits. It is `given` as it
-/// stands unless another is cheaper or that one does not fit. Neither graph may have dead nodes.
-pub(crate) fn schedule(given: &Graph, rewritten: Option<&Graph>, goal: &Goal) -> Result<Scheduled> {
+impl Origin {
+    pub fn of(candidate: Option<usize>) -> Self {
+        Self { candidate, rounds: false }
+    }
+}
+
+/// The best schedule of `given` or of one of `rewritten`, equal graphs with no waits. It is `given`
+/// as it stands unless another is cheaper or that one does not fit. None may have dead nodes.
+pub(crate) fn schedule(given: &Graph, rewritten: &[&Graph], goal: &Goal) -> Result<Scheduled> {
     let mut contest = Contest { goal, best: None, least_peak: u64::MAX };
     contest.enter(given.clone(), Origin::default());
-    if let Some(rewritten) = rewritten {
-        contest.vary(rewritten, Origin { is_rewritten: true, rounds: false });
+    for (index, graph) in rewritten.iter().enumerate() {
+        contest.vary(graph, Origin::of(Some(index)));
     }
     // Rules are chosen with no view of overlap or memory, so the given graph may still win.
     contest.vary(&given.without_waits(), Origin::default());

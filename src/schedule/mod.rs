@@ -22,7 +22,7 @@ mod together;
 mod verify;
 mod work;
 
-pub(crate) use choose::schedule;
+pub(crate) use choose::{Origin, Scheduled, schedule};
 pub(crate) use estimate::{Estimate, estimate};
 pub(crate) use fuse::{Launch, launches};
 pub(crate) use goal::{Goal, Pass, Passes, default_memory_limit};

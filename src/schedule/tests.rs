@@ -127,11 +127,11 @@ fn every_schedule_keeps_its_effects_its_pins_and_its_limit() {
             may_round: true,
             memory_limit: before.peak_bytes / 100 * random.u64(85..130),
         };
-        let best = schedule(&graph, None, &goal).unwrap_or_else(|refusal| {
+        let best = schedule(&graph, &[], &goal).unwrap_or_else(|refusal| {
             let text = refusal.to_string();
             goal.memory_limit = text.rsplit(' ').next().unwrap().trim_matches('`').parse().unwrap();
             refusals += 1;
-            schedule(&graph, None, &goal).expect("the least limit can be met")
+            schedule(&graph, &[], &goal).expect("the least limit can be met")
         });
         verify(&best.graph).and(verify_effects(&best.graph, &graph)).unwrap();
         assert!(best.estimate.peak_bytes <= goal.memory_limit);

@@ -25,6 +25,8 @@ pub(crate) enum Data {
     Special,
     /// Near 1000, where a difference of large terms loses its digits.
     Offset,
+    /// Every float is this, so that nothing cancels by chance.
+    Level(u16),
 }
 
 /// Inputs that differ between ranks unless they are declared replicated. Stored ones keep their
@@ -105,7 +107,7 @@ fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mu
         (None, _) if dtype == DType::Bool => (0, 1),
         (None, Data::Scattered) => (low, high),
         (None, Data::Whole | Data::Special) => (-3, 3),
-        (None, Data::Positive | Data::Offset) => (1, 9),
+        (None, Data::Positive | Data::Offset | Data::Level(_)) => (1, 9),
         (None, Data::Signed | Data::Small) => (-9, 9),
     };
     random.i128(least.max(low)..=most.min(high)).into()
@@ -118,6 +120,7 @@ fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
         Data::Signed => bell(),
         Data::Small => bell() / (row as f64).sqrt(),
         Data::Offset => 1000.0 + bell(),
+        Data::Level(level) => level.into(),
         Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),
         Data::Positive => 0.05 + 0.9 * random.f64(),
         Data::Special if random.u8(..3) == 0 => SPECIAL[random.usize(..SPECIAL.len())],

@@ -29,7 +29,9 @@ pub(crate) struct Palette {
 impl Palette {
     pub fn new(mut random: Rng, scale: Scale, mentioned: Vec<Attr>) -> Self {
         let ranks = random.usize(2..=scale.ranks);
-        let groups = (0..2).map(|_| group(ranks, &mut random)).collect();
+        let first = group(ranks, &mut random);
+        let crossing = other_axis(&first).filter(|_| random.u8(..4) > 0);
+        let groups = vec![first, crossing.unwrap_or_else(|| group(ranks, &mut random))];
         let ndim = random.usize(0..=scale.ndim).max(random.usize(0..=scale.ndim));
         let mut palette =
             Self { random, groups, dtype: DType::F32, ndim, sizes: vec![], mentioned };
@@ -274,6 +276,13 @@ fn group(ranks: usize, random: &mut Rng) -> Group {
     };
     let parts = order.chunks(size).map(<[usize]>::to_vec).collect();
     Group::new(ranks, parts).expect("each rank is listed once")
+}
+
+/// The ranks at equal positions of `axis`, if it is an axis of a mesh.
+fn other_axis(axis: &Group) -> Option<Group> {
+    let size = axis.size().as_const().filter(|&size| size > 1 && axis.parts().len() > 1)?;
+    let column = |at: usize| axis.parts().iter().map(|part| part[at]).collect();
+    Group::new(axis.world_size(), (0..size as usize).map(column).collect()).ok()
 }
 
 /// The `receive` that matches `send` in an `all_to_all_v` on `group`.

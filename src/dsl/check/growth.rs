@@ -5,14 +5,18 @@ use itertools::Itertools;
 use crate::dsl::{Application, Rule, Slot, Term};
 
 /// A variable that stands for a larger expression each time `rule` matches what it has just made.
-/// A rule is given the benefit of the doubt if a guard reads something that changes on the way.
+/// A rule is given the benefit of the doubt if a guard, or a function that may have no value, reads
+/// something that changes on the way.
 pub(super) fn growing_variable(rule: &Rule) -> Option<Slot> {
     let ([left], [right]) = (&rule.left[..], &rule.right[..]) else { return None };
+    let computed = rule.subterms().into_iter().filter(|term| matches!(term, Term::Function(..)));
+    let conditions = rule.guards.iter().map(|guard| &guard.condition).chain(computed);
+    let read = conditions.flat_map(Term::slots).collect_vec();
     parts(right, None).into_iter().find_map(|part| {
         let mut next = vec![None; rule.variables.len()];
         bind(left, part, &mut next).then_some(())?;
         let changes = |slot: Slot| next[slot].is_some_and(|term| *term != Term::Variable(slot));
-        if rule.guards.iter().flat_map(|guard| guard.condition.slots()).any(changes) {
+        if read.iter().copied().any(changes) {
             return None;
         }
         // A copy of the left side under the new root is the root's own value, so nothing new.
@@ -60,7 +64,7 @@ fn bind<'a>(pattern: &Term, term: &'a Term, bound: &mut [Option<&'a Term>]) -> b
                 && pattern.operands.iter().zip(&made.operands).all(|(a, b)| bind(a, b, bound))
                 && pairs.all(|(a, b)| bind(a, b, bound))
         }
-        (Term::Constant(_) | Term::World, _) => pattern == term,
+        (Term::Constant(_) | Term::World | Term::Nodes, _) => pattern == term,
         _ => false,
     }
 }

@@ -343,6 +343,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
 fn constant(name: &str) -> Option<(Term, Sort)> {
     let (value, sort) = match name {
         "world" => return Some((Term::World, Sort::Group)),
+        "nodes" => return Some((Term::Nodes, Sort::Group)),
         "true" | "false" => (Attr::Bool(name == "true"), Sort::Condition),
         "none" => (Attr::None, Sort::Number),
         "inf" => (f64::INFINITY.into(), Sort::Number),

@@ -11,7 +11,7 @@ use std::ops::Range;
 use itertools::{Itertools, izip};
 
 use self::generate::generate;
-use super::optimize::with_deep_stack;
+use super::optimize::with_deep_stacks;
 use super::{Executable, Options, Verdict, optimize, verify};
 use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
@@ -41,7 +41,7 @@ fn cases(set: &RuleSet) -> impl Iterator<Item = (u64, Graph, Inputs)> {
 #[test]
 fn plans_keep_the_results() {
     let set = RuleSet::built_in();
-    let rewrites = Rewrites::new(&set, Numerics::Aggressive);
+    let rewrites = Rewrites::new(set.rules(), 2);
     let mut uses: BTreeMap<&str, usize> = set.rules().map(|rule| (&*rule.name, 0)).collect();
     let (mut graphs, mut rewritten, mut failures) = (0, 0, vec![]);
     for (seed, graph, inputs) in cases(&set) {
@@ -105,7 +105,7 @@ fn arbitrary_plan(graph: &Graph, rewrites: &Rewrites, seed: u64) -> Option<(Grap
         let steps = saturated.proof(&chosen);
         (chosen.graph, steps)
     };
-    (!has_call(graph) && graph.updates.is_empty()).then(|| with_deep_stack(plan).unwrap())
+    (!has_call(graph) && graph.updates.is_empty()).then(|| with_deep_stacks(plan).unwrap())
 }
 
 fn agree(graph: &Graph, plan: &Graph, inputs: &Inputs, exact: bool) -> bool {

@@ -18,6 +18,10 @@ const USE_LIMIT: &str = "a guard that only limits the search belongs under `limi
 pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String>) -> Diagnostic {
     let graph = &found.instance.whole;
     let (label, results) = match &found.fault {
+        Fault::Differ { left, right } if matches!(found.trial, Trial::Range(_)) => (
+            "its right side overflows where its left side does not".to_owned(),
+            vec![("left", left), ("right", right)],
+        ),
         Fault::Differ { left, right } => {
             let what = if matches!(found.trial, Trial::Bits(_)) { "bits" } else { "values" };
             (format!("its sides have different {what}"), vec![("left", left), ("right", right)])

@@ -18,6 +18,8 @@ pub(super) enum Trial {
     Reals(Data),
     /// In f32, the right side's error is of the same order as the left's.
     Accuracy(Data),
+    /// In f16, the right side overflows only where the left does.
+    Range(Data),
     /// What is proved replicated has the same bits on those ranks.
     Facts,
 }
@@ -62,6 +64,8 @@ impl Trial {
                 Values(Special),
                 Accuracy(Signed),
                 Accuracy(Offset),
+                Range(Level(300)),
+                Range(Level(40_000)),
                 Facts,
             ],
             Numerics::Aggressive => {
@@ -72,9 +76,8 @@ impl Trial {
 
     pub fn data(self) -> Data {
         match self {
-            Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
-                data
-            }
+            Self::Bits(data) | Self::Values(data) | Self::Reals(data) => data,
+            Self::Accuracy(data) | Self::Range(data) => data,
             Self::Facts => Data::Signed,
         }
     }
@@ -88,6 +91,7 @@ impl Trial {
             Self::Facts if defines_a_collective(rule) => false,
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
             Self::Accuracy(_) => floats.peek().is_some() && floats.all(|dtype| dtype == DType::F32),
+            Self::Range(_) => floats.any(|dtype| dtype == DType::F16),
             _ => true,
         }
     }
@@ -98,6 +102,7 @@ impl Trial {
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
             Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
             Self::Accuracy(_) => accuracy(instance, inputs),
+            Self::Range(_) => range(instance, inputs),
             Self::Facts => facts(instance, inputs),
         };
         outcome.unwrap_or(Outcome::Void)
@@ -146,6 +151,15 @@ fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
     let excused = any(&faithful(&instance.expanded)?[..instance.first_right], |x| !x.is_finite());
     let [left, right, truth] = [&left, &right, &truth.results].map(|side| side[root].clone());
     (!excused).then_some(Outcome::Failed(Fault::Inaccurate { left, right, truth }))
+}
+
+fn range(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+    let faithful = |graph: &Graph| evaluate(graph, inputs, Precision::Faithful).ok();
+    let overflows = |values: &[Value]| any(values, |x| !x.is_finite());
+    let right = faithful(&instance.right)?;
+    let root = right.chunks(1).position(overflows)?;
+    let excused = overflows(&faithful(&instance.expanded)?[..instance.first_right]);
+    (!excused).then_some(differ(&faithful(&instance.left)?, &right, root))
 }
 
 fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {

@@ -13,7 +13,7 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, Stri
         (Op::Input, _) => return Err("no value of its type was given".to_owned()),
         (Op::Literal | Op::Full, _) => filled(site.shape.clone()).cells,
         (Op::Iota, _) => (0..site.shape[0] as i128).map(Cell::from).collect(),
-        (Op::Reshape | Op::Wait | Op::Item, &[x]) => x.cells.clone(),
+        (Op::Reshape | Op::Fence | Op::Wait | Op::Item, &[x]) => x.cells.clone(),
         (Op::Transpose, &[x]) => x.transpose(&site.node.operator.dims("perm")).cells,
         (Op::Expand, &[x]) => x.broadcast(&site.shape).into_owned().cells,
         (Op::Slice, &[x]) => {

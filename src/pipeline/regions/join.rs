@@ -1,0 +1,107 @@
+//! Puts the regions' plans in their places, under the names that the values had.
+
+use itertools::Itertools;
+
+use super::{Region, is_computed};
+use crate::ir::{Graph, NodeId, Op};
+use crate::saturate::Chosen;
+
+/// `whole` with these regions replaced by their plans, and for each of its nodes the one of `whole`
+/// that it stands for. Regions that are left out stay as they are.
+pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<NodeId>) {
+    let mut joined = Joined {
+        whole,
+        plans,
+        graph: whole.emptied(),
+        origins: vec![],
+        moved: vec![None; whole.len()],
+        makers: vec![None; whole.len()],
+        placed: plans.iter().map(|(_, chosen)| vec![None; chosen.graph.len()]).collect(),
+    };
+    let mut stays = whole.nodes().map(|(_, node)| is_computed(node)).collect_vec();
+    let mut agenda = vec![];
+    for (plan, (region, chosen)) in plans.iter().enumerate() {
+        region.members.iter().for_each(|id| stays[id.0] = false);
+        for (old, &new) in region.graph.outputs.iter().zip(&chosen.graph.outputs) {
+            joined.makers[region.nodes[old.0].0] = Some((plan, new));
+        }
+        let mut place = region.members[0];
+        for (id, _) in chosen.graph.nodes().filter(|(_, node)| node.op() != Op::Input) {
+            place = place.max(region.nodes[chosen.origins[id.0].place.0]);
+            agenda.push((place, Some((plan, id))));
+        }
+    }
+    agenda.extend(whole.nodes().filter(|(id, _)| stays[id.0]).map(|(id, _)| (id, None)));
+
+    whole.inputs().for_each(|(id, _)| _ = joined.value(id));
+    for (place, step) in agenda.into_iter().sorted_unstable() {
+        _ = match step {
+            Some((plan, id)) => joined.planned(plan, id),
+            None => joined.value(place),
+        };
+    }
+    whole.results().for_each(|id| _ = joined.value(id));
+    let Joined { mut graph, origins, moved, .. } = joined;
+    graph.take_results(whole, |id| moved[id.0].expect("every result was just placed"));
+
+    // A plan may no longer need what an earlier region makes.
+    let live = graph.liveness();
+    let kept = graph.nodes().filter(|(id, node)| live[id.0] || node.op() == Op::Input);
+    let kept = kept.map(|(id, _)| origins[id.0]).collect_vec();
+    (if kept.len() < graph.len() { graph.pruned() } else { graph }, kept)
+}
+
+struct Joined<'a> {
+    whole: &'a Graph,
+    plans: &'a [(&'a Region, &'a Chosen)],
+    graph: Graph,
+    origins: Vec<NodeId>,
+    /// For each node of the whole, where it is now.
+    moved: Vec<Option<NodeId>>,
+    /// For each node of the whole that a plan computes, which plan and which of its nodes.
+    makers: Vec<Option<(usize, NodeId)>>,
+    /// For each node of each plan, where it is now.
+    placed: Vec<Vec<Option<NodeId>>>,
+}
+
+impl Joined<'_> {
+    /// Where a node of the whole is now. It is added if it is needed ahead of its place.
+    fn value(&mut self, id: NodeId) -> NodeId {
+        if let Some(moved) = self.moved[id.0] {
+            return moved;
+        }
+        let node = &self.whole[id];
+        let added = match self.makers[id.0] {
+            Some((plan, made)) => self.planned(plan, made),
+            None => {
+                let operands = node.operands.iter().map(|&operand| self.value(operand)).collect();
+                self.origins.push(id);
+                self.graph.add_copy(node, operands)
+            }
+        };
+        *self.moved[id.0].insert(added)
+    }
+
+    fn planned(&mut self, plan: usize, id: NodeId) -> NodeId {
+        if let Some(placed) = self.placed[plan][id.0] {
+            return placed;
+        }
+        let (region, chosen) = self.plans[plan];
+        let (node, origin) = (&chosen.graph[id], chosen.origins[id.0]);
+        let original = region.nodes[origin.node.0];
+        if node.op() == Op::Input {
+            return self.value(original);
+        }
+        let (old, op) = (&self.whole[original], node.op());
+        let name = match (origin.same_value && old.ty == node.ty, old.op() == op) {
+            (true, _) => old.name.to_string(),
+            (false, true) => format!("{}_local", old.name),
+            (false, false) => format!("{}_{}", old.name, op.name()),
+        };
+        let operands = node.operands.iter().map(|&operand| self.planned(plan, operand)).collect();
+        let added = self.graph.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
+        self.graph.set_source(added, old.source.clone());
+        self.origins.push(original);
+        *self.placed[plan][id.0].insert(added)
+    }
+}

@@ -1,0 +1,81 @@
+//! The cheapest form of one region.
+
+use std::collections::BTreeSet;
+
+use super::Options;
+use crate::extract::extract;
+use crate::ir::{Graph, NodeId, Op};
+use crate::saturate::{Budget, Chosen, Rewrites, Saturated, Step, saturate};
+
+pub(super) struct Solution {
+    pub chosen: Chosen,
+    /// Whether that is not just the region as it was.
+    pub is_new: bool,
+    pub score: i128,
+    pub steps: Vec<Step>,
+    pub fired: BTreeSet<String>,
+    pub complete: bool,
+}
+
+/// The rules of one pass over a graph.
+#[derive(Clone, Copy)]
+pub(super) struct Rules<'a> {
+    /// None of these is aggressive.
+    pub careful: &'a Rewrites,
+    /// The same with the aggressive ones, if any are allowed.
+    pub bold: Option<&'a Rewrites>,
+}
+
+pub(super) fn solve(graph: &Graph, rules: Rules, options: &Options) -> Solution {
+    let mut saturated = saturate(graph, rules.careful, Budget::for_graph(graph));
+    let restarts = rules.bold.map(|bold| (bold, saturated.restarts(graph, bold)));
+    let careful = cheapest(graph, &mut saturated, options);
+    let Some((bold, restarts)) = restarts else { return careful };
+
+    // Fences may hide something from the careful rules, so their own plan stays in the race.
+    let (fenced, origins) = with_fences(graph, &restarts);
+    let mut saturated = saturate(&fenced, bold, Budget::for_graph(&fenced));
+    let mut bold = cheapest(&fenced, &mut saturated, options);
+    for origin in &mut bold.chosen.origins {
+        (origin.node, origin.place) = (origins[origin.node.0], origins[origin.place.0]);
+    }
+    bold.steps.iter_mut().for_each(|step| step.at = origins[step.at.0]);
+    let (fired, complete) = (&bold.fired | &careful.fired, bold.complete && careful.complete);
+    Solution { fired, complete, ..if bold.score < careful.score { bold } else { careful } }
+}
+
+fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solution {
+    let choices = options.choices(saturated, graph);
+    let extraction = extract(&choices.problem, &choices.start);
+    let chosen = choices.build(&extraction.selection);
+    // Extraction can only guess at fusion, so the full estimate has the last word.
+    let (before, after) = (options.score(graph), options.score(&chosen.graph));
+    let (steps, chosen) = match after < before {
+        true => (saturated.proof(&chosen), chosen),
+        false => (vec![], Chosen::unchanged(graph)),
+    };
+    Solution {
+        chosen,
+        is_new: after < before,
+        score: before.min(after),
+        steps,
+        fired: saturated.fired().map(str::to_owned).collect(),
+        complete: saturated.complete && extraction.complete,
+    }
+}
+
+/// `graph` with a fence after each of `restarts`, and for each node the one that it stands for.
+fn with_fences(graph: &Graph, restarts: &[NodeId]) -> (Graph, Vec<NodeId>) {
+    let (mut fenced, mut moved, mut origins) = (graph.emptied(), Vec::<NodeId>::new(), vec![]);
+    for (id, node) in graph.nodes() {
+        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect();
+        let mut value = fenced.add_copy(node, operands);
+        if restarts.contains(&id) {
+            value = fenced.add("", Op::Fence, &[value], &[]).unwrap_or(value);
+        }
+        origins.resize(fenced.len(), id);
+        moved.push(value);
+    }
+    fenced.take_results(graph, |id| moved[id.0]);
+    (fenced, origins)
+}
