@@ -75,7 +75,7 @@ impl Rule {
         matches!(&self.left[0], Term::Apply(root) if self.admits(&root.head, op))
     }
 
-    fn admits(&self, head: &Head, op: Op) -> bool {
+    pub fn admits(&self, head: &Head, op: Op) -> bool {
         match head {
             Head::Op(wanted) => op == *wanted,
             Head::Variable(slot) => self.variables[*slot].members.contains(&op),

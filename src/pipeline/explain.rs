@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::Options;
-use super::optimize::with_deep_stacks;
 use super::regions::{self, Region};
+use super::{Options, with_deep_stacks};
 use crate::diagnostic::Result;
 use crate::dsl::{Refusal, Rule, RuleSet};
 use crate::extract::extract_without;

@@ -1,7 +1,7 @@
 //! Rewrites a whole graph, region by region and on all cores.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use itertools::Itertools;
@@ -64,7 +64,7 @@ impl Search<'_> {
     /// The input with the batches that pay, if any do, and with none.
     fn first_pass(&mut self, input: &Graph, windows: &Windows, rules: Rules) -> Vec<Rewritten> {
         let singles = regions::split(input, windows);
-        let batches = regions::batches(&singles, &kinds(singles.iter()));
+        let batches = regions::batches(&singles, &regions::kinds(&singles));
         let all = singles.iter().chain(batches.iter().map(|batch| &batch.region)).collect_vec();
         let (solutions, kinds) = self.solve_all(&all, rules);
         let solved = |index: usize| (all[index], &solutions[kinds[index]]);
@@ -123,7 +123,7 @@ impl Search<'_> {
 
     /// A solution for each kind of region, and each region's kind.
     fn solve_all(&mut self, regions: &[&Region], rules: Rules) -> (Vec<Solution>, Vec<usize>) {
-        let (kinds, options) = (kinds(regions.iter().copied()), self.options);
+        let (kinds, options) = (regions::kinds(regions.iter().copied()), self.options);
         let distinct = kinds.iter().zip(regions).unique_by(|(kind, _)| **kind);
         // The largest go first, so that no core is left with one at the end.
         let jobs = distinct.sorted_by_key(|(_, region)| Reverse(region.graph.len()));
@@ -140,16 +140,6 @@ impl Search<'_> {
         self.unfinished_regions += kinds.iter().filter(|&&kind| !solutions[kind].complete).count();
         (solutions, kinds)
     }
-}
-
-/// Numbers the regions in order, giving like ones the same number.
-fn kinds<'a>(regions: impl Iterator<Item = &'a Region>) -> Vec<usize> {
-    let mut known = HashMap::new();
-    let kind = |region: &'a Region| {
-        let next = known.len();
-        *known.entry(region.structure()).or_insert(next)
-    };
-    regions.map(kind).collect()
 }
 
 /// `origins` gives, for each node of `graph`, the one of the input that it stands for.

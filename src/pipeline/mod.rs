@@ -19,6 +19,7 @@ pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub use library::{Plan, optimize_with_costs};
+use optimize::with_deep_stacks;
 pub(crate) use optimize::{Optimized, Options, Progress, optimize, rewrite};
 pub(crate) use rule_tests::run_test;
 pub(crate) use verify::{Verdict, Verification};

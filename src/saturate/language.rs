@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use egg::{Analysis, DidMerge, Id, Language};
 use itertools::Itertools;
 
+use rustc_hash::FxHashSet;
+
 use super::Step;
+use super::frontier::Frontier;
 use crate::dsl::{Facts, Values};
 use crate::ir::{Attr, Group, NodeId, Op, Operator, Replication, Type};
 
@@ -45,6 +48,8 @@ pub(super) struct ClassFacts {
     pub literal: Option<Attr>,
     /// The least over its forms, as they were when they came.
     pub rounds: usize,
+    /// How often the facts above have changed.
+    pub revision: u32,
     /// The earliest node of the input that this value is, or that was being rewritten when it arose.
     pub origin: NodeId,
 }
@@ -60,8 +65,9 @@ pub(super) struct Ledger {
     pub origin: NodeId,
     /// The classes that changed since the iteration began.
     pub touched: Vec<Id>,
-    /// The classes near a change, each with its distance above it. Only these can match anew.
-    pub frontier: Vec<(Id, usize)>,
+    pub frontier: Frontier,
+    /// The fingerprints of the matches that were tried.
+    pub tried: FxHashSet<u64>,
     /// Every union that a rule made. egg's proofs refer to them by index.
     pub steps: Vec<Step>,
     pub fired: BTreeSet<String>,
@@ -76,7 +82,8 @@ impl Ledger {
             cut_short: false,
             origin: NodeId(0),
             touched: vec![],
-            frontier: vec![],
+            frontier: Frontier::default(),
+            tried: FxHashSet::default(),
             steps: vec![],
             fired: BTreeSet::new(),
         }
@@ -97,6 +104,7 @@ impl Analysis<ENode> for Ledger {
             ),
             literal: node.operator.literal().cloned(),
             rounds: Facts::rounds_after(node.operator.op(), operands.iter().map(|f| f.rounds)),
+            revision: 0,
             origin: egraph.analysis.origin,
         }
     }
@@ -110,6 +118,7 @@ impl Analysis<ENode> for Ledger {
     fn merge(&mut self, kept: &mut ClassFacts, other: ClassFacts) -> DidMerge {
         let joined = kept.replication.join(&other.replication);
         let changed = DidMerge(joined != kept.replication, joined != other.replication);
+        kept.revision += u32::from(changed.0 || other.rounds < kept.rounds);
         kept.replication = joined;
         kept.origin = kept.origin.min(other.origin);
         kept.rounds = kept.rounds.min(other.rounds);

@@ -1,6 +1,7 @@
 //! Equality saturation. The only user of egg; knows nothing of costs, files or back ends.
 
 mod choices;
+mod frontier;
 mod language;
 mod proof;
 mod restart;
@@ -63,7 +64,7 @@ pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Sa
 /// would do, but in a debug build it expands every term to a tree, which never ends on a deep graph.
 fn run(egraph: &mut EGraph, rewrites: &Rewrites, iterations: usize) -> bool {
     for _ in 0..iterations {
-        rewrite::begin_iteration(egraph, rewrites.reach());
+        rewrite::begin_iteration(egraph, rewrites.reach);
         let found = rewrites.compiled().iter().map(|rewrite| rewrite.search(egraph)).collect_vec();
         for (rewrite, matches) in rewrites.compiled().iter().zip(found) {
             rewrite.apply(egraph, &matches);

@@ -3,16 +3,17 @@
 //! An egg substitution holds only e-classes, while a match here also binds attributes, operators
 //! and lists of operands. So the searcher names the classes worth a look, and the applier matches.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use egg::{Applier, Id, PatternAst, SearchMatches, Searcher, Subst, Symbol, Var};
 use itertools::Itertools;
 
 use super::Step;
+use super::frontier::{Frontier, Outline};
 use super::language::{EGraph, ENode, Ledger};
-use crate::dsl::{Match, Replacement, Rule, Term, Values};
+use crate::dsl::{Match, Replacement, Rule, Values};
 use crate::ir::{Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
@@ -21,6 +22,8 @@ pub(super) const MATCHES_PER_CLASS: usize = 1024;
 pub(crate) struct Rewrites {
     rules: Vec<Arc<Rule>>,
     compiled: Vec<egg::Rewrite<ENode, Ledger>>,
+    /// How far above a change a new match can be rooted.
+    pub(super) reach: usize,
     /// What the rules' `nodes` stands for.
     pub(super) ranks_per_node: usize,
 }
@@ -29,13 +32,15 @@ impl Rewrites {
     pub fn new<'a>(rules: impl IntoIterator<Item = &'a Arc<Rule>>, ranks_per_node: usize) -> Self {
         let rules = rules.into_iter().cloned().collect_vec();
         let compile = |(index, rule): (usize, &Arc<Rule>)| {
-            let compiled = Compiled { rule: rule.clone(), depth: depth(&rule.left[0]) };
+            let compiled = Compiled { rule: rule.clone(), index, outline: Outline::of(rule) };
             // egg wants distinct names, which the two directions of a rule do not have.
             let name = format!("{index}:{}", rule.name);
             egg::Rewrite::new(name, compiled.clone(), compiled)
                 .expect("neither half has egg variables")
         };
-        Self { compiled: rules.iter().enumerate().map(compile).collect(), rules, ranks_per_node }
+        let reach = rules.iter().map(|rule| Outline::of(rule).reach).max().unwrap_or(0);
+        let compiled = rules.iter().enumerate().map(compile).collect();
+        Self { rules, compiled, reach, ranks_per_node }
     }
 
     pub fn rules(&self) -> impl ExactSizeIterator<Item = &Arc<Rule>> {
@@ -45,24 +50,14 @@ impl Rewrites {
     pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, Ledger>] {
         &self.compiled
     }
-
-    /// How far above a change a new match can be rooted.
-    pub(super) fn reach(&self) -> usize {
-        self.rules.iter().map(|rule| depth(&rule.left[0])).max().unwrap_or(0)
-    }
-}
-
-fn depth(pattern: &Term) -> usize {
-    match pattern {
-        Term::Apply(application) => 1 + application.operands.iter().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
 }
 
 #[derive(Clone)]
 struct Compiled {
     rule: Arc<Rule>,
-    depth: usize,
+    /// Its place among the rewrites.
+    index: usize,
+    outline: Outline,
 }
 
 impl Searcher<ENode, Ledger> for Compiled {
@@ -78,17 +73,13 @@ impl Searcher<ENode, Ledger> for Compiled {
     }
 
     fn search_with_limit(&self, egraph: &EGraph, limit: usize) -> Vec<SearchMatches<'_, ENode>> {
-        let near = egraph.analysis.frontier.iter().filter(|(_, distance)| *distance <= self.depth);
         // A change under a later root says nothing of where the first is.
         let classes = match self.rule.left.len() {
-            1 => near.map(|(class, _)| *class).collect_vec(),
+            1 => egraph.analysis.frontier.candidates(&self.outline).collect_vec(),
             _ => egraph.all().collect(),
         };
-        classes
-            .into_iter()
-            .filter_map(|class| self.search_eclass(egraph, class))
-            .take(limit)
-            .collect()
+        let found = classes.into_iter().filter_map(|class| self.search_eclass(egraph, class));
+        found.take(limit).collect()
     }
 
     fn vars(&self) -> Vec<Var> {
@@ -113,6 +104,9 @@ impl Applier<ENode, Ledger> for Compiled {
                 egraph.analysis.cut_short = true;
                 break;
             }
+            if !egraph.analysis.tried.insert(fingerprint(egraph, self.index, &found)) {
+                continue;
+            }
             let Ok(replacement) = self.rule.instantiate(egraph, &found) else { continue };
             if !egraph.analysis.fired.contains(&self.rule.name) {
                 egraph.analysis.fired.insert(self.rule.name.clone());
@@ -132,6 +126,18 @@ impl Applier<ENode, Ledger> for Compiled {
         }
         changed
     }
+}
+
+/// Stands for all that decides what a rule makes of a match. A collision only loses a rewrite.
+fn fingerprint(egraph: &EGraph, rule: usize, found: &Match<Id>) -> u64 {
+    let mut hasher = rustc_hash::FxHasher::with_seed(rule);
+    for matched in &found.definitions {
+        (&matched.operator, matched.user, matched.operands.len()).hash(&mut hasher);
+        for class in matched.operands.iter().map(|&operand| &egraph[operand]) {
+            (class.id, class.data.revision).hash(&mut hasher);
+        }
+    }
+    hasher.finish()
 }
 
 fn is_known(egraph: &EGraph, found: &Match<Id>, replacement: &Replacement<Id>) -> bool {
@@ -168,19 +174,8 @@ pub(super) fn begin_iteration(egraph: &mut EGraph, reach: usize) {
         cancel_equal_gathers(egraph, class);
     }
     egraph.rebuild();
-    let (mut distances, mut level) =
-        (BTreeMap::new(), std::mem::take(&mut egraph.analysis.touched));
-    for distance in 0..=reach {
-        let mut above = vec![];
-        for class in level.into_iter().map(|id| egraph.find(id)) {
-            distances.entry(class).or_insert_with(|| {
-                above.extend(egraph[class].parents());
-                distance
-            });
-        }
-        level = above;
-    }
-    egraph.analysis.frontier = distances.into_iter().collect();
+    let touched = std::mem::take(&mut egraph.analysis.touched);
+    egraph.analysis.frontier = Frontier::around(egraph, touched, reach);
 }
 
 /// Equal gathers have equal operands. Saying that each operand is a shard of the one result lets

@@ -12,6 +12,7 @@ mod language;
 mod layers;
 mod logs;
 mod lsp;
+mod models;
 mod optimize;
 mod pictures;
 mod rule_tests;

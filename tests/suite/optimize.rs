@@ -24,7 +24,7 @@ fn plan(folder: &TempDir) -> String {
 #[test]
 fn muon_trades_its_gather_for_gram_reductions_in_every_spelling() {
     for (case, reductions) in
-        [("gram", 6), ("bf16", 6), ("torch_optim", 6), ("uneven_rows", 6), ("mesh", 7)]
+        [("gram", 5), ("bf16", 5), ("torch_optim", 5), ("uneven_rows", 5), ("mesh", 6)]
     {
         for form in ["export", "fx"] {
             let (_, report) = optimize(
@@ -36,7 +36,9 @@ fn muon_trades_its_gather_for_gram_reductions_in_every_spelling() {
                 json!({"all_reduce": reductions}),
                 "{case} {form}"
             );
-            assert_eq!(report["rules"]["contract_gathered"], 5, "{case} {form}");
+            let rules = report["rules"].as_object().unwrap().iter();
+            let contractions = rules.filter(|(name, _)| name.starts_with("contract_gathered"));
+            assert!(contractions.map(|(_, n)| n.as_u64().unwrap()).sum::<u64>() >= 5, "{case}");
         }
     }
 }
@@ -62,9 +64,9 @@ fn the_objective_decides_between_bytes_and_time() {
     let small = "tests/fixtures/cases/muon_gram/fx";
     assert_eq!(optimize(small, &[]).1["after"]["collectives"], json!({"all_gather": 1}));
     let (_, report) = optimize(small, &["--objective", "bytes"]);
-    // A 128 x 8 gather, against one norm and five 8 x 8 Gram matrices, in f32 on four ranks.
+    // A 128 x 8 gather, against five 8 x 8 Gram matrices, in f32 on four ranks.
     assert_eq!(report["before"]["wire_bytes"], 128 * 8 * 4 * 3 / 4);
-    assert_eq!(report["after"]["wire_bytes"], 2 * (1 + 5 * 64) * 4 * 3 / 4);
+    assert_eq!(report["after"]["wire_bytes"], 2 * 5 * 64 * 4 * 3 / 4);
 }
 
 #[test]

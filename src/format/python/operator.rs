@@ -147,6 +147,7 @@ impl Writer<'_> {
                 let step = if step == "1" { String::new() } else { format!(":{step}") };
                 format!("{a}[{}{}:{}{step}]", ":, ".repeat(dim()), int("start")?, int("end")?)
             }
+            Op::Fence => a.to_string(),
             Op::Flip => format!("{a}.flip({})", dim()),
             Op::Shard => {
                 let (group, size) = (operator.group(), &node.ty.shape()[dim()]);

@@ -2,6 +2,7 @@
 //!
 //! `COMMSAT_RANDOM_GRAPHS` gives the number of graphs, or a range of seeds such as `7..8`.
 
+mod engine;
 mod generate;
 
 use std::collections::BTreeMap;
@@ -11,14 +12,13 @@ use std::ops::Range;
 use itertools::{Itertools, izip};
 
 use self::generate::generate;
-use super::optimize::with_deep_stacks;
-use super::{Executable, Options, Verdict, optimize, verify};
+use super::{Executable, Options, Verdict, optimize, verify, with_deep_stacks};
 use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
 use crate::extract::extract;
 use crate::format::text;
 use crate::ir::{Graph, NodeId, Op};
-use crate::saturate::{Budget, Rewrites, Step, saturate};
+use crate::saturate::{Budget, Chosen, Rewrites, Step, saturate};
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
 
 fn seeds() -> Range<u64> {
@@ -93,19 +93,23 @@ fn the_cpu_back_end_agrees_with_the_reference_evaluator() {
     assert!(compared > 0 && failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// The cheapest plan under random prices. Real ones would leave most of the e-graph untried.
 fn arbitrary_plan(graph: &Graph, rewrites: &Rewrites, seed: u64) -> Option<(Graph, Vec<Step>)> {
-    let plan = || {
-        let mut saturated = saturate(graph, rewrites, Budget::for_graph(graph));
-        let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let choices = saturated.choices(graph, |operator, _, result| {
-            1 << (hasher.hash_one((seed, operator, result)) % 24)
-        });
-        let chosen = choices.build(&extract(&choices.problem, &choices.start).selection);
-        let steps = saturated.proof(&chosen);
-        (chosen.graph, steps)
-    };
-    (!has_call(graph) && graph.updates.is_empty()).then(|| with_deep_stacks(plan).unwrap())
+    let plan = || with_deep_stacks(|| arbitrary_choice(graph, rewrites, seed)).unwrap();
+    (!has_call(graph) && graph.updates.is_empty())
+        .then(plan)
+        .map(|(plan, steps)| (plan.graph, steps))
+}
+
+/// The cheapest plan under random prices. Real ones would leave most of the e-graph untried.
+fn arbitrary_choice(graph: &Graph, rewrites: &Rewrites, seed: u64) -> (Chosen, Vec<Step>) {
+    let mut saturated = saturate(graph, rewrites, Budget::for_graph(graph));
+    let hasher = BuildHasherDefault::<DefaultHasher>::default();
+    let choices = saturated.choices(graph, |operator, _, result| {
+        1 << (hasher.hash_one((seed, operator, result)) % 24)
+    });
+    let chosen = choices.build(&extract(&choices.problem, &choices.start).selection);
+    let steps = saturated.proof(&chosen);
+    (chosen, steps)
 }
 
 fn agree(graph: &Graph, plan: &Graph, inputs: &Inputs, exact: bool) -> bool {

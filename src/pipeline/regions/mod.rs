@@ -39,6 +39,16 @@ impl Region {
     }
 }
 
+/// Numbers the regions in order, giving like ones the same number.
+pub(super) fn kinds<'a>(regions: impl IntoIterator<Item = &'a Region>) -> Vec<usize> {
+    let mut known = HashMap::new();
+    let kind = |region: &'a Region| {
+        let next = known.len();
+        *known.entry(region.structure()).or_insert(next)
+    };
+    regions.into_iter().map(kind).collect()
+}
+
 /// For each node, the number of the window that it is in, or 0 if its region was not cut.
 pub(super) type Windows = Vec<usize>;
 
