@@ -1,16 +1,13 @@
 //! Checks rules: each must be sound, and must not make terms without end.
 
-use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
-
 use itertools::Itertools;
+use rayon::prelude::*;
 
-use super::optimize::with_deep_stacks;
+use super::with_deep_stacks;
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::{Pack, Rule, RuleSet};
 use crate::saturate::{Budget, Rewrites, saturate};
-use crate::verify::{check_rule, left_sides};
+use crate::verify::{Held, check_rule, left_sides};
 
 /// Far more than one rule needs on its own left side, yet too few iterations for a size that
 /// doubles in each to reach the limit of a type.
@@ -19,7 +16,7 @@ const GROWTH_INSTANCES: usize = 9;
 
 pub(crate) enum Judgement {
     /// It held on this many instances.
-    Sound(usize),
+    Sound(Held),
     /// It has a counterexample, or could not be tried.
     Unsound(Error),
     /// It is true, but a search with it would never end.
@@ -34,24 +31,10 @@ pub(crate) fn check_packs<'a>(
     seed: u64,
 ) -> Result<Vec<(&'a Pack, &'a Rule, Judgement)>> {
     let rules = packs.iter().flat_map(|&pack| pack.rules.iter().map(move |rule| (pack, &**rule)));
-    let (rules, next) = (rules.collect_vec(), AtomicUsize::new(0));
-    let work = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let taken = indices.map_while(|index| Some((index, *rules.get(index)?)));
-        let judged =
-            taken.map(|(index, (pack, rule))| (index, (pack, rule, judge(set, pack, rule, seed))));
-        judged.collect_vec()
-    };
-    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(rules.len());
-    let judged: Vec<_> = thread::scope(|scope| {
-        let workers = (0..cores).map(|_| scope.spawn(|| with_deep_stacks(work))).collect_vec();
-        let joined = workers.into_iter().map(|worker| worker.join());
-        joined
-            .map(|done| done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .flatten_ok()
-            .try_collect()
-    })?;
-    Ok(judged.into_iter().sorted_by_key(|(index, _)| *index).map(|(_, judged)| judged).collect())
+    let rules = rules.collect_vec().into_par_iter().with_max_len(1);
+    with_deep_stacks(|| {
+        rules.map(|(pack, rule)| (pack, rule, judge(set, pack, rule, seed))).collect()
+    })
 }
 
 fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
@@ -63,7 +46,7 @@ fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
                 .help("write it the other way round, or bound it with a `limit` guard")
                 .into(),
         ),
-        Ok(instances) => Judgement::Sound(instances),
+        Ok(held) => Judgement::Sound(held),
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Options, with_deep_stacks};
 use crate::diagnostic::Result;
 use crate::dsl::{Refusal, Rule, RuleSet};
 use crate::extract::extract_without;
-use crate::ir::{Graph, NodeId, Operator};
+use crate::ir::{Graph, NodeId, Op, Operator};
 use crate::saturate::{Budget, Choices, Rewrites, Saturated, saturate};
 use crate::schedule::{Estimate, estimate};
 
@@ -101,8 +101,13 @@ impl Inquiry<'_> {
     fn reason(&self, id: NodeId) -> Reason {
         let Choices { problem, start, class_of, .. } = &self.choices;
         let collective = &self.graph[id].operator;
+        // Cutting an all_reduce in two is not doing without it.
+        let ops = match collective.op() {
+            Op::AllReduce => [Op::AllReduce, Op::ReduceScatter],
+            op => [op; 2],
+        };
         let alike =
-            |other: &Operator| other.op() == collective.op() && other.group() == collective.group();
+            |other: &Operator| ops.contains(&other.op()) && other.group() == collective.group();
         // Moving it elsewhere is not doing without it. The graph's other collectives may stay.
         let forbidden = |class: usize, pick: usize| {
             let is_another = class != class_of[id.0] && start[class] == Some(pick);

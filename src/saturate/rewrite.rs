@@ -13,7 +13,7 @@ use itertools::Itertools;
 use super::Step;
 use super::frontier::{Frontier, Outline};
 use super::language::{EGraph, ENode, Ledger};
-use crate::dsl::{Match, Replacement, Rule, Values};
+use crate::dsl::{Bound, Match, Replacement, Rule, Values};
 use crate::ir::{Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
@@ -135,6 +135,11 @@ fn fingerprint(egraph: &EGraph, rule: usize, found: &Match<Id>) -> u64 {
         (&matched.operator, matched.user, matched.operands.len()).hash(&mut hasher);
         for class in matched.operands.iter().map(|&operand| &egraph[operand]) {
             (class.id, class.data.revision).hash(&mut hasher);
+        }
+    }
+    for bound in found.bound.iter().flatten() {
+        if let Bound::Tensors(operands) = bound {
+            operands.len().hash(&mut hasher);
         }
     }
     hasher.finish()

@@ -25,8 +25,8 @@ pub(crate) enum Data {
     Special,
     /// Near 1000, where a difference of large terms loses its digits.
     Offset,
-    /// Every float is this, so that nothing cancels by chance.
-    Level(u16),
+    /// Each input holds one positive number, from across the range of f16. Nothing cancels by chance.
+    Levels,
 }
 
 /// Inputs that differ between ranks unless they are declared replicated. Stored ones keep their
@@ -35,12 +35,19 @@ pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Resu
     let limits = index_limits(graph);
     let inputs = graph.inputs().map(|(id, node)| {
         let mut value = Value::new();
+        let level = (data == Data::Levels).then(|| random.fork());
         for rank in 0..graph.world_size() {
             let sets = node.operator.attr("replicated").as_group();
             let tensor = match sets.and_then(|sets| sets.peers(rank).iter().find(|&&r| r < rank)) {
                 Some(&twin) => value[twin].clone(),
                 None => Arc::new(input_on(graph, node, rank, |dtype, row| {
-                    element(dtype, data, row, limits[id.0], random)
+                    element(
+                        dtype,
+                        data,
+                        row,
+                        limits[id.0],
+                        level.clone().as_mut().unwrap_or(random),
+                    )
                 })?),
             };
             value.push(tensor);
@@ -107,7 +114,7 @@ fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mu
         (None, _) if dtype == DType::Bool => (0, 1),
         (None, Data::Scattered) => (low, high),
         (None, Data::Whole | Data::Special) => (-3, 3),
-        (None, Data::Positive | Data::Offset | Data::Level(_)) => (1, 9),
+        (None, Data::Positive | Data::Offset | Data::Levels) => (1, 9),
         (None, Data::Signed | Data::Small) => (-9, 9),
     };
     random.i128(least.max(low)..=most.min(high)).into()
@@ -120,7 +127,7 @@ fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
         Data::Signed => bell(),
         Data::Small => bell() / (row as f64).sqrt(),
         Data::Offset => 1000.0 + bell(),
-        Data::Level(level) => level.into(),
+        Data::Levels => [0.001, 300.0, 40_000.0][random.usize(..3)],
         Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),
         Data::Positive => 0.05 + 0.9 * random.f64(),
         Data::Special if random.u8(..3) == 0 => SPECIAL[random.usize(..SPECIAL.len())],

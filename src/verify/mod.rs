@@ -13,7 +13,7 @@ mod tensor;
 
 #[cfg(test)]
 pub(crate) use check::draft;
-pub(crate) use check::{check_rule, left_sides};
+pub(crate) use check::{Held, check_rule, left_sides};
 pub(crate) use compare::{Distance, Reference};
 pub(crate) use evaluate::{Inputs, Value, evaluate};
 pub(crate) use inputs::{Data, random_inputs};

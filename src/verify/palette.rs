@@ -20,6 +20,8 @@ pub(crate) struct Palette {
     pub random: Rng,
     pub groups: Vec<Group>,
     pub dtype: DType,
+    /// How many draws were thrown away as ill typed.
+    pub misfits: usize,
     ndim: usize,
     sizes: Vec<Int>,
     /// Numbers, dtypes and strings to try besides the usual ones.
@@ -34,7 +36,7 @@ impl Palette {
         let groups = vec![first, crossing.unwrap_or_else(|| group(ranks, &mut random))];
         let ndim = random.usize(0..=scale.ndim).max(random.usize(0..=scale.ndim));
         let mut palette =
-            Self { random, groups, dtype: DType::F32, ndim, sizes: vec![], mentioned };
+            Self { random, groups, dtype: DType::F32, misfits: 0, ndim, sizes: vec![], mentioned };
         if palette.chance(0.6) {
             palette.dtype = palette.any_dtype();
         }

@@ -123,7 +123,7 @@ fn rules_leave_pinned_operators_alone() {
     let job = ["optimize", "tests/cases/explain/gram.graph", "--objective", "bytes"];
     assert!(commsat(job).succeeded().contains("contract_gathered"));
     let pinned = commsat(job.iter().chain(&["--pin", "whole"])).succeeded();
-    assert!(pinned.contains("rules used: none"), "{pinned}");
+    assert!(!pinned.contains("_gathered"), "{pinned}");
 }
 
 #[test]

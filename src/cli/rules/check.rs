@@ -30,7 +30,10 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let mut passed = 0;
     for (pack, rule, judgement) in &judged {
         let verdict = match judgement {
-            Judgement::Sound(instances) => format!("ok, {instances} instances"),
+            Judgement::Sound(held) => {
+                let caveat = if held.may_overflow { "; it can overflow sooner in f16" } else { "" };
+                format!("ok, {} instances{caveat}", held.instances)
+            }
             _ => "FAILED".to_owned(),
         };
         passed += usize::from(matches!(judgement, Judgement::Sound(_)));

@@ -22,6 +22,7 @@ pub(crate) fn draft(rule: &Rule, palette: &mut Palette) -> Result<Graph, String>
         graph: Graph::new(palette.world_size()),
         palette,
         members,
+        numbers: read_as_numbers(rule),
         bound: vec![None; rule.variables.len()],
         seen: vec![],
         tries_left: TRIES_IN_ALL,
@@ -36,6 +37,7 @@ struct Draft<'a> {
     graph: Graph,
     /// By slot, what each operator variable stands for.
     members: Vec<Option<Op>>,
+    numbers: Vec<Slot>,
     bound: Vec<Option<Bound<NodeId>>>,
     /// The types of the values built so far.
     seen: Vec<TensorType>,
@@ -65,7 +67,7 @@ impl Draft<'_> {
     }
 
     fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
-        if self.palette.chance(if is_read_as_number(self.rule, slot) { 0.7 } else { 0.15 }) {
+        if self.palette.chance(if self.numbers.contains(&slot) { 0.7 } else { 0.15 }) {
             return self.graph.add_literal(self.palette.number());
         }
         let (name, ty) = (self.rule.variables[slot].name.as_str(), self.palette.tensor(&self.seen));
@@ -85,6 +87,7 @@ impl Draft<'_> {
                 Err(why) if tries == TRIES_PER_NODE || self.tries_left == 0 => return Err(why),
                 Err(_) => self.tries_left -= 1,
             }
+            self.palette.misfits += 1;
             self.bound.clone_from(&bound);
             self.seen.truncate(seen);
         }
@@ -187,10 +190,13 @@ impl Draft<'_> {
     }
 }
 
-/// Whether the rule asks for the operand's `value`, or whether it has one.
-fn is_read_as_number(rule: &Rule, slot: Slot) -> bool {
-    rule.subterms().into_iter().any(|term| {
-        matches!(term, Term::Function(function, arguments)
-            if matches!(function.name, "value" | "is_number") && arguments[..] == [Term::Variable(slot)])
-    })
+/// The operands of which the rule asks for the `value`, or whether they have one.
+fn read_as_numbers(rule: &Rule) -> Vec<Slot> {
+    let read = rule.subterms().into_iter().filter_map(|term| match term {
+        Term::Function(function, arguments) if matches!(function.name, "value" | "is_number") => {
+            arguments.first()
+        }
+        _ => None,
+    });
+    read.flat_map(Term::slots).collect()
 }

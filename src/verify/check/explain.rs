@@ -18,7 +18,7 @@ const USE_LIMIT: &str = "a guard that only limits the search belongs under `limi
 pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String>) -> Diagnostic {
     let graph = &found.instance.whole;
     let (label, results) = match &found.fault {
-        Fault::Differ { left, right } if matches!(found.trial, Trial::Range(_)) => (
+        Fault::Differ { left, right } if found.trial == Trial::Range => (
             "its right side overflows where its left side does not".to_owned(),
             vec![("left", left), ("right", right)],
         ),

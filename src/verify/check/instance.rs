@@ -73,6 +73,11 @@ impl Instance {
         })
     }
 
+    pub fn has_empty_product(&self) -> bool {
+        let mut products = self.expanded.nodes().filter(|(_, node)| node.op() == Op::Matmul);
+        products.any(|(_, node)| largest_numel(&self.expanded[node.operands[0]]) == 0)
+    }
+
     /// Whether the roots are empty, or a group has no two ranks together.
     pub fn is_trivial(&self) -> bool {
         let attrs = self.whole.nodes().flat_map(|(_, node)| node.operator.attrs());

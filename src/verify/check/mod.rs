@@ -13,18 +13,19 @@ mod trial;
 
 #[cfg(test)]
 pub(crate) use self::draft::draft;
+pub(crate) use self::search::Held;
 use self::search::{Finding, Search};
 use crate::diagnostic::Result;
 use crate::dsl::{Rule, RuleSet};
 use crate::ir::Graph;
 
-/// How many instances `rule` held on, or a counterexample, or why it could not be tried.
+/// How `rule` held, or a counterexample, or why it could not be tried.
 /// `set` gives the meaning of the user's own operators.
-pub(crate) fn check_rule(set: &RuleSet, rule: &Rule, seed: u64) -> Result<usize> {
+pub(crate) fn check_rule(set: &RuleSet, rule: &Rule, seed: u64) -> Result<Held> {
     let rule = &without_limits(rule);
     let mut search = Search::new(set, rule, seed);
     match search.run() {
-        Finding::Holds(instances) => Ok(instances),
+        Finding::Holds(held) => Ok(held),
         Finding::Untested(obstacle) => Err(explain::untested(rule, &obstacle).into()),
         Finding::Refuted(found) => {
             let found = search.shrink(*found);

@@ -32,6 +32,9 @@ const DRAWS_PER_INSTANCE: usize = 20;
 const DRAWS_TO_SHRINK: usize = 4000;
 /// Large instances count for more, so that a rule that needs them is checked in bounded time.
 const ELEMENTS_PER_INSTANCE: i64 = 1000;
+/// So do those that are hard to draw, once the least number have passed.
+const MISFITS_PER_INSTANCE: usize = 60;
+const LEAST_INSTANCES: usize = 40;
 
 #[derive(Clone)]
 pub(super) struct Counterexample {
@@ -41,9 +44,15 @@ pub(super) struct Counterexample {
     pub fault: Fault,
 }
 
+pub(crate) struct Held {
+    pub instances: usize,
+    /// Whether the right side overflowed in f16 where the left did not. Most reordering can, so
+    /// only a built-in rule fails for it.
+    pub may_overflow: bool,
+}
+
 pub(super) enum Finding {
-    /// It held on this many instances.
-    Holds(usize),
+    Holds(Held),
     Refuted(Box<Counterexample>),
     /// The furthest that any draw came.
     Untested(Obstacle),
@@ -55,6 +64,8 @@ pub(super) struct Search<'a> {
     rule: &'a Rule,
     mentioned: Vec<Attr>,
     random: Rng,
+    misfits: usize,
+    may_overflow: bool,
 }
 
 impl<'a> Search<'a> {
@@ -66,7 +77,7 @@ impl<'a> Search<'a> {
             }
         }
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
-        Self { set, rule, mentioned, random }
+        Self { set, rule, mentioned, random, misfits: 0, may_overflow: false }
     }
 
     pub fn run(&mut self) -> Finding {
@@ -87,13 +98,15 @@ impl<'a> Search<'a> {
                 Ok(_) => furthest = Obstacle::Trivial.or_later(furthest).into(),
             }
             work += (elements(&instance.whole) / ELEMENTS_PER_INSTANCE) as usize;
-            if passed + work / 4 >= wanted {
+            let effort =
+                if passed < LEAST_INSTANCES { 0 } else { self.misfits / MISFITS_PER_INSTANCE };
+            if passed + work / 4 + effort >= wanted {
                 break;
             }
         }
         match furthest {
             Some(obstacle) if passed == 0 => Finding::Untested(obstacle),
-            _ => Finding::Holds(passed),
+            _ => Finding::Holds(Held { instances: passed, may_overflow: self.may_overflow }),
         }
     }
 
@@ -124,7 +137,9 @@ impl<'a> Search<'a> {
 
     fn draw(&mut self, scale: Scale) -> Result<Instance, Obstacle> {
         let mut palette = Palette::new(self.random.fork(), scale, self.mentioned.clone());
-        Instance::draw(self.set, self.rule, &mut palette)
+        let instance = Instance::draw(self.set, self.rule, &mut palette);
+        self.misfits += palette.misfits;
+        instance
     }
 
     /// Whether any trial had something to compare.
@@ -138,6 +153,9 @@ impl<'a> Search<'a> {
             match trial.run(instance, &inputs) {
                 Outcome::Void => {}
                 Outcome::Passed => compared = true,
+                Outcome::Failed(_) if trial == Trial::Range && !self.is_built_in() => {
+                    self.may_overflow = true;
+                }
                 Outcome::Failed(fault) => {
                     let instance = instance.clone();
                     return Err(Box::new(Counterexample { instance, trial, inputs, fault }));
@@ -145,6 +163,11 @@ impl<'a> Search<'a> {
             }
         }
         Ok(compared)
+    }
+
+    fn is_built_in(&self) -> bool {
+        let mut packs = self.set.packs.iter();
+        packs.any(|pack| pack.built_in && Arc::ptr_eq(&pack.source, &self.rule.source))
     }
 
     /// Orders counterexamples by how hard they are to read.

@@ -19,7 +19,7 @@ pub(super) enum Trial {
     /// In f32, the right side's error is of the same order as the left's.
     Accuracy(Data),
     /// In f16, the right side overflows only where the left does.
-    Range(Data),
+    Range,
     /// What is proved replicated has the same bits on those ranks.
     Facts,
 }
@@ -64,8 +64,7 @@ impl Trial {
                 Values(Special),
                 Accuracy(Signed),
                 Accuracy(Offset),
-                Range(Level(300)),
-                Range(Level(40_000)),
+                Range,
                 Facts,
             ],
             Numerics::Aggressive => {
@@ -76,8 +75,10 @@ impl Trial {
 
     pub fn data(self) -> Data {
         match self {
-            Self::Bits(data) | Self::Values(data) | Self::Reals(data) => data,
-            Self::Accuracy(data) | Self::Range(data) => data,
+            Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
+                data
+            }
+            Self::Range => Data::Levels,
             Self::Facts => Data::Signed,
         }
     }
@@ -91,7 +92,9 @@ impl Trial {
             Self::Facts if defines_a_collective(rule) => false,
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
             Self::Accuracy(_) => floats.peek().is_some() && floats.all(|dtype| dtype == DType::F32),
-            Self::Range(_) => floats.any(|dtype| dtype == DType::F16),
+            Self::Range => floats.any(|dtype| dtype == DType::F16),
+            // An empty product drops a NaN that a product of zeros would keep.
+            Self::Values(Data::Special) => !instance.has_empty_product(),
             _ => true,
         }
     }
@@ -102,7 +105,7 @@ impl Trial {
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
             Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
             Self::Accuracy(_) => accuracy(instance, inputs),
-            Self::Range(_) => range(instance, inputs),
+            Self::Range => range(instance, inputs),
             Self::Facts => facts(instance, inputs),
         };
         outcome.unwrap_or(Outcome::Void)
@@ -118,7 +121,7 @@ impl Trial {
         // The reals have no infinity, and f64 overflows and underflows where they do not.
         let values = evaluate(&instance.expanded, inputs, precision).ok()?;
         let excused = match self {
-            _ if self.data() == Data::Scattered => any(&values, |x| x != 0.0 && !x.is_normal()),
+            _ if self.data() == Data::Scattered => any(&values, is_extreme),
             Self::Reals(_) => any(&values[..instance.first_right], |x| !x.is_finite()),
             _ => any(&values[..instance.first_right], f64::is_infinite),
         };
@@ -170,6 +173,11 @@ fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
             .any(|rank| !value[rank].is_identical(&value[node.replication.leader(rank)]))
     })?;
     Some(Outcome::Failed(Fault::FalseFact(id, values[id.0].clone())))
+}
+
+/// Whether a product of a few such numbers leaves the range of f64.
+fn is_extreme(x: f64) -> bool {
+    x != 0.0 && !(1e-100..1e100).contains(&x.abs())
 }
 
 fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
