@@ -15,7 +15,6 @@ const GROWTH_BUDGET: Budget = Budget { iterations: 16, nodes: 2000 };
 const GROWTH_INSTANCES: usize = 9;
 
 pub(crate) enum Judgement {
-    /// It held on this many instances.
     Sound(Held),
     /// It has a counterexample, or could not be tried.
     Unsound(Error),

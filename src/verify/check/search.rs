@@ -146,7 +146,8 @@ impl<'a> Search<'a> {
     fn test(&mut self, instance: &Instance) -> Result<bool, Box<Counterexample>> {
         let mut compared = false;
         let trials = Trial::all(self.rule.numerics).iter();
-        for &trial in trials.filter(|trial| trial.suits(self.rule, instance)) {
+        let trials = trials.filter(|trial| trial.suits(self.rule, instance));
+        for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
             let Ok(inputs) = random_inputs(&instance.whole, trial.data(), &mut self.random) else {
                 continue;
             };

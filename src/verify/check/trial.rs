@@ -99,6 +99,15 @@ impl Trial {
         }
     }
 
+    /// Rare instances get more data, since only a few numbers show what they can.
+    pub fn repeats(self, instance: &Instance) -> usize {
+        match self {
+            Self::Range => 8,
+            Self::Values(Data::Whole) if instance.has_empty_product() => 8,
+            _ => 1,
+        }
+    }
+
     pub fn run(self, instance: &Instance, inputs: &Inputs) -> Outcome {
         let outcome = match self {
             Self::Bits(_) => bits(instance, inputs),
