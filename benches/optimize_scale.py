@@ -8,15 +8,13 @@ tensor-parallel stack of MLPs, which is one long one. Each run is a whole proces
 
 from __future__ import annotations
 
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from optimize_time import run_commsat
+from measure import measure
 
-RUNS = 5
 WIDTH, HIDDEN, KEYS = 4096, 14336, 1024
 MATRICES = [(WIDTH, WIDTH), (KEYS, WIDTH), (HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)]
 SIZES = [(32, 8), (320, 8), (32, 1024)]
@@ -57,7 +55,7 @@ def tensor_parallel(layers: int, ranks: int) -> Iterator[str]:
     yield f"output h{2 * layers}"
 
 
-def measure(
+def at_size(
     binary: str, model: Callable[[int, int], Iterator[str]], layers: int, ranks: int
 ) -> str:
     with tempfile.TemporaryDirectory() as folder:
@@ -65,15 +63,14 @@ def measure(
         with path.open("w") as file:
             file.write(f"commsat graph 1\nworld {ranks}\n")
             file.writelines(f"{line}\n" for line in model(layers, ranks))
-        times, sizes = zip(*(run_commsat(binary, str(path)) for _ in range(RUNS)), strict=True)
-    return f"{statistics.median(times):.0f} ms, {max(sizes):.0f} MB"
+        return measure(binary, path)
 
 
 def main() -> None:
     (binary,) = sys.argv[1:] or sys.exit(__doc__)
     print("| layers | ranks | Muon | tensor-parallel |\n| --- | --- | --- | --- |")
     for layers, ranks in SIZES:
-        cells = [measure(binary, model, layers, ranks) for model in (muon, tensor_parallel)]
+        cells = [at_size(binary, model, layers, ranks) for model in (muon, tensor_parallel)]
         print(f"| {layers} | {ranks} | {' | '.join(cells)} |", flush=True)
 
 
