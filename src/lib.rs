@@ -15,6 +15,8 @@ mod saturate;
 mod schedule;
 mod verify;
 
+#[doc(hidden)]
+pub use cli::embedded;
 pub use cli::run_command_line;
 pub use cost::{CostModel, Operation};
 pub use diagnostic::Error;

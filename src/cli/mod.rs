@@ -6,6 +6,7 @@ mod completions;
 mod cost;
 mod doctor;
 mod examples;
+pub mod embedded;
 mod explain;
 mod files;
 mod input;
@@ -86,7 +87,12 @@ type Outcome = Result<(), Failure>;
 
 /// Runs the `commsat` command on this process's arguments.
 pub fn run_command_line() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    dispatch(Arguments::parse()).into()
+}
+
+/// Runs a command and returns its exit status.
+fn dispatch(arguments: Arguments) -> u8 {
+    let outcome = match arguments.command {
         Command::Optimize(arguments) => optimize::run(&arguments),
         Command::Rules(command) => rules::run(&command),
         Command::Explain(arguments) => explain::run(&arguments),
@@ -100,10 +106,10 @@ pub fn run_command_line() -> ExitCode {
         Command::Completions(arguments) => completions::run(&arguments),
     };
     let (error, status) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
+        Ok(()) => return 0,
         Err(Failure::Check(error)) => (error, 1),
         Err(Failure::Input(error)) => (error, 2),
     };
     eprintln!("{error}");
-    ExitCode::from(status)
+    status
 }

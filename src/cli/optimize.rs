@@ -39,7 +39,7 @@ pub(super) struct Arguments {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
-enum Form {
+pub(super) enum Form {
     /// The .graph text format
     #[default]
     Graph,
@@ -86,7 +86,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     Ok(files::print(&report::summary(&optimized, &options, verification))?)
 }
 
-fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {
+pub(super) fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {
     let has_weights = !plan.stored.is_empty() && form != Form::Dot;
     let weights_file = has_weights
         .then(|| format!("{}.safetensors", path.file_name().unwrap_or_default().display()));

@@ -10,12 +10,13 @@ use commsat_runtime::{Error, Result};
 use super::environment::{LOOPBACK, OWN, RENDEZVOUS, job_key};
 use super::hub::Hub;
 use super::link::GRACE;
+use crate::cli::embedded;
 
 pub(super) fn run(world_size: usize, timeout: Duration) -> Result<()> {
     let cannot_start = |error: io::Error| Error::Failed(format!("cannot start the ranks: {error}"));
     let listener = TcpListener::bind((LOOPBACK, 0)).map_err(cannot_start)?;
     let job = process::id().to_string();
-    let mut command = Command::new(env::current_exe().map_err(cannot_start)?);
+    let mut command = Command::new(embedded::program().map_err(cannot_start)?);
     command
         .args(env::args_os().skip(1))
         .stdin(Stdio::null())

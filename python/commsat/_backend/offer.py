@@ -1,0 +1,111 @@
+"""What a rank tells the others of its graph, and the plans that follow from all ranks' offers."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from commsat._native import Error, Optimizer, Program
+from commsat._replication import partitions
+
+log = logging.getLogger("commsat")
+
+# A smaller predicted gain is not worth a change of the graph.
+_LEAST_GAIN = 0.01
+
+Plans = list[str | None]
+"""The `.graph` text for each stretch, or `None` to keep it."""
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Ranks are numbered by their places among those that take part."""
+
+    settings: str = ""
+    """A digest of the versions, the rules and the options."""
+    dumps: list[str] = field(default_factory=list)
+    inputs: list[list[str]] = field(default_factory=list)
+    """For each dump, the names of its inputs."""
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    replicas: dict[str, list[int]] = field(default_factory=dict)
+    """For an input, the ranks that hold the same value."""
+    samples: dict[str, str] = field(default_factory=dict)
+    """For an input that the user has marked, a digest of some of its elements."""
+    rivals: list[str] = field(default_factory=list)
+    """The earlier agreements that a peer might run while this rank runs this graph."""
+    failure: str | None = None
+
+    def identity(self) -> str:
+        """Equal for offers of the same program."""
+        return digest(asdict(replace(self, samples={}, rivals=[])))
+
+
+def output_name(stretch: int, index: int) -> str:
+    return f"stretch{stretch}_output{index}"
+
+
+def check(offers: Sequence[Offer], ranks: Sequence[int]) -> None:
+    """Raises if the offers show that there can be no common plan."""
+    for rank, offer in zip(ranks, offers, strict=True):
+        if offer.failure:
+            raise Error(f"rank {rank} failed: {offer.failure}")
+    for rank, offer in zip(ranks, offers, strict=True):
+        if offer.settings != offers[0].settings:
+            raise Error(f"ranks {ranks[0]} and {rank} differ in their options, rules or versions")
+        if len(offer.dumps) != len(offers[0].dumps):
+            raise Error(f"ranks {ranks[0]} and {rank} differ in where their graphs communicate")
+        for name, sample in offer.samples.items():
+            first = offer.replicas[name][0]
+            if offers[first].samples.get(name, sample) != sample:
+                where = f"ranks {ranks[first]} and {rank}"
+                raise Error(f"`{name}` is marked as replicated, but differs between {where}")
+
+
+def plan(offers: Sequence[Offer], optimizer: Optimizer, objective: str) -> Plans:
+    equal = partitions({rank: offer.replicas for rank, offer in enumerate(offers)})
+    plans: Plans = []
+    for index, inputs in enumerate(offers[0].inputs):
+        files = {f"rank {rank}": offer.dumps[index] for rank, offer in enumerate(offers)}
+        job = {
+            "world_size": len(offers),
+            "graphs": dict(enumerate(files)),
+            "groups": {name: ranks for offer in offers for name, ranks in offer.groups.items()},
+            "replicated": {name: equal[name] for name in inputs if equal.get(name)},
+        }
+        program = Program.parse("the job", {"the job": json.dumps(job), **files})
+        outcome = optimizer.optimize(program, False)
+        if _gains(json.loads(outcome.report()), objective):
+            log.info("planned stretch %d:\n%s", index, outcome.summary())
+            program = outcome.plan()
+            plans.append(program.text())
+        else:
+            log.info("no plan for stretch %d is predicted to gain", index)
+            plans.append(None)
+        equal |= {output_name(index, n): sets for n, sets in enumerate(program.replicas())}
+    return plans
+
+
+def _gains(report: dict[str, Any], objective: str) -> bool:
+    before, after = report["before"], report["after"]
+    if objective == "time":
+        return bool(after["time_us"] < before["time_us"] * (1 - _LEAST_GAIN))
+    sides = [(side["wire_bytes"], sum(side["collectives"].values())) for side in (after, before)]
+    return sides[0] < sides[1]
+
+
+def leaves_peers_alone(old: Plans, new: Plans, peers: Sequence[int]) -> bool:
+    """Whether the `peers` would run the very same code under the new plans."""
+
+    def code(plan: str | None) -> list[str]:
+        program = None if plan is None else Program.parse("plan", {"plan": plan})
+        return [program.python(peer) for peer in peers] if program else []
+
+    return len(old) == len(new) and all(code(a) == code(b) for a, b in zip(old, new, strict=True))

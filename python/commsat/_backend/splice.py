@@ -1,0 +1,85 @@
+"""Traces a plan's Python to Inductor's operators, and puts it in the place of its stretch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from commsat._native import Error, Program
+from commsat._plan import builder
+
+from . import nodes
+from .dump import Dump
+from .stretches import Stretch
+
+
+@dataclass
+class Replacement:
+    """A traced plan. Making one may fail, but changes nothing; applying it cannot fail."""
+
+    stretch: Stretch
+    inputs: list[Node]
+    graph: Graph
+
+    def apply(self) -> None:
+        """Stretches must be replaced from the last, since its inputs are the earlier's outputs."""
+        stretch, graph = self.stretch, self.stretch.end.graph
+        copies = dict(zip(self.graph.find_nodes(op="placeholder"), self.inputs, strict=True))
+        with graph.inserting_before(stretch.end):
+            new = dict(zip(stretch.outputs, graph.graph_copy(self.graph, copies), strict=True))
+            for view in stretch.views:
+                new[view] = graph.node_copy(view, lambda x: new.get(x, x))
+        for old, replacement in new.items():
+            old.replace_all_uses_with(replacement)
+        for node in reversed(stretch.members):
+            graph.erase_node(node)
+
+
+def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Replacement:
+    source = Program.parse("plan", {"plan": plan}).python(None)
+    groups = [nodes.process_group(node) for node in stretch.collectives()]
+    device = nodes.tensors_of(stretch.collectives()[0])[0].device
+    step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)
+
+    def run(*values: Tensor) -> list[Tensor]:
+        outputs = step(**dict(zip(dump.inputs, values, strict=True)))
+        held = {_storage(value) for value in values if isinstance(value, Tensor)}
+        pairs = zip(outputs, stretch.outputs, strict=True)
+        return [_laid_out(output, original.meta["val"], held) for output, original in pairs]
+
+    values = [node.meta["val"] for node in dump.inputs.values()]
+    mode = detect_fake_mode(nodes.tensors_of(stretch.collectives()[0]))
+    with mode, enable_python_dispatcher():
+        graph = make_fx(run, select_decomp_table())(*values).graph
+    graph.eliminate_dead_code()
+    if graph.find_nodes(op="get_attr"):
+        raise Error("the plan needs a constant tensor")
+    return Replacement(stretch, list(dump.inputs.values()), graph)
+
+
+def _storage(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
+
+
+def _laid_out(x: Tensor, original: Tensor, held: set[StorageWeakRef]) -> Tensor:
+    """`x` with the strides of `original`, in memory that is all its own and none of `held`."""
+    if x.dtype != original.dtype or not bool(sym_eq(tuple(x.shape), tuple(original.shape))):
+        raise Error(f"the plan gives {x.dtype} {x.shape}, not {original.dtype} {original.shape}")
+    layout = (x.stride(), x.untyped_storage().nbytes())
+    wanted = (original.stride(), x.numel() * x.element_size())
+    if _storage(x) in held or not statically_known_true(sym_eq(layout, wanted)):
+        order = original.dim_order()
+        x = x.permute(order).clone(memory_format=torch.contiguous_format)
+        x = x.permute([order.index(dim) for dim in range(x.ndim)])
+    held.add(_storage(x))
+    return x

@@ -1,0 +1,94 @@
+"""Plans: making them from files, and running them through PyTorch."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from commsat._native import Outcome, Program
+from commsat._options import Options, StrPath, request
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import ProcessGroup
+    from typing_extensions import Unpack
+
+Step = Callable[..., tuple[Any, ...]]
+
+
+class Plan:
+    """What `optimize` returns. It prints as the command's summary, and is drawn in a notebook."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome, self._program = outcome, outcome.plan()
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `--report` writes."""
+        return dict(json.loads(self._outcome.report()))
+
+    @property
+    def graph(self) -> str:
+        """The plan as `.graph` text, without the values of stored inputs."""
+        return self._program.text()
+
+    def save(
+        self, path: StrPath, form: Literal["graph", "json", "python", "dot"] | None = None
+    ) -> None:
+        """Writes the plan, with its weights beside it. The form follows the suffix by default."""
+        by_suffix = {".json": "json", ".py": "python", ".dot": "dot"}
+        self._program.save(path, form or by_suffix.get(Path(path).suffix, "graph"))
+
+    def __repr__(self) -> str:
+        return self._outcome.summary().rstrip()
+
+    def _repr_html_(self) -> str:
+        # In a frame, the page's styles and script cannot touch the notebook.
+        page, style = html.escape(self._outcome.html()), "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def optimize(
+    input: StrPath | Sequence[StrPath],
+    *,
+    world_size: int | None = None,
+    verify: bool = False,
+    **options: Unpack[Options],
+) -> Plan:
+    """Does what `commsat optimize INPUT` does. Needs neither PyTorch nor a GPU."""
+    optimizer = request(options).load()
+    paths = [input] if isinstance(input, str | os.PathLike) else list(input)
+    return Plan(optimizer.optimize(Program.read(paths, world_size), verify))
+
+
+def load(
+    plan: Plan | StrPath,
+    device: torch.device | str | None = None,
+    *,
+    ranks: Sequence[int] | None = None,
+    groups: Sequence[ProcessGroup] | None = None,
+) -> Step:
+    """A function on this rank's tensors that runs `plan`, or any INPUT, through PyTorch.
+
+    Call this on every rank. `device` is this rank's GPU under NCCL, else the CPU. `ranks` are those
+    of the job that run the plan, by default all. `groups` are process groups to use; by default new
+    ones are made.
+    """
+    program = plan._program if isinstance(plan, Plan) else Program.read([plan], None)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "plan.py")
+        program.save(path, "python")
+        return builder(path.read_text(), str(path))(device, ranks=ranks, groups=groups)
+
+
+def builder(source: str, file: str) -> Callable[..., Step]:
+    """The `build` function of an emitted module."""
+    scope: dict[str, Any] = {"__name__": __name__, "__file__": file}
+    exec(compile(source, file, "exec"), scope)
+    build: Callable[..., Step] = scope["build"]
+    return build

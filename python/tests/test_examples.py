@@ -1,0 +1,52 @@
+"""The examples under torchrun, on gloo and, where there is a GPU, on NCCL."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from ranks import PATIENCE_SECONDS, ROOT
+
+
+def torchrun(ranks, script, *arguments, **environment):
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [
+        sys.executable,
+        "-m",
+        *launcher,
+        f"--nproc-per-node={ranks}",
+        ROOT / script,
+        *arguments,
+    ]
+    environment = {**os.environ, "NCCL_SOCKET_IFNAME": "lo", **environment}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as launched:
+        try:
+            output, _ = launched.communicate(timeout=PATIENCE_SECONDS)
+        finally:
+            # Unlike a kill, this lets torchrun end its ranks.
+            launched.terminate()
+    assert launched.returncode == 0
+    return output
+
+
+def test_the_muon_example_learns_and_gathers_nothing():
+    output = torchrun(2, "examples/torchrun/muon.py", "--steps=21", CUDA_VISIBLE_DEVICES="")
+    first, last, collectives = output.splitlines()
+    assert float(last.split()[-1]) < float(first.split()[-1]) - 0.5
+    assert "gloo:all_reduce" in collectives and "gather" not in collectives
+
+
+def test_the_tensor_parallel_example_reduces_less_often():
+    output = torchrun(2, "examples/torchrun/tensor_parallel.py", CUDA_VISIBLE_DEVICES="")
+    before, after = map(int, re.findall(r"{'gloo:all_reduce': (\d+)}", output))
+    assert after <= before / 2
+
+
+def test_the_backend_is_right_on_four_nccl_ranks():
+    # Asking in this process would leave the ranks that it forks unable to use CUDA.
+    probe = "import torch; exit(not torch.cuda.is_available())"
+    if not shutil.which("nvidia-smi") or subprocess.run([sys.executable, "-c", probe]).returncode:
+        pytest.skip("the backend was not run on NCCL: there is no GPU")
+    assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 3
