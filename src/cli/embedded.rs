@@ -50,7 +50,7 @@ impl Files for InMemory {
 }
 
 impl Program {
-    /// Reads an INPUT of the command.
+    /// Reads an INPUT of the command. Symbolic sizes stay so.
     pub fn read(paths: &[PathBuf], world_size: Option<usize>) -> Result<Self> {
         format::load(&Disk, paths, world_size).map(Self)
     }

@@ -68,6 +68,7 @@ pub fn cases(folder: &str) -> Vec<PathBuf> {
 }
 
 /// Says that the running test is skipped, and why. Unlike `eprintln!`, this is not captured.
+#[expect(clippy::explicit_write)]
 pub fn skipped(why: &str) {
     let test = std::thread::current();
     writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap()).unwrap();

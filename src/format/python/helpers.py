@@ -32,14 +32,15 @@ def _device(given: torch.device | str | None) -> torch.device:
 def _takes(
     inputs: Mapping[str, tuple[torch.dtype, list[int | None]] | None],
     stored: Mapping[str, Tensor] | None = None,
+    unused: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Binds arguments to the inputs, and checks them: a plan holds only for its own types."""
-    stored = stored or {}
-    positions = [name for name in inputs if name not in stored]
+    defaults = {**dict.fromkeys(unused), **(stored or {})}
+    positions = [name for name in inputs if name not in defaults]
 
     def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
         def step(*args: Any, **kwargs: Any) -> Any:
-            given = {**stored, **dict(zip(positions, args, strict=False)), **kwargs}
+            given = {**defaults, **dict(zip(positions, args, strict=False)), **kwargs}
             repeated = kwargs.keys() & positions[: len(args)]
             if len(args) > len(positions) or repeated or given.keys() != inputs.keys():
                 got = f"{len(args)} by position and {list(kwargs)} by name"

@@ -78,10 +78,10 @@ impl Writer<'_> {
 
     fn body(&mut self) -> std::result::Result<(), String> {
         let graph = self.graph;
-        for (id, input) in graph.inputs().filter(|(_, input)| input.ty == Type::Integer) {
-            self.symbols.insert(input.name.to_string(), self.variables[id.0].clone());
-        }
         graph.inputs().for_each(|(id, _)| self.read_symbols(id));
+        for (id, input) in graph.inputs().filter(|(_, input)| input.ty == Type::Integer) {
+            self.symbols.entry(input.name.to_string()).or_insert(self.variables[id.0].clone());
+        }
 
         let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
         let awaited_later: HashSet<_> = waits.map(|(_, wait)| wait.operands[0]).collect();
@@ -166,13 +166,25 @@ impl Writer<'_> {
         }
         lines.extend([String::new(), "@_takes({".to_owned()]);
         lines.extend(graph.inputs().map(|(_, node)| format!("    {},", self.declaration(node))));
-        lines.push(if weights_file.is_some() { "}, stored)" } else { "})" }.to_owned());
+        let stored = if weights_file.is_some() { ", stored" } else { "" };
+        lines.push(format!("}}{stored}{})", self.unused_sizes()));
         let parameters = graph.inputs().map(|(id, _)| &self.variables[id.0]);
         lines.push(format!("def step({}):", parameters.format(", ")));
         lines.extend(self.lines.iter().map(|line| format!("    {line}")));
         lines.extend([String::new(), "return step".to_owned()]);
         let indented = lines.iter().map(|line| format!("    {line}").trim_end().to_owned());
         format!("{BUILD}\n{}", indented.format("\n"))
+    }
+
+    /// PyTorch passes each symbolic size as an input of its own, which callers need not give.
+    fn unused_sizes(&self) -> String {
+        let used: HashSet<_> = self.lines.iter().flat_map(|line| module::words(line)).collect();
+        let sizes = self.graph.inputs().filter(|(_, input)| input.ty == Type::Integer);
+        let unused = sizes.filter(|(id, _)| !used.contains(&*self.variables[id.0]));
+        match unused.map(|(_, input)| string(&input.name)).join(", ") {
+            none if none.is_empty() => none,
+            names => format!(", unused=[{names}]"),
+        }
     }
 
     /// An input's name, with as much of its type as is known ahead of the run.

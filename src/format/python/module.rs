@@ -36,7 +36,7 @@ pub(super) fn assemble(world_size: usize, build: &str) -> String {
     )
 }
 
-fn words(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && c != '_')
 }
 
