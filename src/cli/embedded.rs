@@ -122,7 +122,10 @@ impl Optimizer {
     /// All that a plan depends on besides its input.
     pub fn description(&self) -> String {
         let texts = Vec::from_iter(self.rules.packs.iter().map(|pack| &pack.source.text));
-        format!("{} {:?} {texts:?}", env!("CARGO_PKG_VERSION"), self.options)
+        let Options { cluster, objective, numerics, passes, pins, memory_limit, progress: _ } =
+            &self.options;
+        let options = (cluster, objective, numerics, passes, pins, memory_limit);
+        format!("{} {options:?} {texts:?}", env!("CARGO_PKG_VERSION"))
     }
 
     /// With `verify`, a plan that does not give the input's results is an error.
