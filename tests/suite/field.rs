@@ -112,6 +112,15 @@ fn overlap_does_not_multiply_memory() {
 }
 
 #[test]
+fn tied_weights_share_a_reduce_scatter_only_if_it_is_linear() {
+    let wire_bytes = |name| {
+        let report = optimize(&case(name), &["--objective", "bytes"]).1;
+        ["before", "after"].map(|side| report[side]["wire_bytes"].as_u64().unwrap())
+    };
+    assert_eq!((wire_bytes("tied_weights"), wire_bytes("not_linear")), ([8, 4], [16, 16]));
+}
+
+#[test]
 fn a_cycle_in_the_e_graph_costs_nothing() {
     let (plan, report) = optimize(&case("cycle"), &[]);
     let time = |side: &str| report[side]["time_us"].as_f64().unwrap();
