@@ -27,7 +27,7 @@ RANKS = 8
 STEPS = 5
 A, B, C = 3.4445, -4.775, 2.0315
 RUNS, ROUNDS = 20, 3
-TARGET = 1.15
+TARGET = 1.0
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,17 @@ def timer(function: Callable[..., object], *inputs: Tensor) -> Callable[[], floa
     return measure
 
 
+def peak_mib(function: Callable[..., object], *inputs: Tensor) -> float:
+    """The most memory that a call holds, its inputs included and cuBLAS's workspace not."""
+    function(*inputs)
+    torch.cuda.reset_peak_memory_stats()
+    others = torch.cuda.memory_allocated() - sum(x.nbytes for x in inputs)
+    function(*inputs)
+    return (torch.cuda.max_memory_allocated() - others) / 2**20
+
+
 def compare(binary: Path, muon: Muon, job: list[str]) -> dict[str, float]:
-    """Median microseconds of each contender."""
+    """Median microseconds of each contender, and the memory of the two steps."""
     shards = [torch.randn(muon.rows // RANKS, muon.columns, device="cuda") for _ in range(3)]
     step, iteration = timer(muon.sharded_step, *shards), timer(newton_schulz, shards[0].bfloat16())
     command = [str(binary), "bench", *job, "--backend", "cuda", "--compute-only", "--json"]
@@ -126,7 +135,9 @@ def compare(binary: Path, muon: Muon, job: list[str]) -> dict[str, float]:
         times = {"step": step(), "iteration": iteration()}
         report = json.loads(subprocess.check_output([*command, "--runs", str(RUNS)]))
         rounds.append(times | {side: report[side]["median_us"] for side in ("original", "plan")})
-    return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
+    medians = {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
+    ours, theirs = report["plan"]["arena_bytes"] / 2**20, peak_mib(muon.sharded_step, *shards)
+    return medians | {"plan MiB": ours, "step MiB": theirs}
 
 
 def main() -> int:
@@ -135,7 +146,7 @@ def main() -> int:
     parser.add_argument(
         "matrices",
         nargs="*",
-        default=["32768x1024", "14336x4096"],
+        default=["32768x1024", "131072x512", "8192x2048", "14336x4096"],
         help=f"ROWSxCOLUMNS, with =JOB to use an exported {RANKS}-rank job of the same step",
     )
     parser.add_argument(
@@ -147,8 +158,9 @@ def main() -> int:
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print(f"Compute only, one rank of {RANKS}, median µs\n")
-    print("| matrix | commsat input | commsat plan | PyTorch step | ratio | Newton-Schulz alone |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    columns = ["matrix", "commsat input", "commsat plan", "PyTorch step", "ratio"]
+    columns += ["Newton-Schulz alone", "plan, MiB", "PyTorch, MiB"]
+    print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))
     ratios = []
     for matrix in args.matrices:
         size, _, job = matrix.partition("=")
@@ -162,7 +174,8 @@ def main() -> int:
         ratios.append(us["plan"] / us["step"])
         print(
             f"| {size} | {us['original']:.0f} | {us['plan']:.0f} | {us['step']:.0f} "
-            f"| {ratios[-1]:.2f} | {us['iteration']:.0f} |",
+            f"| {ratios[-1]:.2f} | {us['iteration']:.0f} "
+            f"| {us['plan MiB']:.0f} | {us['step MiB']:.0f} |",
             flush=True,
         )
     return int(max(ratios) > TARGET)

@@ -14,6 +14,9 @@ use super::search::Search;
 use crate::format::{self, text};
 use crate::pipeline::{self, Executable};
 
+/// A larger input repeats itself after this many elements, a prime so that its rows still differ.
+const RANDOM_ELEMENTS: usize = 262_139;
+
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
@@ -132,9 +135,11 @@ fn add_random(plan: &Plan, inputs: &mut Tensors) {
             }
             _ => Number::Int(0),
         };
-        inputs
-            .entry(name.clone())
-            .or_insert_with(|| Tensor::from_fn(view.dtype, &view.shape, element));
+        let block = Tensor::from_fn(view.dtype, &[view.len().min(RANDOM_ELEMENTS)], element);
+        let mut bytes = block.bytes().repeat(view.len().div_ceil(RANDOM_ELEMENTS));
+        bytes.truncate(view.len() * view.dtype.size());
+        let tensor = Tensor::new(view.dtype, view.shape.clone(), bytes);
+        inputs.entry(name.clone()).or_insert(tensor.expect("it has as many bytes as the view"));
     }
 }
 

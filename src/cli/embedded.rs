@@ -108,7 +108,9 @@ impl Request {
     /// Reads the rules and the cluster, and checks the user's rules.
     pub fn load(&self) -> Result<Optimizer> {
         let loaded = self.search.load().map_err(|(Failure::Check(why) | Failure::Input(why))| why);
-        loaded.map(|(rules, options)| Optimizer { rules, options })
+        let (rules, mut options) = loaded?;
+        options.cluster.is_nccl_only = true;
+        Ok(Optimizer { rules, options })
     }
 }
 
@@ -122,9 +124,17 @@ impl Optimizer {
     /// All that a plan depends on besides its input.
     pub fn description(&self) -> String {
         let texts = Vec::from_iter(self.rules.packs.iter().map(|pack| &pack.source.text));
-        let Options { cluster, objective, numerics, passes, pins, memory_limit, progress: _ } =
-            &self.options;
-        let options = (cluster, objective, numerics, passes, pins, memory_limit);
+        let Options {
+            cluster,
+            objective,
+            numerics,
+            passes,
+            pins,
+            memory_limit,
+            capacity,
+            progress: _,
+        } = &self.options;
+        let options = (cluster, objective, numerics, passes, pins, memory_limit, capacity);
         format!("{} {options:?} {texts:?}", env!("CARGO_PKG_VERSION"))
     }
 

@@ -52,7 +52,8 @@ pub(super) enum Form {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let (rules, options) = arguments.search.load()?;
+    let (rules, mut options) = arguments.search.load()?;
+    options.cluster.is_nccl_only = arguments.emit == Form::Python;
     let imported = arguments.input.import()?;
     let mut optimized = pipeline::optimize(&imported.graph, &rules, &options)?;
     let bolder = imported.with_own_chunks.map(|graph| pipeline::optimize(&graph, &rules, &options));

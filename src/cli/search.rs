@@ -8,7 +8,7 @@ use super::cost::Prices;
 use super::{Failure, progress, rules};
 use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
-use crate::pipeline::{Options, Pass, Passes};
+use crate::pipeline::{Capacity, Options, Pass, Passes};
 
 #[derive(clap::Args)]
 pub(super) struct Search {
@@ -39,6 +39,10 @@ pub(super) struct Search {
     /// 1 GiB, whichever is more]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
+    /// Keep the sizes of uneven exchanges on the device. ROWS is the most that a rank receives at
+    /// once, or `proved` for all the rows of its peers
+    #[arg(long, value_name = "ROWS")]
+    capacity: Option<Capacity>,
 }
 
 impl Search {
@@ -56,6 +60,7 @@ impl Search {
             passes: self.passes.clone().map(Passes::from_iter).unwrap_or_default(),
             pins: self.pins.iter().map(names).collect(),
             memory_limit: self.memory_limit,
+            capacity: self.capacity,
             progress: progress::on_terminal(),
         };
         Ok((rules, options))

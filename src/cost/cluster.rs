@@ -44,6 +44,9 @@ pub(crate) struct Cluster {
     pub(super) costs: Overrides,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) measured: Vec<Curve>,
+    /// Whether plans will run in PyTorch, which has none of commsat's own kernels.
+    #[serde(skip)]
+    pub is_nccl_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]

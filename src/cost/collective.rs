@@ -43,7 +43,7 @@ impl Kind {
             Op::AllReduce => Self::AllReduce,
             Op::AllGather => Self::AllGather,
             Op::ReduceScatter => Self::ReduceScatter,
-            Op::AllToAll | Op::AllToAllV => Self::AllToAll,
+            Op::AllToAll | Op::AllToAllV | Op::AllToAllVDev => Self::AllToAll,
             // A collective of no other kind sends its operand once.
             _ => Self::Broadcast,
         }
@@ -106,29 +106,33 @@ pub(super) fn price(
     operands: &[&Type],
     result: &Type,
 ) -> Price {
-    let (kind, group) = (Kind::of(operator.op()), operator.group());
-    let sent: f64 = operands.iter().map(|ty| bytes(ty)).sum();
+    let (kind, ranks) = (Kind::of(operator.op()), largest(operator.group().size()));
+    let sent = bytes(operands[0]);
+    if cluster.runs_directly(operator) {
+        return cluster.direct(operator, kind, sent);
+    }
     let whole = |ranks: f64| match operator.op() {
-        // Uneven parts are padded to the largest.
-        Op::AllGather => sent * ranks,
+        // Uneven parts are padded to the largest. With no sizes on the host, all rows go to all.
+        Op::AllGather | Op::AllToAllVDev => sent * ranks,
         Op::AllToAllV => sent.max(bytes(result)),
         _ => sent,
     };
-    let parts = group.parts().iter().map(|part| Collective {
+    let parts = operator.group().parts().iter().map(|part| Collective {
         kind,
         ranks: part.len(),
         nodes: nodes_spanned(part, cluster.gpus_per_node),
     });
     let times = parts.dedup().map(|part| cluster.route(part, whole(part.ranks as f64)).time_us);
-    let ranks = largest(group.size());
+    // So that a plan asks for no kernel that cannot run.
+    let in_vain_us = if operator.shots() > 0 { cluster.gpu.launch_us } else { 0.0 };
     Price {
-        time_us: times.fold(0.0, f64::max),
+        time_us: times.fold(0.0, f64::max) + in_vain_us,
         wire_bytes: kind.wire_bytes(whole(ranks), ranks),
         collectives: 1,
     }
 }
 
-fn nodes_spanned(ranks: &[usize], gpus_per_node: usize) -> usize {
+pub(super) fn nodes_spanned(ranks: &[usize], gpus_per_node: usize) -> usize {
     let nodes = ranks.iter().map(|rank| rank / gpus_per_node);
     if ranks.is_sorted() { nodes.dedup().count() } else { nodes.unique().count() }
 }

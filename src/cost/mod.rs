@@ -9,6 +9,7 @@ mod cluster;
 mod collective;
 mod compute;
 mod curve;
+mod direct;
 mod file;
 mod fit;
 mod overrides;
@@ -93,7 +94,8 @@ impl Cluster {
     ) -> Price {
         let price = self.price(operator, operands, result);
         let share = if operator.op().is(Class::Pointwise) { FUSED_SHARE } else { 1.0 };
-        Price { time_us: price.time_us * share, ..price }
+        let saved_us = self.epilogue_saving_us(operator, result);
+        Price { time_us: (price.time_us * share - saved_us).max(0.0), ..price }
     }
 }
 

@@ -27,7 +27,8 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "indexing",
     "norms",
     "levels",
-    "gram_space"
+    "gram_space",
+    "fusion"
 );
 
 /// Gives the text of the rule file at a path, named by that path.

@@ -265,17 +265,24 @@ operators! {
     /// `sizes` gives each rank's size along `dim`.
     AllGather "all_gather" (ONE, dim: Dim, group: Group, sizes: Sizes = Attr::None)
         in Collective -> all_gather;
-    /// Combines the ranks' tensors element by element.
-    AllReduce "all_reduce" (ONE, op: ReduceOp, group: Group) in Collective -> all_reduce;
+    /// Combines the ranks' tensors element by element. With `shots` of 1 or 2, commsat's own
+    /// kernel does so where it can, and goes on with the work on rows that follows.
+    AllReduce "all_reduce" (ONE, op: ReduceOp, group: Group, shots: Int = 0i64)
+        in Collective -> all_reduce;
     /// This rank's equal share, along `dim`, of an `all_reduce`.
     ReduceScatter "reduce_scatter" (ONE, op: ReduceOp, dim: Dim, group: Group)
         in Collective -> reduce_scatter;
     /// Sends each rank its equal share of `split_dim`, and joins what arrives along `concat_dim`.
-    AllToAll "all_to_all" (ONE, split_dim: Dim, concat_dim: Dim, group: Group)
+    /// With `shots` of 1, commsat's own kernel does so where it can.
+    AllToAll "all_to_all" (ONE, split_dim: Dim, concat_dim: Dim, group: Group, shots: Int = 0i64)
         in Collective -> all_to_all;
     /// Sends `send[i]` rows to the i-th rank of the group and receives `receive[i]` rows from it.
     AllToAllV "all_to_all_v" (ONE, send: Ints, receive: Ints, group: Group)
         in Collective -> all_to_all_v;
+    /// As `all_to_all_v`, with `send` and `receive` as i64 vectors that stay on the device. Zeros
+    /// follow what arrives, up to `capacity` rows. If `padded`, the last rows may stay unsent.
+    AllToAllVDev "all_to_all_vdev" (THREE, capacity: Int, group: Group, padded: Bool = false)
+        in Collective -> all_to_all_vdev;
     /// The tensor of the rank at position `root` in the group.
     Broadcast "broadcast" (ONE, root: Int, group: Group) in Collective -> broadcast;
 
@@ -325,7 +332,8 @@ impl Op {
 
     /// The name under which reports count a collective.
     pub fn collective_kind(self) -> Option<&'static str> {
-        let plain = if self == Self::AllToAllV { Self::AllToAll } else { self };
+        let is_uneven = matches!(self, Self::AllToAllV | Self::AllToAllVDev);
+        let plain = if is_uneven { Self::AllToAll } else { self };
         self.is(Class::Collective).then(|| plain.name())
     }
 }

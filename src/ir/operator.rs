@@ -112,6 +112,14 @@ impl Operator {
         ReduceOp::named(self.text("op")).unwrap_or_else(|| self.misread("op"))
     }
 
+    /// In how many steps commsat's own kernel runs this collective; 0 if a library does.
+    pub fn shots(&self) -> usize {
+        match self.op {
+            Op::AllReduce | Op::AllToAll => self.dim("shots"),
+            op => usize::from(op == Op::AllToAllVDev),
+        }
+    }
+
     /// The value of a literal.
     pub fn literal(&self) -> Option<&Attr> {
         (self.op == Op::Literal).then(|| &self.attrs[0])

@@ -93,7 +93,7 @@ impl Replication {
             }
             // Two parts may add in different orders, so equal addends do not make equal bits.
             Op::AllReduce => Self::within(operator.group()),
-            Op::ReduceScatter | Op::AllToAll | Op::AllToAllV => Nowhere,
+            Op::ReduceScatter | Op::AllToAll | Op::AllToAllV | Op::AllToAllVDev => Nowhere,
             Op::Shard => {
                 let (group, sizes) = (operator.group(), operator.attr("sizes").as_int());
                 let offsets = sizes.map_or(Everywhere, |sizes| Self::of_int(&group.offsets(sizes)));

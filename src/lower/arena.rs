@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, Plan, Work};
+use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, Plan, Step, Work};
 
 const FOREVER: usize = usize::MAX;
 
@@ -27,6 +27,22 @@ pub(super) fn place(plan: &mut Plan) {
         }
     }
 
+    // In one kernel, the last step of an epilogue may be done with a row before the first starts on another.
+    for (index, step) in steps.iter().enumerate() {
+        let end = index + step.epilogue();
+        let views = |step: &'_ Step| {
+            [step.work.reads(), step.work.writes()]
+                .concat()
+                .iter()
+                .map(|view| view.buffer.0)
+                .collect::<Vec<_>>()
+        };
+        steps[index..=end]
+            .iter()
+            .flat_map(views)
+            .for_each(|buffer| held[buffer] = held[buffer].max(end));
+    }
+
     let mut arena = Arena::default();
     let mut sent = vec![false; buffers.len()];
     let mut starts = vec![None; buffers.len()];
@@ -37,7 +53,11 @@ pub(super) fn place(plan: &mut Plan) {
         arena.live.retain(|_, claim| claim.last_use >= index);
         // An all_reduce overwrites an operand that nothing else needs, and no other collective may still hold.
         if let Work::Collective(Collective {
-            kind: CollectiveKind::AllReduce(_), input, out, ..
+            kind: CollectiveKind::AllReduce(_),
+            input,
+            out,
+            direct: None,
+            ..
         }) = &step.work
             && let (from, to) = (input.buffer.0, out.buffer.0)
             && last_use[from] == index
@@ -49,8 +69,8 @@ pub(super) fn place(plan: &mut Plan) {
             claim.last_use = held[to];
             starts[to] = starts[from];
         }
-        if let Work::Collective(Collective { input, .. }) = &step.work {
-            sent[input.buffer.0] = true;
+        if let Work::Collective(_) = &step.work {
+            step.work.reads().iter().for_each(|view| sent[view.buffer.0] = true);
         }
         // A buffer that holds nothing but padding is read without having been written.
         let used = step.work.writes().into_iter().chain(step.work.reads());

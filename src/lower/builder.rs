@@ -6,7 +6,7 @@ use commsat_runtime::plan::{Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, 
 use commsat_runtime::{DType, Number};
 
 use super::layout::Layouts;
-use super::{arena, vocabulary};
+use super::{arena, symmetry, vocabulary};
 use crate::ir::{Class, Graph, NodeId, Op};
 
 /// A tensor that kernels can read. Views apply to it alike, wherever its elements come from.
@@ -57,6 +57,7 @@ pub(super) struct Builder<'a> {
     pub graph: &'a Graph,
     pub layouts: &'a Layouts,
     pub rank: usize,
+    pub symmetric: Vec<bool>,
     values: Vec<Option<Value>>,
     /// Its buffers all start at 0 until the arena is laid out.
     plan: Plan,
@@ -79,6 +80,7 @@ impl<'a> Builder<'a> {
             graph,
             layouts,
             rank,
+            symmetric: symmetry::symmetric(graph),
             values,
             plan,
             current: NodeId(0),
@@ -125,6 +127,14 @@ impl<'a> Builder<'a> {
         } else {
             let view = self.single(id);
             self.define(id, view);
+        }
+    }
+
+    pub fn end_epilogue(&mut self) {
+        for (since, step) in self.plan.steps.iter_mut().rev().enumerate() {
+            if let Work::Collective(collective) = &mut step.work {
+                return collective.direct.iter_mut().for_each(|direct| direct.epilogue = since);
+            }
         }
     }
 

@@ -4,7 +4,9 @@
 //! layout. An operand that already lies so is sent as it is.
 
 use commsat_runtime::Number;
-use commsat_runtime::plan::{Collective, CollectiveKind, View, Work};
+use commsat_runtime::plan::{
+    Collective, CollectiveKind, DIRECT_ALIGNMENT, Direct, Splits, View, Work,
+};
 
 use super::builder::{Builder, Source, Value};
 use super::vocabulary;
@@ -32,6 +34,12 @@ impl Builder<'_> {
                 };
                 CollectiveKind::AllToAll { counts: members.iter().map(sent).collect() }
             }
+            Op::AllToAllVDev => {
+                let [send, receive] =
+                    [1, 2].map(|i| self.dense(&self.value(node.operands[i]), &[0]));
+                let padded = operator.flag("padded");
+                CollectiveKind::AllToAllOnDevice(Splits { send, receive, padded }.into())
+            }
             op => unreachable!("`{}` is not a collective", op.name()),
         };
         let order = &self.layouts[id];
@@ -41,10 +49,18 @@ impl Builder<'_> {
     }
 
     /// `out` is in the node's layout.
-    fn exchange(&mut self, id: NodeId, kind: CollectiveKind, input: View, out: &View) {
-        let members = self.graph[id].operator.group().peers(self.rank).to_vec();
+    fn exchange(&mut self, id: NodeId, kind: CollectiveKind, mut input: View, out: &View) {
+        let operator = &self.graph[id].operator;
+        let (members, shots) = (operator.group().peers(self.rank).to_vec(), operator.shots());
+        let direct = (shots > 0).then(|| Direct { two_shot: shots == 2, ..Direct::default() });
+        if shots > 0 && input.offset * input.dtype.size() as isize % DIRECT_ALIGNMENT as isize != 0
+        {
+            let aligned =
+                self.buffer(input.dtype, &input.shape, &Vec::from_iter(0..input.shape.len()));
+            self.copy(&std::mem::replace(&mut input, aligned.clone()).into(), &aligned);
+        }
         let out = out.permute(&self.layouts[id]);
-        self.step(Work::Collective(Collective { members, kind, input, out }));
+        self.step(Work::Collective(Collective { members, kind, input, out, direct }));
     }
 
     /// The sizes of the parts of a gather, along its dimension.

@@ -65,7 +65,7 @@ impl Builder<'_> {
     pub(super) fn single(&mut self, id: NodeId) -> View {
         let (node, out) = (&self.graph[id], self.allocate(id));
         match node.op() {
-            Op::Matmul | Op::Addmm => self.matmul(node, &out),
+            Op::Matmul | Op::Addmm => self.matmul(node, self.symmetric[id.0], &out),
             Op::Cumsum | Op::Argsort => self.along_lines(node, &out),
             Op::Argmax => self.arg_extreme(id, Reduce::Max, &out),
             Op::Argmin => self.arg_extreme(id, Reduce::Min, &out),
@@ -90,7 +90,7 @@ impl Builder<'_> {
         out
     }
 
-    fn matmul(&mut self, node: &Node, out: &View) {
+    fn matmul(&mut self, node: &Node, symmetric: bool, out: &View) {
         let batch = &out.shape[..out.shape.len() - 2];
         let (addend, factors) = node.operands.split_at(node.operands.len() - 2);
         let [a, b] = [factors[0], factors[1]].map(|factor| {
@@ -101,7 +101,14 @@ impl Builder<'_> {
         let scale = |name| vocabulary::number(node.operator.attr(name), rank);
         let addend = addend.first().map(|&c| (scale("beta"), self.stored(c).broadcast(&out.shape)));
         let alpha = if addend.is_some() { scale("alpha") } else { Number::Int(1) };
-        self.step(Work::Matmul(Box::new(Matmul { a, b, alpha, addend, out: out.clone() })));
+        self.step(Work::Matmul(Box::new(Matmul {
+            a,
+            b,
+            alpha,
+            addend,
+            out: out.clone(),
+            symmetric,
+        })));
     }
 
     fn along_lines(&mut self, node: &Node, out: &View) {

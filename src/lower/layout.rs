@@ -39,6 +39,7 @@ impl Layouts {
         for task in tasks {
             match task {
                 Task::Passive(id) => layouts.passive(graph, *id),
+                Task::EndEpilogue => {}
                 Task::Launch(launch) => {
                     let order = layouts.launched(graph, launch);
                     // Results leave in row-major order, which a kernel can write at once.
@@ -88,7 +89,9 @@ impl Layouts {
             Op::Matmul | Op::Addmm => self.product(graph, node),
             Op::AllGather | Op::ReduceScatter => outermost(operator.dim("dim"), &self[first]),
             Op::AllToAll => outermost(operator.dim("concat_dim"), &self[first]),
-            Op::AllToAllV => outermost(0, &self[first]),
+            Op::AllToAllV | Op::AllToAllVDev => outermost(0, &self[first]),
+            // The kernel's epilogue works on whole rows.
+            Op::AllReduce if operator.shots() > 0 => row_major(node),
             _ => self[first].to_vec(),
         }
     }

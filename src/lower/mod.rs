@@ -9,6 +9,7 @@ mod collective;
 mod compute;
 mod layout;
 mod runnable;
+mod symmetry;
 mod views;
 mod vocabulary;
 
@@ -36,6 +37,8 @@ enum Task {
     /// An input, a view or a generator, which takes no work of its own.
     Passive(NodeId),
     Launch(Launch),
+    /// The steps since the last collective are its epilogue.
+    EndEpilogue,
 }
 
 impl<'a> Lowering<'a> {
@@ -52,6 +55,7 @@ impl<'a> Lowering<'a> {
             match task {
                 Task::Passive(id) if needed[id.0] => builder.passive(*id),
                 Task::Passive(_) => {}
+                Task::EndEpilogue => builder.end_epilogue(),
                 Task::Launch(launch) => {
                     let nodes =
                         Vec::from_iter(launch.nodes.iter().copied().filter(|id| needed[id.0]));
@@ -104,7 +108,7 @@ fn operands_on(node: &Node, rank: usize) -> &[NodeId] {
 /// The launches in their order, each after the passive nodes that it is the first to read.
 fn tasks(graph: &Graph) -> Vec<Task> {
     let (mut tasks, mut placed) = (Vec::new(), vec![false; graph.len()]);
-    let mut place = |reads: Vec<NodeId>, launch: Option<Launch>| {
+    let mut place = |reads: Vec<NodeId>, then: Option<Task>| {
         let (mut pending, mut passive) = (reads, Vec::new());
         while let Some(id) = pending.pop() {
             if !std::mem::replace(&mut placed[id.0], true) {
@@ -113,11 +117,24 @@ fn tasks(graph: &Graph) -> Vec<Task> {
             }
         }
         tasks.extend(passive.into_iter().sorted().map(Task::Passive));
-        launch.iter().flat_map(|launch| &launch.nodes).for_each(|id| placed[id.0] = true);
-        tasks.extend(launch.map(Task::Launch));
+        if let Some(Task::Launch(launch)) = &then {
+            launch.nodes.iter().for_each(|id| placed[id.0] = true);
+        }
+        tasks.extend(then);
     };
     place(graph.inputs().map(|(id, _)| id).collect(), None);
-    launches(graph).into_iter().for_each(|launch| place(launch.reads.clone(), Some(launch)));
+    for launch in launches(graph) {
+        if launch.parts.is_empty() {
+            place(launch.reads.clone(), Some(Task::Launch(launch)));
+            continue;
+        }
+        place(launch.reads, None);
+        launch
+            .parts
+            .into_iter()
+            .for_each(|part| place(part.reads.clone(), Some(Task::Launch(part))));
+        place(vec![], Some(Task::EndEpilogue));
+    }
     place(graph.results().collect(), None);
     tasks
 }

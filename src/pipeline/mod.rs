@@ -1,5 +1,6 @@
 //! The entry points: chains the stages and returns plain results. Opens no file and prints nothing.
 
+mod capacity;
 mod check;
 #[cfg(test)]
 mod chunked_graphs;
@@ -15,6 +16,7 @@ mod rule_tests;
 mod solve;
 mod verify;
 
+pub(crate) use capacity::Capacity;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use execute::Executable;
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::capacity::{Capacity, on_device};
 use super::improve::{Improved, improve};
 use crate::cost::{Cluster, GUESSED_SIZE, Objective};
 use crate::diagnostic::{Error, Result};
@@ -30,6 +31,8 @@ pub(crate) struct Options {
     pub pins: Vec<Vec<String>>,
     /// In bytes on a rank. `None` for a little more than the input needs.
     pub memory_limit: Option<u64>,
+    /// With one, uneven exchanges keep their sizes on the device.
+    pub capacity: Option<Capacity>,
     pub progress: Progress,
 }
 
@@ -139,17 +142,21 @@ fn rewrite_and(
     verify(&given)?;
     with_deep_stacks(|| {
         let given = pin(given, &options.pins, &options.cluster)?;
-        let input = given.without_waits().pruned();
+        let bounded = options.capacity.map(|capacity| on_device(&given, capacity));
+        let start = bounded.as_ref().unwrap_or(&given);
+        let input = start.without_waits().pruned();
         let (Improved { mut candidates, fired, unfinished_regions }, before) =
             rayon::join(|| improve(&input, rules, options), || estimate(&given, &options.cluster));
         let graphs = candidates.iter().map(|candidate| &candidate.graph).collect_vec();
-        let Scheduled { graph: plan, estimate: after, origin } = choose(&given, &before, &graphs)?;
+        let padded = bounded.as_ref().map(|bounded| estimate(bounded, &options.cluster));
+        let Scheduled { graph: plan, estimate: after, origin } =
+            choose(start, padded.as_ref().unwrap_or(&before), &graphs)?;
         verify(&plan)?;
-        verify_effects(&plan, &given)?;
+        verify_effects(&plan, start)?;
         Ok(Optimized {
             steps: origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps),
             schedule_numerics: if origin.rounds { Numerics::Reassociate } else { Numerics::Exact },
-            assumptions: assumptions(&given),
+            assumptions: assumptions(start),
             given,
             input,
             plan,

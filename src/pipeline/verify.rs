@@ -37,8 +37,8 @@ pub(crate) enum Verdict {
 impl Optimized {
     /// Fails if the input cannot run. An operator that `rules` define runs as its definition.
     pub fn verify(&self, rules: &RuleSet) -> Result<Verdict> {
-        let (input, plan) =
-            (rules.expand_operators(&self.input)?, rules.expand_operators(&self.plan)?);
+        let given = self.given.without_waits().pruned();
+        let (input, plan) = (rules.expand_operators(&given)?, rules.expand_operators(&self.plan)?);
         verify(&without_size_inputs(input), &without_size_inputs(plan), self.numerics())
     }
 }

@@ -229,7 +229,8 @@ impl<'a> Sites<'a> {
     /// The operand's shape and the dimension of a collective `op` that leaves each row whole.
     fn along_rows(&self, id: NodeId, op: Op) -> Option<(Vec<i64>, usize)> {
         let node = Some(&self.graph[id]).filter(|node| node.op() == op && node.pin.is_none())?;
-        let shape = constant_shape(self.graph, node.operands[0])?;
+        let shape =
+            constant_shape(self.graph, node.operands[0]).filter(|_| !node.takes_epilogue())?;
         let dim = if op == Op::AllReduce { 0 } else { node.operator.dim("dim") };
         constant_shape(self.graph, id)?;
         (dim + 1 < shape.len() && !shape.contains(&0)).then_some((shape, dim))

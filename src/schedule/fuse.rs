@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::epilogue::with_epilogues;
 use crate::ir::{Class, Graph, Int, NodeId, Op};
 
 /// Keeps a generated kernel's parameters and registers within bounds.
@@ -9,7 +10,7 @@ const MAX_FUSED_NODES: usize = 48;
 
 /// One kernel or collective. Inputs, views and generators belong to no launch: whoever uses one
 /// reads it in place or computes it on the spot.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Launch {
     /// In graph order. Either one node of any kind, or pointwise nodes of one shape together with
     /// reductions of that shape over one set of dimensions, whose results no member uses.
@@ -18,6 +19,11 @@ pub(crate) struct Launch {
     pub reads: Vec<NodeId>,
     /// The members whose values are needed outside the launch.
     pub writes: Vec<NodeId>,
+    /// If this is an all_reduce with an [epilogue](super::epilogue): the launches that it replaces,
+    /// the collective first. It then has their nodes and their writes, in that order.
+    pub parts: Vec<Launch>,
+    /// What its epilogue reads and writes beyond the registers.
+    pub epilogue_bytes: f64,
 }
 
 /// The launches of `graph` in an order in which they can run: each stands where its last member does.
@@ -41,9 +47,9 @@ pub(crate) fn launches(graph: &Graph) -> Vec<Launch> {
         let reads = operands.filter(|id| !nodes.contains(id)).unique().collect();
         let writes =
             nodes.iter().copied().filter(|id| nodes.len() == 1 || needed_outside[id.0]).collect();
-        Launch { nodes, reads, writes }
+        Launch { nodes, reads, writes, ..Launch::default() }
     });
-    launches.sorted_by_key(|launch| launch.nodes.last().copied()).collect()
+    with_epilogues(graph, launches.sorted_by_key(|launch| launch.nodes.last().copied()).collect())
 }
 
 fn is_launched(op: Op) -> bool {

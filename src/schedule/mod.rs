@@ -7,6 +7,7 @@
 mod bucket;
 mod choose;
 mod chunk;
+mod epilogue;
 mod estimate;
 mod fuse;
 mod goal;

@@ -63,7 +63,7 @@ impl Member {
     /// `None` for any other operator, and for one that is pinned or has sizes that vary.
     pub fn of(graph: &Graph, id: NodeId) -> Option<Self> {
         let (node, operator) = (&graph[id], &graph[id].operator);
-        node.op().collective_kind().filter(|_| node.pin.is_none())?;
+        node.op().collective_kind().filter(|_| node.pin.is_none() && !node.takes_epilogue())?;
         let (ranks, dim) = (operator.group().size().as_const()?, |name| operator.dim(name));
         let (rows_sent, rows_received, leading, joined) = match node.op() {
             Op::AllReduce => (1, 1, 0, 0),

@@ -98,7 +98,7 @@ pub(super) fn with_waits(graph: &Graph) -> Graph {
     let mut rebuild = Rebuild::new(graph);
     for (id, node) in graph.nodes() {
         let copy = rebuild.value(id);
-        if node.op().is(Class::Collective) {
+        if node.op().is(Class::Collective) && !node.takes_epilogue() {
             let wait = rebuild.add((id, "_done"), Op::Wait, &[copy], &[]);
             // Only a collective that ends its pinned group can stay in flight.
             rebuild.new.set_pin(wait, node.pin.filter(|_| !last_of_pins.contains(&id)));

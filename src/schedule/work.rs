@@ -190,7 +190,14 @@ impl Work {
 
 fn price(graph: &Graph, launch: &Launch, homes: &[Option<NodeId>], cluster: &Cluster) -> Price {
     let node = &graph[launch.nodes[0]];
-    if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
+    if let [collective, epilogue @ ..] = &launch.parts[..] {
+        let alone = price(graph, collective, homes, cluster);
+        let epilogue_us = match cluster.runs_directly(&node.operator) {
+            true => cluster.epilogue_us(launch.epilogue_bytes),
+            false => epilogue.iter().map(|part| price(graph, part, homes, cluster).time_us).sum(),
+        };
+        Price { time_us: alone.time_us + epilogue_us, ..alone }
+    } else if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
         // A broadcast is read once, and a generator not at all.
         let read = |id: &NodeId| {
             homes[id.0].map_or(0.0, |home| bytes(&graph[home].ty).min(bytes(&graph[*id].ty)))

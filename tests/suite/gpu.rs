@@ -4,11 +4,12 @@ use std::sync::LazyLock;
 
 use commsat_runtime::{DType, Number, Tensor};
 
+use crate::direct::{every_row_length, symmetric_products};
 use crate::jobs::{Job, finish, mismatch};
-use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE};
+use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE, SWAP};
 use crate::support::{cases, commsat, skipped};
 
-const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
+pub const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
 
 static DOCTOR: LazyLock<String> = LazyLock::new(|| commsat(["doctor"]).succeeded());
 
@@ -17,11 +18,11 @@ fn missing(part: &str) -> bool {
     DOCTOR.lines().any(|line| line.starts_with(part) && line.contains("missing:"))
 }
 
-fn skipped_without(part: &str) -> bool {
+pub fn skipped_without(part: &str) -> bool {
     missing(part).then(|| skipped("see `commsat doctor`")).is_some()
 }
 
-const EVERYTHING: &str = "";
+pub const EVERYTHING: &str = "";
 
 #[test]
 fn with_no_driver_the_error_says_what_to_install() {
@@ -35,7 +36,11 @@ fn kernels_compile() {
     if skipped_without("NVRTC") {
         return;
     }
-    let sweeps = DType::ALL.map(every_operator).into_iter().chain([every_tiling()]);
+    let sweeps = DType::ALL.map(every_operator).into_iter().chain([
+        every_tiling(),
+        every_row_length(8),
+        symmetric_products(),
+    ]);
     let jobs = cases("tests/cases/run").into_iter().map(|case| Job::from_case(&case));
     // The kernels of a graph with an `item` are made as it runs.
     for job in jobs
@@ -58,6 +63,23 @@ fn every_operator_gives_its_values() {
             job.run(&[&CUDA, replay].concat()).succeeded();
             job.assert_outputs();
         }
+    }
+}
+
+#[test]
+fn each_step_runs_on_what_the_last_one_updated() {
+    if !skipped_without(EVERYTHING) {
+        let job = Job::new(SWAP);
+        job.run(&[&CUDA[..], &["--steps", "4", "--replay"]].concat()).succeeded();
+        job.assert_outputs();
+    }
+}
+
+#[test]
+fn too_little_memory_is_reported_before_any_launch() {
+    if !skipped_without(EVERYTHING) {
+        let job = Job::new("commsat graph 1\nworld 1\noutput iota(size=1000000000000)");
+        assert!(job.run(&CUDA).failed(1).contains("bytes are needed and"));
     }
 }
 
@@ -165,7 +187,7 @@ fn every_tiling() -> String {
 
 /// Tame elements are small whole numbers, whose sums are exact in any order. Wild ones also take
 /// any bits at all.
-fn with_random_inputs(text: &str) -> Job {
+pub fn with_random_inputs(text: &str) -> Job {
     let mut random = fastrand::Rng::with_seed(7);
     Job::with_inputs(text, |_, dtype, shape, comment| {
         let tame = Tensor::from_fn(dtype, shape, |_| Number::Int(random.i64(-4..=4)));
@@ -178,19 +200,30 @@ fn with_random_inputs(text: &str) -> Job {
 }
 
 fn assert_agrees(text: &str) {
-    let job = with_random_inputs(text);
+    assert_job_agrees(&with_random_inputs(text), &[&[]]);
+}
+
+/// `ways` holds the options of each run on the GPU.
+pub fn assert_job_agrees(job: &Job, ways: &[&[&str]]) {
     let outputs = |options: &[&str]| {
         job.run(options).succeeded();
         Vec::from_iter((0..job.world_size).map(|rank| job.outputs(rank)))
     };
     let mut mismatches = Vec::new();
-    for (cpu, gpu) in outputs(&[]).iter().zip(outputs(&CUDA)) {
+    let on_cpu = outputs(&[]);
+    let on_gpu = |way: &&[&str]| {
+        outputs(&[&CUDA, *way].concat())
+            .into_iter()
+            .map(|gpu| (way.join(" "), gpu))
+            .collect::<Vec<_>>()
+    };
+    for (cpu, (way, gpu)) in on_cpu.iter().cycle().zip(ways.iter().flat_map(on_gpu)) {
         for (index, (line, comment)) in job.output_comments().enumerate() {
             let (want, got) = (&cpu[&format!("out{index}")], &gpu[&format!("out{index}")]);
             let (relative, absolute) =
                 if comment.contains('~') { slack(want.dtype()) } else { (0.0, 0.0) };
             let found = mismatch(got, want, |want| relative * want.abs() + absolute);
-            mismatches.extend(found.map(|found| format!("{line} {}: {found}", want.dtype())));
+            mismatches.extend(found.map(|found| format!("{line} {} {way}: {found}", want.dtype())));
         }
     }
     assert!(mismatches.is_empty(), "{}", mismatches.join("\n"));

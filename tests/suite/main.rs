@@ -1,6 +1,7 @@
 //! The tests that drive commsat as its users do, a module for each area.
 
 mod costs;
+mod direct;
 mod explain;
 mod field;
 mod files;

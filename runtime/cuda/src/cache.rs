@@ -1,4 +1,4 @@
-//! Compiled kernels on disk. A cache that is missing, unwritable or damaged only costs time.
+//! Compiled and chosen kernels on disk. A cache that is missing, unwritable or damaged only costs time.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
@@ -19,7 +19,12 @@ pub(crate) fn options(architecture: u32) -> Vec<String> {
 pub(crate) fn cubin(source: &str, architecture: u32) -> Result<Vec<u8>> {
     let (options, (_, version)) = (options(architecture), nvrtc::locate()?);
     let key = format!("// NVRTC {version} {}\n{source}", options.join(" "));
-    cached(folder().as_deref(), &key, || nvrtc::compile(source, &options))
+    kept(&key, || nvrtc::compile(source, &options))
+}
+
+/// What `make` returns for `key`, now or on an earlier run.
+pub(crate) fn kept(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    cached(folder().as_deref(), key, make)
 }
 
 fn folder() -> Option<PathBuf> {

@@ -1,17 +1,21 @@
 //! The CUDA and NCCL back end of commsat.
 //!
 //! `program` turns a plan into kernel source and a list of launches, with no GPU in sight. `api`
-//! wraps NVIDIA's libraries, which are loaded at run time, and `executor` drives them. This crate
+//! wraps NVIDIA's libraries, which are loaded at run time, and `loaded` drives them. This crate
 //! must not know how a plan was made, nor how the ranks were started.
 
 #[allow(unsafe_code)]
 mod api;
 mod cache;
-#[allow(unsafe_code)]
 mod executor;
+#[allow(unsafe_code)]
+mod loaded;
 mod placement;
 mod program;
 mod survey;
+mod symmetric_memory;
+#[allow(unsafe_code)]
+mod tune;
 
-pub use executor::Cuda;
+pub use executor::{Cuda, Settings};
 pub use survey::{Library, Survey, compile};

@@ -7,7 +7,7 @@ use commsat_runtime::plan::Plan;
 
 use crate::api::{blas, driver, nccl, nvrtc};
 use crate::cache;
-use crate::program::Program;
+use crate::program::{Neighbourhood, Program};
 
 /// Each part that the back end needs, or an error that says how to get it.
 #[derive(Clone, Debug)]
@@ -45,5 +45,7 @@ impl Survey {
 /// Compiles the plan's kernels to machine code for `sm_<architecture>`. Needs NVRTC, but no GPU.
 pub fn compile(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     plan.validate()?;
-    nvrtc::compile(&Program::new(plan).source(), &cache::options(architecture))
+    let ranks = plan.collectives().flat_map(|c| &c.members).max().map_or(0, |last| last + 1);
+    let all_mapped = Neighbourhood { maps: vec![vec![true; ranks]; ranks], ..Default::default() };
+    nvrtc::compile(&Program::new(plan, &all_mapped).source(), &cache::options(architecture))
 }

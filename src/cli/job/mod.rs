@@ -12,14 +12,14 @@ mod link;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use commsat_cuda::Cuda;
+use commsat_cuda::{Cuda, Settings};
 use commsat_runtime::{Backend, Cpu, Error, Peers, Result, on_threads};
 
 use self::environment::Membership;
 use self::link::Link;
 use super::Failure;
 
-#[derive(Args, Clone, Copy, Debug)]
+#[derive(Args, Clone, Copy, Debug, Hash)]
 pub(super) struct Options {
     /// Where the ranks run
     #[arg(long, value_enum, default_value_t = Device::Cpu)]
@@ -28,9 +28,18 @@ pub(super) struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
+    /// On CUDA, move all data through NCCL, even where a kernel could read its peers' memory
+    #[arg(long)]
+    no_peer_memory: bool,
+    /// On CUDA, time cuBLASLt's algorithms for each product, and remember the fastest
+    #[arg(long)]
+    tune: bool,
+    /// On CUDA, run all ranks at once as streams on one GPU. For plans that need no NCCL
+    #[arg(long, conflicts_with = "no_peer_memory")]
+    streams: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 enum Device {
     /// A thread for each rank
     Cpu,
@@ -64,6 +73,10 @@ impl Job {
                 self.compare_fingerprints(link)?;
                 self.run_rank(membership.local_rank, link, &work)
             }),
+            (None, Device::Cuda) if self.options.streams => {
+                Cuda::expect_several_ranks();
+                self.run_here(work)
+            }
             (None, Device::Cuda) if self.world_size > 1 => {
                 Cuda::require_driver()?;
                 children::run(self.world_size, timeout)
@@ -78,9 +91,8 @@ impl Job {
     }
 
     fn compare_fingerprints(&self, peers: &mut dyn Peers) -> Result<()> {
-        let all = peers.share(
-            [self.fingerprint.to_le_bytes(), (self.options.backend as u64).to_le_bytes()].concat(),
-        )?;
+        let options = Options { timeout: 0, ..self.options };
+        let all = peers.share(fingerprint((self.fingerprint, options)).to_le_bytes().into())?;
         let differs = Error::Input("its graph or its options differ from those of rank 0".into());
         all.iter()
             .position(|theirs| *theirs != all[0])
@@ -96,12 +108,15 @@ impl Job {
         if self.options.backend == Device::Cpu {
             return work(Rank { backend: &mut Cpu::default(), peers, hardware: "CPU".into() });
         }
-        let mut cuda = Cuda::open(local_rank, peers)?;
-        cuda.replay = self.replay;
+        let Options { timeout, no_peer_memory, tune, streams, .. } = self.options;
+        let timeout = Duration::from_secs(timeout.into());
+        let settings =
+            Settings { replay: self.replay, peer_memory: !no_peer_memory, tune, timeout };
+        let mut cuda = Cuda::open(local_rank, settings, peers)?;
         let mut hardware = cuda.name().to_owned();
         if cuda.is_shared() {
             hardware += ", shared by several ranks";
-            if peers.rank() == 0 {
+            if peers.rank() == 0 && !streams {
                 eprintln!(
                     "note: there are fewer GPUs than the {} ranks, so they take turns. Results \
                      are right, but times mean nothing.",

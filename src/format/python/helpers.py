@@ -227,6 +227,19 @@ def _all_to_all_v(x: Tensor, send: list[int], receive: list[int], group: _Group)
     return _Pending(launched, lambda y: reordered(_from_wire(y, dtype), receive, group.order))
 
 
+def _all_to_all_vdev(
+    x: Tensor, send: Tensor, receive: Tensor, capacity: int, padded: bool, group: _Group
+) -> _Pending:
+    """PyTorch's collectives take their splits from the host, so this waits for them."""
+    sent, arriving = torch.stack([send, receive]).tolist()
+    if min(sent) < 0 or sum(sent) > len(x) or (sum(sent) < len(x) and not padded):
+        raise ValueError(f"the splits {sent} do not divide {len(x)} rows")
+    if sum(arriving) > capacity:
+        raise ValueError(f"{sum(arriving)} rows arrive, but the capacity is {capacity}")
+    rows = _all_to_all_v(x[: sum(sent)], sent, arriving, group).wait()
+    return _Pending(_pad(rows, 0, 0, capacity - len(rows), 0), None)
+
+
 def _broadcast(x: Tensor, root: int, group: _Group) -> _Pending:
     if group.size == 1:
         return _Pending(x, None)

@@ -193,6 +193,11 @@ impl Writer<'_> {
                 let group = self.group(operator.group());
                 format!("_all_to_all_v({a}, {}, {}, {group})", send?, receive?)
             }
+            Op::AllToAllVDev => {
+                let (capacity, group) = (int("capacity")?, self.group(operator.group()));
+                let padded = if operator.flag("padded") { "True" } else { "False" };
+                format!("_all_to_all_vdev({a}, {b}, {c}, {capacity}, {padded}, {group})")
+            }
             Op::Broadcast => {
                 let root = int("root")?;
                 format!("_broadcast({a}, {root}, {})", self.group(operator.group()))

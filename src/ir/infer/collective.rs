@@ -49,7 +49,17 @@ pub(in crate::ir) fn all_gather(operator: &Operator, operands: &[&Type]) -> Infe
     Ok(x.with_size(dim, group.total(&x.shape[dim])).into())
 }
 
+fn shots_at_most(operator: &Operator, most: i64) -> Result<(), String> {
+    let shots = operator.int("shots").as_const();
+    require(shots.is_some_and(|n| (0..=most).contains(&n)), &format!("`shots` must be 0 to {most}"))
+}
+
 pub(in crate::ir) fn all_reduce(operator: &Operator, operands: &[&Type]) -> Inferred {
+    shots_at_most(operator, 2)?;
+    combined(operator, operands)
+}
+
+fn combined(operator: &Operator, operands: &[&Type]) -> Inferred {
     let x = exchanged(operands[0], operator.group(), None)?;
     match operator.reduce_op() {
         ReduceOp::Avg => require(x.dtype.is_float(), "an average needs floats")?,
@@ -62,11 +72,12 @@ pub(in crate::ir) fn all_reduce(operator: &Operator, operands: &[&Type]) -> Infe
 }
 
 pub(in crate::ir) fn reduce_scatter(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let whole = all_reduce(operator, operands)?;
+    let whole = combined(operator, operands)?;
     Ok(share(tensor(&whole)?, operator.dim("dim"), operator.group())?.into())
 }
 
 pub(in crate::ir) fn all_to_all(operator: &Operator, operands: &[&Type]) -> Inferred {
+    shots_at_most(operator, 1)?;
     let (group, joined) = (operator.group(), operator.dim("concat_dim"));
     let piece = share(exchanged(operands[0], group, None)?, operator.dim("split_dim"), group)?;
     Ok(piece.with_size(joined, group.total(&piece.shape[joined])).into())
@@ -93,6 +104,20 @@ pub(in crate::ir) fn all_to_all_v(operator: &Operator, operands: &[&Type]) -> In
         }
     }
     Ok(x.with_size(0, Int::total(&receive)).into())
+}
+
+pub(in crate::ir) fn all_to_all_vdev(operator: &Operator, operands: &[&Type]) -> Inferred {
+    let (group, capacity) = (operator.group(), operator.int("capacity"));
+    let x = exchanged(operands[0], group, None)?;
+    require(x.ndim() > 0, "needs at least one dimension")?;
+    let table = Type::from(TensorType::new(DType::I64, [group.size().clone()]));
+    let complete = operands[1..].iter().all(|splits| **splits == table);
+    require(complete, "`send` and `receive` need one i64 for each rank of the group")?;
+    require(
+        capacity.is_static() && group.agrees_on(capacity),
+        "the ranks must agree on the capacity",
+    )?;
+    Ok(x.with_size(0, capacity.clone()).into())
 }
 
 pub(in crate::ir) fn broadcast(operator: &Operator, operands: &[&Type]) -> Inferred {

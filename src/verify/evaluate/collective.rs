@@ -32,6 +32,27 @@ pub(super) fn apply(site: &Site, operand: &Value) -> Vec<Cell> {
     }
 }
 
+/// An `all_to_all_vdev` of a tensor by its two tables, unless they are wrong.
+pub(super) fn exchange_rows(site: &Site, operands: &[&Value]) -> Result<Vec<Cell>, String> {
+    let (operator, rank) = (&site.node.operator, site.rank);
+    let table = |x: &Tensor| x.cells.iter().map(|cell| cell.whole(x.dtype)).collect_vec();
+    let (own, mut cells) = (operator.group().position(rank), vec![]);
+    for (&peer, expected) in operator.group().peers(rank).iter().zip(table(&operands[2][rank])) {
+        let (x, send) = (&operands[0][peer], table(&operands[1][peer]));
+        let unsent = x.shape[0] as i128 - send.iter().sum::<i128>();
+        let divides = unsent == 0 || (unsent > 0 && operator.flag("padded"));
+        if !divides || send.iter().any(|&count| count < 0) || send[own] != expected {
+            return Err(format!("the splits of rank {peer} do not fit"));
+        }
+        let end = |count| send[..count].iter().sum::<i128>() as usize;
+        cells.extend(x.select(0, end(own)..end(own + 1)).cells);
+    }
+    let room = site.shape.iter().product::<usize>().checked_sub(cells.len());
+    let zero: Cell = if site.dtype.is_float() { 0.0.into() } else { 0i128.into() };
+    cells.extend(std::iter::repeat_n(zero, room.ok_or("more rows arrive than its capacity")?));
+    Ok(cells)
+}
+
 /// As in a ring, each element starts at another rank.
 fn reduce(site: &Site, sent: &[&Tensor]) -> Vec<Cell> {
     let (how, order) = (site.node.operator.reduce_op(), fold::order(site, sent.len()));

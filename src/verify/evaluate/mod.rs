@@ -87,6 +87,7 @@ fn on_all_ranks(
         let site = Site::new(graph, node, rank, rounding)?;
         let own = operands.iter().map(|operand| &*operand[rank]).collect_vec();
         let cells = match node.op() {
+            Op::AllToAllVDev => collective::exchange_rows(&site, operands)?,
             op if op.is(Class::Collective) => collective::apply(&site, operands[0]),
             op if op.is(Class::Pointwise) => pointwise::apply(&site, &own),
             op if op.is(Class::Reduction) => fold::reduce(&site, own[0]),

@@ -3,16 +3,20 @@
 use super::arithmetic;
 use super::memory::Memory;
 use crate::dtype::{Word, specialized};
-use crate::plan::{Binary, Collective, CollectiveKind, Combine, Reduce};
+use crate::plan::{BadSplits, Binary, Collective, CollectiveKind, Combine, Reduce, Splits};
 use crate::{DType, Number, Peers, Result};
 
 pub(super) fn run(
+    step: &str,
     collective: &Collective,
     memory: &mut Memory,
     peers: &mut dyn Peers,
 ) -> Result<()> {
-    let Collective { members, kind, input, out } = collective;
+    let Collective { members, kind, input, out, .. } = collective;
     let own = collective.position(peers.rank()).expect("a valid plan's rank is in its groups");
+    if let CollectiveKind::AllToAllOnDevice(splits) = kind {
+        return exchange_rows(step, collective, splits, own, memory, peers);
+    }
     let all = peers.share(memory.bytes(input).to_vec())?;
     let mut parts: Vec<&[u8]> = members.iter().map(|&rank| &all[rank][..]).collect();
     let (dtype, out) = (out.dtype, memory.bytes_mut(out));
@@ -26,12 +30,55 @@ pub(super) fn run(
             }
             concatenate(&parts, out);
         }
+        CollectiveKind::AllToAllOnDevice(_) => unreachable!("it has returned"),
         CollectiveKind::AllReduce(how) => combine(*how, dtype, &parts, out),
         CollectiveKind::ReduceScatter(how) => {
             parts.iter_mut().for_each(|part| *part = &part[own * out.len()..][..out.len()]);
             combine(*how, dtype, &parts, out);
         }
     }
+    Ok(())
+}
+
+/// Each rank shows its table with its rows, once it has found that the two fit.
+fn exchange_rows(
+    step: &str,
+    Collective { members, input, out, .. }: &Collective,
+    Splits { send, receive, padded }: &Splits,
+    own: usize,
+    memory: &mut Memory,
+    peers: &mut dyn Peers,
+) -> Result<()> {
+    let table =
+        |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&n| i64::from_le_bytes(n)));
+    let (rows, capacity) = (input.shape[0], out.shape[0]);
+    let take = |left: usize, &count: &i64| left.checked_sub(count.try_into().ok()?);
+    if !table(memory.bytes(send))
+        .iter()
+        .try_fold(rows, take)
+        .is_some_and(|left| left == 0 || *padded)
+    {
+        return Err(BadSplits::Unfit { rank: peers.rank(), rows }.at(step));
+    }
+    let all = peers.share([memory.bytes(send), memory.bytes(input)].concat())?;
+
+    let row_bytes = input.shape[1..].iter().product::<usize>() * input.dtype.size();
+    let (mut parts, mut arrived) = (Vec::new(), 0);
+    for (&rank, expected) in members.iter().zip(table(memory.bytes(receive))) {
+        let (theirs, rows) = all[rank].split_at(members.len() * size_of::<i64>());
+        let theirs = table(theirs);
+        let (before, sent) = (theirs[..own].iter().sum::<i64>(), theirs[own]);
+        if sent != expected {
+            return Err(BadSplits::Disagree { rank, sent, expected }.at(step));
+        }
+        parts.push(&rows[before as usize * row_bytes..][..sent as usize * row_bytes]);
+        arrived += sent;
+    }
+    if arrived as usize > capacity {
+        return Err(BadSplits::Overflow { rows: arrived, capacity }.at(step));
+    }
+    memory.bytes_mut(out).fill(0);
+    concatenate(&parts, memory.bytes_mut(out));
     Ok(())
 }
 

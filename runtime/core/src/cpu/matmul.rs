@@ -23,7 +23,7 @@ pub(super) fn run(matmul: &Matmul, memory: &mut Memory) {
 }
 
 fn product<T: LinalgScalar>(
-    Matmul { a, b, alpha, addend, out }: &Matmul,
+    Matmul { a, b, alpha, addend, out, .. }: &Matmul,
     memory: &Memory,
     from_word: impl Fn(Word) -> T,
     to_word: impl Fn(T) -> Word,

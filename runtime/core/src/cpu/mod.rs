@@ -94,7 +94,7 @@ fn execute(
             }
             Work::Scatter(scatter) => rows::scatter(scatter, memory).map_err(bad_index)?,
             Work::Collective(collective) => {
-                launched.push(collective);
+                launched.push((&step.name, collective));
                 *collectives.entry(collective.kind.name()).or_default() += 1;
             }
             Work::Wait(_) => {}
@@ -105,8 +105,8 @@ fn execute(
             Work::Collective(_) if completions[launched.len() - 1] == index => launched.len(),
             _ => 0,
         };
-        for collective in launched.iter().take(due).skip(done) {
-            collective::run(collective, memory, peers)?;
+        for (name, collective) in launched.iter().take(due).skip(done) {
+            collective::run(name, collective, memory, peers)?;
         }
         done = done.max(due);
     }

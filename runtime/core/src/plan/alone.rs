@@ -1,19 +1,25 @@
 //! A rank's work without its peers, for timing compute apart from communication.
 
-use super::{Collective, CollectiveKind, Kernel, Plan, Step, View, Work};
+use super::{ALIGNMENT, BufferId, Collective, CollectiveKind, Kernel, Plan, Step, View, Work};
 
 impl Plan {
     /// The plan as the only rank of its job would time it. Its results mean nothing.
     ///
-    /// An all_reduce in place is left with no peer, and so no work. Any other collective fills its
-    /// output with copies of its input, since later steps would run faster on zeros.
+    /// An all_reduce in place is left with no peer, and so no work. A direct one adds new inputs in
+    /// place of its peers'. Any other collective fills its output with copies of its input, since
+    /// later steps would run faster on zeros.
     pub fn without_collectives(&self) -> Self {
+        let mut alone = Self { rank: 0, steps: vec![], ..self.clone() };
         let local = |step: &Step| match &step.work {
             Work::Collective(
-                own @ Collective { kind: CollectiveKind::AllReduce(_), input, out, .. },
-            ) if self.bytes_of(input) == self.bytes_of(out) => {
-                let work = Work::Collective(Collective { members: vec![0], ..own.clone() });
-                vec![Step { name: step.name.clone(), work }]
+                own @ Collective { kind: CollectiveKind::AllReduce(_), input, out, direct, .. },
+            ) if direct.is_some() || self.bytes_of(input) == self.bytes_of(out) => {
+                let mut collective = Collective { members: vec![0], ..own.clone() };
+                if let Some(direct) = &mut collective.direct {
+                    let peers = 1..own.members.len();
+                    direct.stand_ins = peers.map(|peer| alone.stand_in(peer, input)).collect();
+                }
+                vec![Step { name: step.name.clone(), work: Work::Collective(collective) }]
             }
             Work::Collective(Collective { input, out, .. }) => {
                 let step = |kernel| Step { name: step.name.clone(), work: Work::Kernel(kernel) };
@@ -22,7 +28,20 @@ impl Plan {
             Work::Wait(_) => vec![],
             _ => vec![step.clone()],
         };
-        Self { rank: 0, steps: self.steps.iter().flat_map(local).collect(), ..self.clone() }
+        Self { steps: self.steps.iter().flat_map(local).collect(), ..alone }
+    }
+
+    /// An input of the type of `like`, which all collectives of that type share.
+    fn stand_in(&mut self, peer: usize, like: &View) -> View {
+        let name = format!("{}{:?} of peer {peer}", like.dtype, like.shape);
+        if let Some((_, view)) = self.inputs.iter().find(|(known, _)| *known == name) {
+            return view.clone();
+        }
+        let view = View::row_major(BufferId(self.buffers.len()), like.dtype, &like.shape);
+        let start = self.arena_bytes().next_multiple_of(ALIGNMENT);
+        self.buffers.push(start..start + view.len() * view.dtype.size());
+        self.inputs.push((name, view.clone()));
+        view
     }
 }
 

@@ -3,6 +3,7 @@
 //! A plan must not know which back end will run it.
 
 mod alone;
+mod direct;
 mod kernel;
 mod order;
 mod validate;
@@ -11,6 +12,7 @@ mod view;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+pub use direct::{BadSplits, DIRECT_ALIGNMENT, Direct, Splits};
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
 pub use view::View;
 
@@ -89,6 +91,8 @@ pub struct Matmul {
     /// `beta` and `c`.
     pub addend: Option<(Number, View)>,
     pub out: View,
+    /// Whether `out` equals its transpose but for rounding, so that either half may stand for both.
+    pub symmetric: bool,
 }
 
 /// `out` is `base`, with row `i` of `source` put at row `index[i]`, in order of `i`.
@@ -105,7 +109,7 @@ pub struct Scatter {
     pub out: View,
 }
 
-/// Communication between contiguous views. A reduction over all ranks may be in place.
+/// Communication between contiguous views. An all_reduce may be in place, unless it is direct.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Collective {
@@ -114,6 +118,7 @@ pub struct Collective {
     pub kind: CollectiveKind,
     pub input: View,
     pub out: View,
+    pub direct: Option<Direct>,
 }
 
 /// What a collective does. Its parts follow each other in the order of the members.
@@ -127,6 +132,8 @@ pub enum CollectiveKind {
     AllToAll {
         counts: Vec<Vec<usize>>,
     },
+    /// Exchanges rows by tables that the host never sees. Zeros follow the rows that arrive.
+    AllToAllOnDevice(Box<Splits>),
     /// `root` is a position among the members.
     Broadcast {
         root: usize,
@@ -186,7 +193,9 @@ impl Work {
             }
             Self::Cumsum { input, .. } | Self::Argsort { input, .. } => vec![input],
             Self::Scatter(scatter) => vec![&scatter.base, &scatter.index, &scatter.source],
-            Self::Collective(collective) => vec![&collective.input],
+            Self::Collective(collective) => {
+                [vec![&collective.input], collective.other_reads()].concat()
+            }
             Self::Wait(_) => vec![],
         }
     }
@@ -218,7 +227,7 @@ impl CollectiveKind {
             Self::AllGather => "all_gather",
             Self::AllReduce(_) => "all_reduce",
             Self::ReduceScatter(_) => "reduce_scatter",
-            Self::AllToAll { .. } => "all_to_all",
+            Self::AllToAll { .. } | Self::AllToAllOnDevice(_) => "all_to_all",
             Self::Broadcast { .. } => "broadcast",
         }
     }

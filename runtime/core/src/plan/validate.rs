@@ -94,7 +94,8 @@ impl Plan {
             Work::Scatter(scatter) => check_scatter(scatter)?,
             Work::Collective(collective) => {
                 check_collective(collective, self.rank)?;
-                if matches!(collective.kind, CollectiveKind::AllReduce(_)) && read == written {
+                let reduces = matches!(collective.kind, CollectiveKind::AllReduce(_));
+                if reduces && collective.direct.is_none() && read == written {
                     read.clear();
                 }
             }
@@ -154,10 +155,15 @@ fn find_input<'a>(inputs: &'a Tensors, name: &str, view: &View) -> Result<&'a Te
 }
 
 /// A hash of all that the members of a collective must agree on.
-fn signature(Collective { members, kind, input, .. }: &Collective) -> [u8; 8] {
+fn signature(Collective { members, kind, input, direct, .. }: &Collective) -> [u8; 8] {
     let len = (!matches!(kind, CollectiveKind::AllToAll { .. })).then(|| input.len());
+    let how = direct.as_ref().map(|direct| (direct.two_shot, &input.shape));
     let mut hasher = DefaultHasher::new();
-    (members, kind, input.dtype, len).hash(&mut hasher);
+    (members, input.dtype, len, how).hash(&mut hasher);
+    match kind {
+        CollectiveKind::AllToAllOnDevice(splits) => splits.padded.hash(&mut hasher),
+        _ => kind.hash(&mut hasher),
+    }
     hasher.finish().to_le_bytes()
 }
 
@@ -211,7 +217,8 @@ fn check_scatter(Scatter { base, index, source, out, .. }: &Scatter) -> Check {
 }
 
 fn check_collective(collective: &Collective, rank: usize) -> Check {
-    let Collective { members, kind, input, out } = collective;
+    let Collective { members, kind, input, out, direct } = collective;
+    require(direct.is_none() || collective.suits_a_kernel(), "no kernel can read its operands")?;
     contiguous(input).and(contiguous(out))?;
     let position = collective.position(rank).ok_or("the rank is not in its group")?;
     let distinct = members.iter().enumerate().all(|(i, member)| !members[..i].contains(member));
@@ -225,6 +232,10 @@ fn check_collective(collective: &Collective, rank: usize) -> Check {
         CollectiveKind::ReduceScatter(_) => out.len().checked_mul(count) == Some(input.len()),
         CollectiveKind::AllReduce(_) => input.len() == out.len(),
         CollectiveKind::Broadcast { root } => input.len() == out.len() && *root < count,
+        CollectiveKind::AllToAllOnDevice(_) => {
+            let row = |view: &View| view.shape.get(1..).map(<[usize]>::to_vec);
+            direct.is_some() && row(input).is_some() && row(input) == row(out)
+        }
         CollectiveKind::AllToAll { counts } => {
             let add = |sum: usize, count: usize| sum.saturating_add(count);
             counts.len() == count

@@ -6,7 +6,7 @@ use super::BufferId;
 use crate::DType;
 
 /// A tensor inside a buffer. Offset and strides count elements; strides may be zero or negative.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct View {
     pub buffer: BufferId,

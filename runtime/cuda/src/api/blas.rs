@@ -49,6 +49,7 @@ super::bind! {
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
+const CANDIDATES: usize = 8;
 
 /// A batch of column-major matrices.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +86,25 @@ pub(crate) struct Prepared {
     gemm: Gemm,
     operation: Owned<cublasLtMatmulDesc_t>,
     layouts: [Owned<Layout>; 4],
-    algorithm: cublasLtMatmulAlgo_t,
+    /// In the heuristic's order.
+    algorithms: Vec<cublasLtMatmulAlgo_t>,
+    chosen: usize,
+}
+
+impl Prepared {
+    /// Equal for products that have the same candidates.
+    pub(crate) fn problem(&self) -> String {
+        let aligned = |matrix: Matrix| Matrix { start: matrix.start % 256, ..matrix };
+        format!("{:?}", Gemm { matrices: self.gemm.matrices.map(aligned), ..self.gemm.clone() })
+    }
+
+    pub(crate) fn candidates(&self) -> usize {
+        self.algorithms.len()
+    }
+
+    pub(crate) fn choose(&mut self, candidate: usize) {
+        self.chosen = candidate.min(self.candidates() - 1);
+    }
 }
 
 /// A handle, with the function that destroys it.
@@ -144,26 +163,27 @@ impl Blas {
         Ok(Self { api, handle, workspace: gpu.allocate(WORKSPACE_BYTES)? })
     }
 
-    /// Takes the heuristic's first choice. Timing the candidates would let ranks choose
-    /// differently, and their replicated values drift apart.
-    pub(crate) fn prepare(&self, gemm: &Gemm) -> Result<Prepared> {
+    /// Takes the heuristic's first choice, and finds others too if `for_tuning`.
+    pub(crate) fn prepare(&self, gemm: &Gemm, for_tuning: bool) -> Result<Prepared> {
         let api = self.api;
         let [a, b, c, d] = gemm.matrices.map(|matrix| self.layout(gemm, matrix));
         let (operation, layouts) = (self.operation(gemm)?, [a?, b?, c?, d?]);
         let preference = self.preference(gemm)?;
         let [a, b, c, d] = layouts.each_ref().map(|layout| layout.0);
-        let (mut best, mut found) = (MaybeUninit::zeroed(), 0);
-        // SAFETY: all handles are alive, and there is room for the one result asked for.
+        let (mut best, mut found) = ([MaybeUninit::zeroed(); CANDIDATES], 0);
+        let wanted = if for_tuning { CANDIDATES as c_int } else { 1 };
+        // SAFETY: all handles are alive, and there is room for the results asked for.
         api.check(unsafe {
-            let (search, best) = (api.cublasLtMatmulAlgoGetHeuristic, best.as_mut_ptr());
-            search(self.handle.0, operation.0, a, b, c, d, preference.0, 1, best, &mut found)
+            let (search, best) = (api.cublasLtMatmulAlgoGetHeuristic, best.as_mut_ptr().cast());
+            search(self.handle.0, operation.0, a, b, c, d, preference.0, wanted, best, &mut found)
         })?;
         if found == 0 {
             return Err(Error::Failed(format!("cuBLASLt has no algorithm for {gemm:?}")));
         }
-        // SAFETY: cuBLASLt has filled in the result.
-        let algorithm = unsafe { best.assume_init() }.algo;
-        Ok(Prepared { gemm: gemm.clone(), operation, layouts, algorithm })
+        // SAFETY: cuBLASLt has filled in these results.
+        let algorithm = |result: &MaybeUninit<cublasLtMatmulHeuristicResult_t>| unsafe { result.assume_init() }.algo;
+        let algorithms = best[..found as usize].iter().map(algorithm).collect();
+        Ok(Prepared { gemm: gemm.clone(), operation, layouts, algorithms, chosen: 0 })
     }
 
     fn operation(&self, gemm: &Gemm) -> Result<Owned<cublasLtMatmulDesc_t>> {
@@ -245,7 +265,7 @@ impl Blas {
     /// # Safety
     /// The matrices must lie in memory at `base` that stays allocated until the product has run.
     pub(crate) unsafe fn launch(&self, gpu: &Gpu, prepared: &Prepared, base: u64) -> Result<()> {
-        let Prepared { gemm, operation, layouts, algorithm } = prepared;
+        let Prepared { gemm, operation, layouts, algorithms, chosen } = prepared;
         let wide = [gemm.alpha, gemm.beta];
         let narrow = wide.map(|scale| scale as f32);
         let [alpha, beta] = [0, 1].map(|i| match gemm.dtype {
@@ -270,7 +290,7 @@ impl Blas {
                 c_layout,
                 d,
                 d_layout,
-                algorithm,
+                &algorithms[*chosen],
                 self.workspace.address,
                 WORKSPACE_BYTES,
                 gpu.raw_stream(),

@@ -12,6 +12,9 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
+/// The driver packs smaller allocations together, and a peer would map them all.
+const MAPPING_BYTES: usize = 2 << 20;
+
 /// A GPU's name and compute capability, as in 90 for `sm_90`.
 pub(crate) type Model = (String, u32);
 
@@ -94,20 +97,30 @@ impl Gpu {
         Ok(self.stream.context().uuid().map_err(failed)?.bytes.map(|byte| byte as u8))
     }
 
+    /// How many streaming multiprocessors it has.
+    pub(crate) fn processors(&self) -> Result<usize> {
+        let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        Ok(self.stream.context().attribute(count).map_err(failed)? as usize)
+    }
+
+    pub(crate) fn compute(&self) -> Stream<'_> {
+        Stream(&self.stream)
+    }
+
     pub(super) fn raw_stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
     }
 
     /// Has `launch` enqueue on the communication stream, behind all work so far. Returns the mark
     /// of its end, which must be given to [`Self::wait`].
-    pub(crate) fn communicate(
-        &self,
-        launch: impl FnOnce(sys::CUstream) -> Result<()>,
+    pub(crate) fn communicate<'a>(
+        &'a self,
+        launch: impl FnOnce(Stream<'a>) -> Result<()>,
     ) -> Result<CudaEvent> {
         self.communication
             .wait(&self.stream.record_event(None).map_err(failed)?)
             .map_err(failed)?;
-        launch(self.communication.cu_stream())?;
+        launch(Stream(&self.communication))?;
         self.communication.record_event(None).map_err(failed)
     }
 
@@ -118,8 +131,27 @@ impl Gpu {
 
     /// Zeroed memory.
     pub(crate) fn allocate(&self, len: usize) -> Result<Allocation> {
+        self.allocate_by(len, || self.stream.alloc_zeros(len.max(1)))
+    }
+
+    /// Zeroed memory that other processes can map, which that of a stream's pool is not.
+    pub(crate) fn allocate_mappable(&self, len: usize) -> Result<Allocation> {
+        let len = len.max(1).next_multiple_of(MAPPING_BYTES);
+        let mut memory = self.allocate_by(len, || {
+            // SAFETY: the slice owns the new memory, which is cleared below before any use. The
+            // driver frees it in stream order just as it does a pool's.
+            unsafe { Ok(self.stream.upgrade_device_ptr(result::malloc_sync(len)?, len)) }
+        })?;
+        self.clear(&mut memory).map(|()| memory)
+    }
+
+    fn allocate_by(
+        &self,
+        len: usize,
+        allocate: impl FnOnce() -> std::result::Result<CudaSlice<u8>, DriverError>,
+    ) -> Result<Allocation> {
         let (free, _) = self.stream.context().mem_get_info().map_err(failed)?;
-        let bytes = self.stream.alloc_zeros(len.max(1)).map_err(|error| {
+        let bytes = allocate().map_err(|error| {
             Error::Failed(format!("{len} bytes are needed and {free} are free: {}", failed(error)))
         })?;
         let address = bytes.device_ptr(&self.stream).0;
@@ -173,27 +205,6 @@ impl Gpu {
         names.map(|name| module.load_function(&name).map_err(failed)).collect()
     }
 
-    /// # Safety
-    /// The kernel must take exactly these 64-bit arguments, and touch only memory that stays
-    /// allocated until it has run.
-    pub(crate) unsafe fn launch(
-        &self,
-        kernel: &CudaFunction,
-        blocks: u32,
-        threads: u32,
-        arguments: &[u64],
-    ) -> Result<()> {
-        let mut launch = self.stream.launch_builder(kernel);
-        for argument in arguments {
-            launch.arg(argument);
-        }
-        let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
-        // SAFETY: by the caller's promise.
-        unsafe { launch.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }
-            .map(drop)
-            .map_err(failed)
-    }
-
     /// Records what `enqueue` launches instead of running it.
     pub(crate) fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Replay> {
         // NCCL and cuBLASLt set themselves up on first use, which only this mode permits.
@@ -209,6 +220,37 @@ impl Gpu {
     /// Marks this point of the stream, for [`elapsed`].
     pub(crate) fn mark(&self) -> Result<CudaEvent> {
         self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).map_err(failed)
+    }
+}
+
+/// One of a GPU's two streams.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream<'a>(&'a Arc<CudaStream>);
+
+impl Stream<'_> {
+    pub(crate) fn raw(self) -> sys::CUstream {
+        self.0.cu_stream()
+    }
+
+    /// # Safety
+    /// The kernel must take exactly these 64-bit arguments, and touch only memory that stays
+    /// allocated until it has run.
+    pub(crate) unsafe fn launch(
+        self,
+        kernel: &CudaFunction,
+        blocks: u32,
+        threads: u32,
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut launch = self.0.launch_builder(kernel);
+        for argument in arguments {
+            launch.arg(argument);
+        }
+        let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
+        // SAFETY: by the caller's promise.
+        unsafe { launch.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }
+            .map(drop)
+            .map_err(failed)
     }
 }
 

@@ -7,6 +7,7 @@
 pub(crate) mod blas;
 pub(crate) mod discover;
 pub(crate) mod driver;
+pub(crate) mod ipc;
 pub(crate) mod nccl;
 pub(crate) mod nvrtc;
 
@@ -34,6 +35,13 @@ macro_rules! bind {
     };
 }
 use bind;
+
+/// Sets a variable that one of the libraries reads as it starts.
+pub(crate) fn configure(variable: &str, value: &str) {
+    // SAFETY: this can race only with C code that reads the environment on another thread. NCCL
+    // itself calls `setenv` as it starts, so a process that uses it already has to rule that out.
+    unsafe { std::env::set_var(variable, value) };
+}
 
 /// Copies a string that a library owns.
 ///

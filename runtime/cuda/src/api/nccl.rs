@@ -115,13 +115,6 @@ pub(crate) fn locate() -> Result<(PathBuf, String)> {
     Ok((api.path.clone(), format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)))
 }
 
-/// Sets one of NCCL's variables, which it reads when the first [`Id`] or communicator is made.
-pub(crate) fn configure(variable: &str, value: &str) {
-    // SAFETY: this can race only with C code that reads the environment on another thread. NCCL
-    // itself calls `setenv` as it starts, so a process that uses it already has to rule that out.
-    unsafe { std::env::set_var(variable, value) };
-}
-
 pub(crate) fn new_id() -> Result<Id> {
     let (api, mut id) = (api()?, ncclUniqueId { internal: [0; 128] });
     // SAFETY: the call writes one id.

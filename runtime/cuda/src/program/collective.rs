@@ -5,12 +5,29 @@ use commsat_runtime::plan::{
 };
 use commsat_runtime::{DType, Number};
 
-use super::{Builder, Group, Launch};
+use super::{Builder, Group, Launch, Transfer};
 use crate::api::nccl::{Call, CallKind, Reduction};
 
-impl Builder {
-    pub(super) fn collective(&mut self, collective: &Collective, awaited_later: bool) {
-        let Collective { members, kind, input, out } = collective;
+impl Builder<'_> {
+    /// Returns how many of the steps after it are done with it.
+    pub(super) fn collective(&mut self, collective: &Collective, awaited_later: bool) -> usize {
+        let scratch_start = self.scratch_end;
+        let (epilogue, after) = match self.direct(collective) {
+            Some(epilogue) => (epilogue, None),
+            None => (0, self.by_nccl(collective)),
+        };
+        // Scratch lasts for one step, so a collective that uses it cannot be left running.
+        let overlaps = awaited_later && epilogue == 0 && self.scratch_end == scratch_start;
+        let (name, transfers) = (collective.kind.name(), std::mem::take(&mut self.transfers));
+        self.program.launches.push(Launch::Collective { name, transfers, overlaps });
+        after.iter().for_each(|kernel| self.kernel(kernel));
+        self.collectives += 1;
+        epilogue
+    }
+
+    /// Returns the kernel that must follow, if any.
+    fn by_nccl(&mut self, collective: &Collective) -> Option<Kernel> {
+        let Collective { members, kind, input, out, .. } = collective;
         let flat = |view: &View| view.reshape(&[view.len()]).expect("it is contiguous");
         let (input, out) = (&flat(input), &flat(out));
         let exchanges = matches!(kind, CollectiveKind::AllToAll { .. });
@@ -18,45 +35,40 @@ impl Builder {
             if self.address(input) != self.address(out) {
                 self.kernel(&Kernel::copy(input, out));
             }
-            self.program.launches.push(Launch::Collective {
-                name: kind.name(),
-                call: None,
-                overlaps: false,
-            });
-        } else {
-            match *kind {
-                CollectiveKind::AllGather => self.call(collective, CallKind::AllGather, input, out),
-                CollectiveKind::Broadcast { root } => {
-                    self.call(collective, CallKind::Broadcast { root }, input, out);
-                }
-                CollectiveKind::AllToAll { ref counts } => {
-                    let (own, size) = (self.position(collective), out.dtype.size());
-                    let sizes =
-                        (0..members.len()).map(|i| (counts[own][i] * size, counts[i][own] * size));
-                    self.call(collective, CallKind::AllToAll(sizes.collect()), input, out);
-                }
-                CollectiveKind::AllReduce(how) => {
-                    self.reduce(collective, CallKind::AllReduce, how, input, out);
-                }
-                CollectiveKind::ReduceScatter(how) => {
-                    self.reduce(collective, CallKind::ReduceScatter, how, input, out);
-                }
+            return None;
+        }
+        let call = match *kind {
+            CollectiveKind::AllGather => CallKind::AllGather,
+            CollectiveKind::Broadcast { root } => CallKind::Broadcast { root },
+            CollectiveKind::AllToAll { ref counts } => {
+                let (own, size) = (self.position(collective), out.dtype.size());
+                let sizes =
+                    (0..members.len()).map(|i| (counts[own][i] * size, counts[i][own] * size));
+                CallKind::AllToAll(sizes.collect())
             }
-        }
-        // One that a kernel must finish, in scratch memory, cannot be left running.
-        if let Some(Launch::Collective { call: Some(_), overlaps, .. }) =
-            self.program.launches.last_mut()
-        {
-            *overlaps = awaited_later;
-        }
-        self.collectives += 1;
+            CollectiveKind::AllReduce(how) => {
+                return self.reduce(collective, CallKind::AllReduce, how, input, out);
+            }
+            CollectiveKind::ReduceScatter(how) => {
+                return self.reduce(collective, CallKind::ReduceScatter, how, input, out);
+            }
+            CollectiveKind::AllToAllOnDevice(_) => unreachable!("it is always a kernel"),
+        };
+        self.call(collective, call, input, out);
+        None
     }
 
-    fn position(&self, collective: &Collective) -> usize {
-        collective.position(self.rank).expect("a valid plan's rank is in its groups")
+    pub(super) fn position(&self, collective: &Collective) -> usize {
+        collective.position(self.plan.rank).expect("a valid plan's rank is in its groups")
     }
 
-    fn call(&mut self, collective: &Collective, kind: CallKind, input: &View, out: &View) {
+    pub(super) fn call(
+        &mut self,
+        collective: &Collective,
+        kind: CallKind,
+        input: &View,
+        out: &View,
+    ) {
         let bytes = |view: &View| match view.len() * view.dtype.size() {
             0 => 0..0,
             len => self.address(view)..self.address(view) + len,
@@ -73,8 +85,7 @@ impl Builder {
                 });
                 groups.len() - 1
             });
-        let (name, call) = (collective.kind.name(), Some((group, call)));
-        self.program.launches.push(Launch::Collective { name, call, overlaps: false });
+        self.transfers.push(Transfer::Nccl(group, call));
     }
 
     fn reduce(
@@ -84,10 +95,11 @@ impl Builder {
         how: Combine,
         input: &View,
         out: &View,
-    ) {
+    ) -> Option<Kernel> {
         let dtype = out.dtype;
         if let Some(reduction) = Reduction::new(dtype, how) {
-            return self.call(collective, kind(reduction), input, out);
+            self.call(collective, kind(reduction), input, out);
+            return None;
         }
         let keyed = match how {
             Combine::Reduce(reduce @ (Reduce::Max | Reduce::Min)) if dtype.is_float() => {
@@ -108,7 +120,7 @@ impl Builder {
         };
         self.kernel(&before);
         self.call(collective, kind(reduction), &sent, &received);
-        self.kernel(&after);
+        Some(after)
     }
 }
 

@@ -4,11 +4,10 @@
 //! with no reduction loops once. The division of work depends on the shape alone, never on the GPU
 //! or on timing, so equal inputs give equal bits on every rank.
 
-use commsat_runtime::DType;
-use commsat_runtime::plan::{Expr, Kernel, Op, Store, Unary, View};
+use commsat_runtime::plan::{Expr, Kernel, Op, Store, View};
 
-use super::source::{Function, constant, emit, offset};
-use super::{Argument, Builder, THREADS};
+use super::source::{Function, computed, constant, emit, offset};
+use super::{Builder, THREADS};
 
 /// The widest access that a thread can make.
 const PACK_BYTES: usize = 16;
@@ -67,7 +66,7 @@ fn views(kernel: &Kernel) -> impl Iterator<Item = &View> {
     kernel.loads().chain(kernel.stores.iter().map(|store| &store.to))
 }
 
-impl Builder {
+impl Builder<'_> {
     pub(super) fn kernel(&mut self, kernel: &Kernel) {
         let mut kernel = kernel.coalesced();
         let tiling = Tiling::new(&kernel);
@@ -101,7 +100,7 @@ impl Builder {
 }
 
 struct Generator<'a> {
-    builder: &'a Builder,
+    builder: &'a Builder<'a>,
     kernel: &'a Kernel,
     tiling: &'a Tiling,
     out: Function,
@@ -206,30 +205,20 @@ impl Generator<'_> {
         }
     }
 
-    fn value(&mut self, id: usize, Expr { dtype, op }: &Expr) -> String {
-        let exact = match *op {
-            Op::Load(_) => return format!("{dtype:?}::decode(in{id}.at[lane])"),
+    fn value(&mut self, id: usize, expr @ Expr { dtype, op }: &Expr) -> String {
+        match *op {
+            Op::Load(_) => format!("{dtype:?}::decode(in{id}.at[lane])"),
             Op::Gather { ref base, index, size, stride } => {
                 let (pointer, at) =
                     (self.out.pointer(self.builder, base), self.lane_offset(&base.strides));
-                let fault =
-                    self.out.parameter("u64*", Argument::Address(self.builder.program.fault.start));
-                let step = self.out.parameter("u64", Argument::Value(self.builder.step));
-                let bits = format!(
-                    "gather({pointer} + ({at}), v{index}, {size}, {stride}, {fault}, {step})"
-                );
-                return format!("{dtype:?}::decode({bits})");
+                let fault = self.out.fault(self.builder);
+                let bits =
+                    format!("gather({pointer} + ({at}), v{index}, {size}, {stride}, {fault})");
+                format!("{dtype:?}::decode({bits})")
             }
-            Op::Constant(number) => return constant(*dtype, number),
-            Op::Coordinate(ref weights) => return self.lane_offset(weights),
-            Op::Cast(x) if *dtype == DType::Bool => return format!("v{x} != 0"),
-            Op::Unary(Unary::Not, x) if *dtype == DType::Bool => return format!("!v{x}"),
-            Op::Cast(x) => format!("Cast<{dtype:?}::Value>(v{x})"),
-            Op::Unary(op, x) => format!("{op:?}(v{x})"),
-            Op::Binary(op, x, y) => format!("{op:?}(v{x}, v{y})"),
-            Op::Select(condition, x, y) => format!("v{condition} ? v{x} : v{y}"),
-        };
-        format!("rounded<{dtype:?}>({exact})")
+            Op::Coordinate(ref weights) => self.lane_offset(weights),
+            _ => computed(expr),
+        }
     }
 
     fn finish_reduction(&mut self, id: usize, Store { reduce, to, .. }: &Store) {

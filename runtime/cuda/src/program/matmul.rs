@@ -6,9 +6,9 @@ use commsat_runtime::{DType, Number};
 use super::{Builder, Launch};
 use crate::api::blas::{Gemm, Matrix};
 
-impl Builder {
+impl Builder<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
-        let Matmul { a, b, alpha, addend, out } = matmul;
+        let Matmul { a, b, alpha, addend, out, .. } = matmul;
         let native = matches!(out.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         let sizes_fit = [a, b, out].iter().all(|view| {
             let [batch @ .., rows, columns] = &view.shape[..] else { return false };
@@ -16,13 +16,15 @@ impl Builder {
         });
         if !(native && sizes_fit) {
             self.generated(matmul);
+        } else if self.symmetric(matmul) {
+            // It is done, in blocks.
         } else if let Some(d) = self.column_major(out) {
             self.gemm(matmul, d);
         } else if let Some(d) = self.column_major(&out.transposed()) {
             // (AB)ᵀ = BᵀAᵀ, and the transpose of a row-major matrix is column-major.
             let addend = addend.as_ref().map(|(beta, c)| (*beta, c.transposed()));
             let (a, b, out) = (b.transposed(), a.transposed(), out.transposed());
-            self.gemm(&Matmul { a, b, alpha: *alpha, addend, out }, d);
+            self.gemm(&Matmul { a, b, alpha: *alpha, addend, out, symmetric: false }, d);
         } else {
             let dense = self.scratch(out.dtype, &out.shape);
             self.matmul(&Matmul { out: dense.clone(), ..matmul.clone() });
@@ -30,7 +32,7 @@ impl Builder {
         }
     }
 
-    fn gemm(&mut self, Matmul { a, b, alpha, addend, out }: &Matmul, d: Matrix) {
+    fn gemm(&mut self, Matmul { a, b, alpha, addend, out, .. }: &Matmul, d: Matrix) {
         let (a, b) = (self.factor(a), self.factor(b));
         let (beta, c) = addend.as_ref().map_or((0.0, d), |(beta, c)| {
             // C must lie as D does, or else be copied into D and updated in place.
@@ -85,7 +87,7 @@ impl Builder {
     }
 
     /// A sum of products in the compute type, and then the scaling, so that it is rounded once.
-    fn generated(&mut self, Matmul { a, b, alpha, addend, out }: &Matmul) {
+    fn generated(&mut self, Matmul { a, b, alpha, addend, out, .. }: &Matmul) {
         let (ndim, compute) = (out.shape.len(), out.dtype.compute());
         let sums = self.scratch(compute, &out.shape);
         let (a, b) = (a.repeat(ndim, out.shape[ndim - 1]), b.repeat(ndim - 2, out.shape[ndim - 2]));

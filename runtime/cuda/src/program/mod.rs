@@ -4,31 +4,37 @@
 //! kernels, over scratch memory that follows the arena and lasts for one step.
 
 mod collective;
+mod direct;
+pub(crate) mod fault;
 mod kernel;
 mod matmul;
 mod rows;
 mod source;
+mod symmetric;
 
 use std::ops::Range;
 
 use commsat_runtime::DType;
 use commsat_runtime::plan::{ALIGNMENT, BufferId, Plan, View, Work};
 
+use self::direct::Mailbox;
+pub(crate) use self::direct::Neighbourhood;
 use self::source::Function;
 use crate::api::blas::Gemm;
 use crate::api::nccl::Call;
 
-/// The threads of a block, in every kernel.
-pub(crate) const THREADS: usize = 256;
+/// The threads of a block, in every kernel but a collective.
+const THREADS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(crate) struct Program {
-    /// The memory that the launches use: the plan's arena, the fault record and scratch.
+    /// The memory that the launches use: the plan's arena, the fault record, mailboxes and scratch.
     pub bytes: usize,
-    /// Three `i64`s for the first bad index: its step counted from 1, the index, and the size.
     pub fault: Range<usize>,
-    /// The parameters and body of each distinct kernel.
-    kernels: Vec<String>,
+    /// The addresses that other ranks' kernels need, by slot.
+    pub published: Vec<usize>,
+    /// The text of each distinct kernel, before its name and after it.
+    kernels: Vec<[String; 2]>,
     pub gemms: Vec<Gemm>,
     pub groups: Vec<Group>,
     pub launches: Vec<Launch>,
@@ -46,16 +52,12 @@ pub(crate) struct Group {
 
 #[derive(Debug)]
 pub(crate) enum Launch {
-    Kernel {
-        kernel: usize,
-        blocks: usize,
-        arguments: Vec<Argument>,
-    },
+    Kernel(KernelLaunch),
     Gemm(usize),
-    /// A group and what to call on it, unless no data has to cross between ranks.
     Collective {
         name: &'static str,
-        call: Option<(usize, Call)>,
+        /// What runs on the communication stream: nothing if no data has to cross between ranks.
+        transfers: Vec<Transfer>,
         /// Whether later launches run beside it, up to its wait.
         overlaps: bool,
     },
@@ -63,28 +65,53 @@ pub(crate) enum Launch {
     Wait(usize),
 }
 
+#[derive(Debug)]
+pub(crate) enum Transfer {
+    /// A group, and what to call on it.
+    Nccl(usize, Call),
+    Kernel(KernelLaunch),
+}
+
+#[derive(Debug)]
+pub(crate) struct KernelLaunch {
+    pub kernel: usize,
+    pub blocks: usize,
+    pub threads: usize,
+    pub arguments: Vec<Argument>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Argument {
     /// In bytes from the start of the program's memory.
     Address(usize),
     Value(usize),
+    /// The address that `rank` has published in `slot`.
+    Peer {
+        rank: usize,
+        slot: usize,
+    },
 }
 
 impl Program {
-    pub(crate) fn new(plan: &Plan) -> Self {
+    pub(crate) fn new(plan: &Plan, neighbourhood: &Neighbourhood) -> Self {
         let start = plan.arena_bytes().next_multiple_of(ALIGNMENT);
-        let fault = start..start + 3 * size_of::<i64>();
+        let fault = start..start + fault::BYTES;
         let mut builder = Builder {
             program: Self { bytes: fault.end, fault, ..Self::default() },
             buffers: plan.buffers.clone(),
-            rank: plan.rank,
+            plan,
+            neighbourhood,
+            mailboxes: vec![],
+            transfers: vec![],
             step: 0,
             collectives: 0,
             scratch_end: 0,
         };
-        let completions = plan.completions();
-        for (index, step) in plan.steps.iter().enumerate() {
-            (builder.step, builder.scratch_end) = (index, builder.program.fault.end);
+        builder.reserve_mailboxes(plan);
+        let (completions, scratch_start) = (plan.completions(), builder.program.bytes);
+        let mut steps = plan.steps.iter().enumerate();
+        while let Some((index, step)) = steps.next() {
+            (builder.step, builder.scratch_end) = (index, scratch_start);
             match &step.work {
                 Work::Kernel(kernel) => builder.kernel(kernel),
                 Work::Matmul(matmul) => builder.matmul(matmul),
@@ -94,7 +121,9 @@ impl Program {
                 }
                 Work::Scatter(scatter) => builder.scatter(scatter),
                 Work::Collective(collective) => {
-                    builder.collective(collective, completions[builder.collectives] > index);
+                    let awaited_later = completions[builder.collectives] > index;
+                    let epilogue = builder.collective(collective, awaited_later);
+                    steps.by_ref().take(epilogue).for_each(drop);
                 }
                 Work::Wait(nth) => builder.program.launches.push(Launch::Wait(*nth)),
             }
@@ -106,30 +135,49 @@ impl Program {
         (0..self.kernels.len()).map(|index| format!("kernel{index}"))
     }
 
+    /// The rank and slot of each address in another's memory that a kernel takes.
+    pub(crate) fn peer_addresses(&self) -> impl Iterator<Item = (usize, usize)> {
+        let transfers = self.launches.iter().flat_map(|launch| match launch {
+            Launch::Collective { transfers, .. } => &transfers[..],
+            _ => &[],
+        });
+        let arguments = transfers.flat_map(|transfer| match transfer {
+            Transfer::Kernel(kernel) => &kernel.arguments[..],
+            Transfer::Nccl(..) => &[],
+        });
+        arguments.filter_map(|argument| match *argument {
+            Argument::Peer { rank, slot } => Some((rank, slot)),
+            _ => None,
+        })
+    }
+
     /// All kernels, as one translation unit.
     pub(crate) fn source(&self) -> String {
-        let mut source = format!("#define THREADS {THREADS}\n{}", include_str!("prelude.cu"));
-        for (name, kernel) in self.kernel_names().zip(&self.kernels) {
-            source += &format!(
-                "\nextern \"C\" __global__ __launch_bounds__(THREADS) void {name}{kernel}"
-            );
+        let prelude = include_str!("prelude.cu");
+        let mut source = format!("#define THREADS {THREADS}\n{prelude}\n{}", direct::SOURCE);
+        for (name, [head, rest]) in self.kernel_names().zip(&self.kernels) {
+            source += &format!("\n{head} {name}{rest}");
         }
         source
     }
 }
 
-struct Builder {
+struct Builder<'a> {
+    plan: &'a Plan,
+    neighbourhood: &'a Neighbourhood,
     program: Program,
     /// The plan's buffers, and then those of scratch.
     buffers: Vec<Range<usize>>,
-    rank: usize,
+    mailboxes: Vec<Mailbox>,
+    /// Those of the collective being translated.
+    transfers: Vec<Transfer>,
     /// The step being translated, and how many collectives came before it.
     step: usize,
     collectives: usize,
     scratch_end: usize,
 }
 
-impl Builder {
+impl Builder<'_> {
     /// A row-major tensor that lasts until the end of this step.
     fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
         let view = View::row_major(BufferId(self.buffers.len()), dtype, shape);
@@ -147,15 +195,19 @@ impl Builder {
     }
 
     fn launch(&mut self, function: Function, blocks: usize) {
-        if blocks == 0 {
-            return;
+        if blocks > 0 {
+            let kernel = self.compiled(function, blocks);
+            self.program.launches.push(Launch::Kernel(kernel));
         }
-        let (text, arguments) = function.finish();
+    }
+
+    fn compiled(&mut self, function: Function, blocks: usize) -> KernelLaunch {
+        let (threads, (text, arguments)) = (function.threads(), function.finish());
         let kernels = &mut self.program.kernels;
         let kernel = kernels.iter().position(|known| *known == text).unwrap_or_else(|| {
             kernels.push(text);
             kernels.len() - 1
         });
-        self.program.launches.push(Launch::Kernel { kernel, blocks, arguments });
+        KernelLaunch { kernel, blocks, threads, arguments }
     }
 }

@@ -207,13 +207,36 @@ template <int LANES, bool ALIGNED, class S> void store(S* to, i64 stride, Pack<S
         for (int lane = 0; lane < LANES; ++lane) to[lane * stride] = pack.at[lane];
 }
 
-// The first bad index is recorded for the host, and reads as zero.
-template <class S, class V> S gather(const S* base, V given, i64 size, i64 stride, u64* fault, u64 step) {
+// The first fault of a run is recorded for the host, which reads it in `fault.rs`.
+enum FaultKind { BAD_INDEX, STALLED, UNFIT, DISAGREE, OVERFLOW };
+constexpr int GAVE_UP = 5;
+
+struct Fault {
+    u64* record;
+    u64 step;
+    void report(FaultKind kind, i64 a, i64 b = 0, i64 c = 0) const {
+        if (atomicCAS(record, 0, step + 1) == 0) record[1] = kind, record[2] = a, record[3] = b, record[4] = c;
+    }
+};
+
+// A bad index reads as zero.
+template <class S, class V> S gather(const S* base, V given, i64 size, i64 stride, Fault fault) {
     i64 index = Minimum<V>(given, ~0ull >> 1);
     i64 position = index < 0 ? index + size : index;
     if (0 <= position && position < size) return base[position * stride];
-    if (atomicCAS(fault, 0, step + 1) == 0) fault[1] = index, fault[2] = size;
+    fault.report(BAD_INDEX, index, size);
     return 0;
+}
+
+// One block copies a square tile of a row-major matrix to its place across the diagonal.
+template <int TILE, class S> void mirror(S* matrix, i64 stride, i64 row, i64 column) {
+    __shared__ S tile[TILE][TILE + 2];
+    const int x = threadIdx.x % TILE, y = threadIdx.x / TILE;
+#pragma unroll
+    for (int i = 0; i < TILE; i += THREADS / TILE) tile[y + i][x] = matrix[(row * TILE + y + i) * stride + column * TILE + x];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < TILE; i += THREADS / TILE) matrix[(column * TILE + y + i) * stride + row * TILE + x] = tile[x][y + i];
 }
 
 // Work across threads, always in one order, so that equal inputs give equal bits.

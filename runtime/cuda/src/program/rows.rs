@@ -7,7 +7,7 @@ use commsat_runtime::plan::{Kernel, Op, Scatter, View};
 use super::source::{Function, emit, offset};
 use super::{Argument, Builder, THREADS};
 
-impl Builder {
+impl Builder<'_> {
     pub(super) fn cumsum(&mut self, input: &View, out: &View) {
         let last = out.shape.len() - 1;
         let size = out.shape[last];

@@ -2,14 +2,16 @@
 //!
 //! Addresses are arguments and all else is text, so that repeats of a step share one kernel.
 
-use commsat_runtime::plan::View;
+use commsat_runtime::plan::{Expr, Op, Unary, View};
 use commsat_runtime::{DType, Number};
 
-use super::{Argument, Builder};
+use super::{Argument, Builder, THREADS};
 
 /// A kernel's parameters and body, with the arguments of one launch.
 #[derive(Default)]
 pub(super) struct Function {
+    /// Its threads, and the blocks that a processor must be able to hold, if not the usual ones.
+    bounds: Option<(usize, usize)>,
     parameters: Vec<String>,
     arguments: Vec<Argument>,
     body: String,
@@ -25,6 +27,14 @@ macro_rules! emit {
 pub(super) use emit;
 
 impl Function {
+    pub(super) fn with_bounds(threads: usize, resident_blocks: usize) -> Self {
+        Self { bounds: Some((threads, resident_blocks)), ..Self::default() }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        self.bounds.map_or(THREADS, |(threads, _)| threads)
+    }
+
     pub(super) fn line(&mut self, line: &str) {
         self.body.extend(["    ", line, "\n"]);
     }
@@ -43,9 +53,37 @@ impl Function {
         self.parameter(&c_type, Argument::Address(builder.address(view)))
     }
 
-    pub(super) fn finish(self) -> (String, Vec<Argument>) {
-        (format!("({}) {{\n{}}}\n", self.parameters.join(", "), self.body), self.arguments)
+    /// Adds the parameters of the `Fault` in which the builder's step reports, and returns that.
+    pub(super) fn fault(&mut self, builder: &Builder) -> String {
+        let record = self.parameter("u64*", Argument::Address(builder.program.fault.start));
+        format!("Fault{{{record}, {}}}", self.parameter("u64", Argument::Value(builder.step)))
     }
+
+    /// The kernel's text before its name and after it, and the arguments.
+    pub(super) fn finish(self) -> ([String; 2], Vec<Argument>) {
+        let bounds = self
+            .bounds
+            .map_or("THREADS".into(), |(threads, blocks)| format!("{threads}, {blocks}"));
+        let head = format!("extern \"C\" __global__ __launch_bounds__({bounds}) void");
+        ([head, format!("({}) {{\n{}}}\n", self.parameters.join(", "), self.body)], self.arguments)
+    }
+}
+
+/// The value of an expression that depends only on others, whose values are `v0`, `v1`, ...
+pub(super) fn computed(Expr { dtype, op }: &Expr) -> String {
+    let exact = match *op {
+        Op::Constant(number) => return constant(*dtype, number),
+        Op::Cast(x) if *dtype == DType::Bool => return format!("v{x} != 0"),
+        Op::Unary(Unary::Not, x) if *dtype == DType::Bool => return format!("!v{x}"),
+        Op::Cast(x) => format!("Cast<{dtype:?}::Value>(v{x})"),
+        Op::Unary(op, x) => format!("{op:?}(v{x})"),
+        Op::Binary(op, x, y) => format!("{op:?}(v{x}, v{y})"),
+        Op::Select(condition, x, y) => format!("v{condition} ? v{x} : v{y}"),
+        Op::Load(_) | Op::Gather { .. } | Op::Coordinate(_) => {
+            unreachable!("it depends on the point")
+        }
+    };
+    format!("rounded<{dtype:?}>({exact})")
 }
 
 /// `number` cast to `dtype`, bit for bit.

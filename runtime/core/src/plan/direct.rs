@@ -1,0 +1,92 @@
+//! Collectives that a back end may run as a kernel of its own, over the members' memory.
+
+use super::{Collective, CollectiveKind, Step, View, Work};
+use crate::{DType, Error};
+
+/// The widest access that such a kernel makes, to which its input must be aligned.
+pub const DIRECT_ALIGNMENT: usize = 16;
+
+/// How to run a collective where its members can map each other's memory. Elsewhere, and on a back
+/// end that has no such kernel, it and its epilogue are ordinary steps.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Direct {
+    /// For an all_reduce: whether each member adds up a share and then gathers the others', or
+    /// else adds up the whole.
+    pub two_shot: bool,
+    /// How many of the next steps work on the rows of the result, and may run in the same kernel.
+    pub epilogue: usize,
+    /// For a rank that is timed alone, what it adds to its input in place of its peers' inputs.
+    pub stand_ins: Vec<View>,
+}
+
+/// How many rows go to each member and come from each, as contiguous `i64` vectors.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Splits {
+    pub send: View,
+    pub receive: View,
+    /// Whether rows may be left after the last that is sent.
+    pub padded: bool,
+}
+
+/// What can be wrong with [`Splits`].
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum BadSplits {
+    Unfit { rank: usize, rows: usize },
+    Disagree { rank: usize, sent: i64, expected: i64 },
+    Overflow { rows: i64, capacity: usize },
+}
+
+impl BadSplits {
+    /// The error of the step that met them.
+    pub fn at(self, step: &str) -> Error {
+        Error::Failed(match self {
+            Self::Unfit { rank, rows } => {
+                format!("`{step}`: the splits of rank {rank} do not divide its {rows} rows")
+            }
+            Self::Disagree { rank, sent, expected } => {
+                format!("`{step}`: rank {rank} sends {sent} rows, but {expected} are expected")
+            }
+            Self::Overflow { rows, capacity } => {
+                format!("`{step}`: {rows} rows arrive, but the capacity is {capacity}")
+            }
+        })
+    }
+}
+
+impl Step {
+    /// How many of the next steps may run in one kernel with this one.
+    pub fn epilogue(&self) -> usize {
+        match &self.work {
+            Work::Collective(Collective { direct: Some(direct), .. }) => direct.epilogue,
+            _ => 0,
+        }
+    }
+}
+
+impl Collective {
+    /// What it reads besides its input.
+    pub(super) fn other_reads(&self) -> Vec<&View> {
+        match &self.kind {
+            CollectiveKind::AllToAllOnDevice(splits) => vec![&splits.send, &splits.receive],
+            _ => self.direct.iter().flat_map(|direct| &direct.stand_ins).collect(),
+        }
+    }
+
+    /// Whether a kernel can take all that it reads as it lies.
+    pub(super) fn suits_a_kernel(&self) -> bool {
+        let aligned = |view: &View| {
+            view.is_empty()
+                || (view.offset * view.dtype.size() as isize) % DIRECT_ALIGNMENT as isize == 0
+        };
+        let (dtype, shape) = match self.kind {
+            CollectiveKind::AllToAllOnDevice(_) => (DType::I64, vec![self.members.len()]),
+            _ => (self.input.dtype, self.input.shape.clone()),
+        };
+        let stand_ins = self.direct.iter().flat_map(|direct| &direct.stand_ins);
+        let fits = |view: &View| view.dtype == dtype && view.shape == shape && view.is_contiguous();
+        self.other_reads().into_iter().all(fits)
+            && [&self.input, &self.out].into_iter().chain(stand_ins).all(aligned)
+    }
+}

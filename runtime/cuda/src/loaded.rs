@@ -1,0 +1,239 @@
+//! Loads a program onto a GPU and launches it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use commsat_runtime::plan::Plan;
+use commsat_runtime::{Error, Peers, Result, Tensors};
+use cudarc::driver::{CudaEvent, CudaFunction};
+use itertools::Itertools;
+
+use crate::api::blas::{Blas, Prepared};
+use crate::api::driver::{Allocation, Gpu, Replay, Stream};
+use crate::api::nccl::Communicator;
+use crate::program::{Argument, KernelLaunch, Launch, Program, Transfer, fault};
+use crate::symmetric_memory::SymmetricMemory;
+use crate::{Cuda, cache, tune};
+
+/// How many runs the host may be ahead, so that it never blocks in the driver on a full queue
+/// while another rank of its process needs the driver.
+const RUNS_AHEAD: usize = 16;
+
+/// A program with all that it needs. Fields drop in order: NCCL waits for the graphs that use it.
+pub(crate) struct Loaded<'a> {
+    graph: Option<Replay>,
+    communicators: Vec<Rc<Communicator>>,
+    gemms: Vec<Prepared>,
+    blas: Option<Blas>,
+    kernels: Vec<CudaFunction>,
+    symmetric: Option<SymmetricMemory>,
+    pub arena: Allocation,
+    program: Program,
+    plan: &'a Plan,
+    gpu: Rc<Gpu>,
+}
+
+impl<'a> Loaded<'a> {
+    pub(crate) fn new(
+        cuda: &mut Cuda,
+        plan: &'a Plan,
+        inputs: &Tensors,
+        peers: &mut dyn Peers,
+    ) -> Result<Self> {
+        let (gpu, tensors) = (cuda.gpu.clone(), plan.admit(inputs, peers)?);
+        gpu.make_current()?;
+        let neighbourhood = cuda.neighbourhood(plan, peers)?;
+        let program = Program::new(plan, &neighbourhood.clone().unwrap_or_default());
+        let mut arena = match neighbourhood {
+            Some(_) => gpu.allocate_mappable(program.bytes)?,
+            None => gpu.allocate(program.bytes)?,
+        };
+        for (place, tensor) in tensors {
+            gpu.upload(tensor.bytes(), &mut arena, place.start)?;
+        }
+        cuda.kept
+            .restore(plan, |kept, place| gpu.copy(kept, 0..place.len(), &arena, place.start))?;
+        let cubin = cache::cubin(&program.source(), cuda.architecture)?;
+        let kernels = gpu.load(cubin, program.kernel_names())?;
+        let blas = (!program.gemms.is_empty()).then(|| Blas::new(&gpu)).transpose()?;
+        let prepare = |blas: &Blas, gemm| blas.prepare(gemm, cuda.settings.tune);
+        let gemms = blas.iter().cartesian_product(&program.gemms);
+        let gemms = gemms.map(|(blas, gemm)| prepare(blas, gemm)).try_collect()?;
+        let communicators = cuda.communicators.connect(&program.groups, &cuda.placement, peers)?;
+
+        let symmetric = neighbourhood.map(|_| {
+            gpu.synchronize()?;
+            let wanted = Vec::from_iter(program.peer_addresses().map(|(rank, _)| rank).unique());
+            let (published, wanted) = (&program.published, |rank| wanted.contains(&rank));
+            let memory =
+                SymmetricMemory::exchange(&arena, published, wanted, &cuda.placement, peers)?;
+            program
+                .peer_addresses()
+                .try_for_each(|(rank, slot)| memory.address(rank, slot).map(drop))?;
+            Ok(memory)
+        });
+        let (graph, symmetric) = (None, symmetric.transpose()?);
+        let mut loaded = Self {
+            graph,
+            communicators,
+            gemms,
+            blas,
+            kernels,
+            symmetric,
+            arena,
+            program,
+            plan,
+            gpu,
+        };
+        if cuda.placement.ranks_in_process() > 1 {
+            loaded.load_products(peers)?;
+        }
+        if cuda.settings.tune {
+            loaded.tune(cuda.name(), peers)?;
+        }
+        Ok(loaded)
+    }
+
+    /// cuBLASLt loads a kernel at its first launch, which may wait for all work in the process,
+    /// and so for another rank's barrier.
+    fn load_products(&self, peers: &mut dyn Peers) -> Result<()> {
+        // SAFETY: these are the program's own products.
+        let launch = |gemm| unsafe { self.launch(&Launch::Gemm(gemm), &mut vec![]) };
+        (0..self.gemms.len()).try_for_each(launch)?;
+        self.finish(peers)
+    }
+
+    /// Runs once beforehand, since a product of zeros is no guide.
+    fn tune(&mut self, model: &str, peers: &mut dyn Peers) -> Result<()> {
+        self.start()?;
+        self.finish(peers)?;
+        let memory = (self.blas.as_ref(), self.arena.address);
+        // SAFETY: the products are the program's, and no product writes an input.
+        unsafe { tune::tune((&self.gpu, model), memory, &mut self.gemms, peers) }
+    }
+
+    /// Those that one run launches, counted by kind.
+    pub(crate) fn collectives(&self) -> BTreeMap<&'static str, usize> {
+        let names = self.program.launches.iter().filter_map(|launch| match launch {
+            Launch::Collective { name, .. } => Some(*name),
+            _ => None,
+        });
+        names.counts().into_iter().collect()
+    }
+
+    pub(crate) fn capture(&mut self) -> Result<()> {
+        self.graph = Some(self.gpu.capture(|| self.start())?);
+        Ok(())
+    }
+
+    /// Launches the captured graph, or else each step.
+    pub(crate) fn start(&self) -> Result<()> {
+        if let Some(graph) = &self.graph {
+            // SAFETY: the graph uses only the other fields of `self`.
+            return unsafe { graph.launch() };
+        }
+        let mut in_flight = Vec::new();
+        // SAFETY: the launches are this program's.
+        let launch = |launch| unsafe { self.launch(launch, &mut in_flight) };
+        self.program.launches.iter().try_for_each(launch)
+    }
+
+    /// An update may be another one's input, so each goes by way of a copy.
+    pub(crate) fn run_with_repeats(&self, peers: &mut dyn Peers) -> Result<()> {
+        let (gpu, arena) = (&self.gpu, &self.arena);
+        let updates = self.plan.updates().filter(|_| self.plan.repeats > 0);
+        let updates = updates.map(|(from, to)| Ok((gpu.allocate(from.len())?, from, to)));
+        let updates: Vec<_> = updates.collect::<Result<_>>()?;
+        peers.share(vec![])?;
+        self.start()?;
+        for repeat in 1..=self.plan.repeats {
+            if repeat % RUNS_AHEAD == 0 {
+                self.finish(peers)?;
+            }
+            for (copy, from, _) in &updates {
+                gpu.copy(arena, from.clone(), copy, 0)?;
+            }
+            for (copy, _, to) in &updates {
+                gpu.copy(copy, 0..to.len(), arena, to.start)?;
+            }
+            self.start()?;
+        }
+        self.finish(peers)
+    }
+
+    /// Waits for the GPU, and then for the other ranks, which may still need this one's data.
+    pub(crate) fn finish(&self, peers: &mut dyn Peers) -> Result<()> {
+        self.gpu.synchronize()?;
+        let record = self.gpu.download(&self.arena, self.program.fault.clone())?;
+        let fault = fault::read(&record, self.plan);
+        // A rank with a fault stays as well, or its memory could vanish under its peers' kernels.
+        let faults = peers.share(vec![fault.is_some().into()]);
+        fault.map_or(Ok(()), Err)?;
+        if faults?.iter().any(|theirs| **theirs != [0]) {
+            // This ends with the error of the rank that has left.
+            peers.share(vec![])?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn unload(mut self, peers: &mut dyn Peers) -> Result<()> {
+        self.symmetric.take().map_or(Ok(()), |memory| memory.close(peers))
+    }
+
+    /// `in_flight` holds, for each collective so far, the mark of its end until that is awaited.
+    ///
+    /// # Safety
+    /// `launch` must be one of this program's. That was made from a valid plan, so each launch stays
+    /// within the arena, which is freed in stream order, or within those of peers that have checked
+    /// that their calls agree.
+    unsafe fn launch(&self, launch: &Launch, in_flight: &mut Vec<Option<CudaEvent>>) -> Result<()> {
+        let (gpu, base) = (&self.gpu, self.arena.address);
+        match launch {
+            // SAFETY: by the caller's promise.
+            Launch::Kernel(kernel) => unsafe { self.launch_kernel(kernel, gpu.compute()) },
+            Launch::Gemm(gemm) => {
+                let blas = self.blas.as_ref().expect("a program with products has cuBLASLt");
+                // SAFETY: by the caller's promise.
+                unsafe { blas.launch(gpu, &self.gemms[*gemm], base) }
+            }
+            Launch::Collective { transfers, overlaps, .. } => {
+                // SAFETY: by the caller's promise.
+                let send = |stream: Stream, transfer: &Transfer| unsafe {
+                    match transfer {
+                        Transfer::Nccl(group, call) => {
+                            self.communicators[*group].launch(stream.raw(), call, base)
+                        }
+                        Transfer::Kernel(kernel) => self.launch_kernel(kernel, stream),
+                    }
+                };
+                let send_all = |stream| transfers.iter().try_for_each(|one| send(stream, one));
+                let mut done =
+                    (!transfers.is_empty()).then(|| gpu.communicate(send_all)).transpose()?;
+                let now = done.take_if(|_| !overlaps);
+                in_flight.push(done);
+                now.map_or(Ok(()), |done| gpu.wait(&done))
+            }
+            Launch::Wait(nth) => in_flight[*nth].take().map_or(Ok(()), |done| gpu.wait(&done)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn launch_kernel(&self, launch: &KernelLaunch, stream: Stream) -> Result<()> {
+        let KernelLaunch { kernel, blocks, threads, arguments } = launch;
+        let blocks = i32::try_from(*blocks)
+            .map_err(|_| Error::Failed("a kernel is too large for one launch".into()))?;
+        let arguments = arguments.iter().map(|argument| match *argument {
+            Argument::Address(offset) => Ok(self.arena.address.wrapping_add(offset as u64)),
+            Argument::Value(value) => Ok(value as u64),
+            Argument::Peer { rank, slot } => self
+                .symmetric
+                .as_ref()
+                .expect("a program with peers has mapped them")
+                .address(rank, slot),
+        });
+        let arguments: Vec<_> = arguments.try_collect()?;
+        // SAFETY: the kernel's parameters were generated together with these arguments.
+        unsafe { stream.launch(&self.kernels[*kernel], blocks as u32, *threads as u32, &arguments) }
+    }
+}

@@ -1,0 +1,120 @@
+//! An all_to_all in which each rank fetches its rows itself.
+
+use commsat_runtime::DType;
+use commsat_runtime::plan::{Collective, DIRECT_ALIGNMENT, Splits, View};
+use itertools::Itertools;
+
+use super::{Published, resident};
+use crate::api::nccl::CallKind;
+use crate::program::source::{Function, emit};
+use crate::program::{Argument, Builder, Transfer};
+
+const THREADS: usize = 512;
+/// What a block copies in one go: `stream` has four reads of each thread in flight.
+const TILE_UNITS: usize = 4 * THREADS;
+
+/// A tensor as rows of the widest units in which they can be copied.
+struct Rows {
+    unit: &'static str,
+    width: usize,
+}
+
+impl Rows {
+    fn of(row_bytes: usize) -> Self {
+        let log = (row_bytes | DIRECT_ALIGNMENT).trailing_zeros() as usize;
+        Self { unit: ["u8", "u16", "u32", "uint2", "uint4"][log], width: row_bytes >> log }
+    }
+}
+
+impl Builder<'_> {
+    /// Each rank's tensor is one row for each member.
+    pub(super) fn direct_all_to_all(
+        &mut self,
+        collective: &Collective,
+        counts: &[Vec<usize>],
+    ) -> Option<()> {
+        let count = counts.iter().flatten().all_equal_value().ok()?;
+        self.mailbox(collective)?;
+        let (rows, mut function) =
+            (Rows::of(count * collective.out.dtype.size()), resident(THREADS));
+        self.define_meeting(&mut function, collective);
+        self.define_peers(
+            &mut function,
+            collective,
+            Published::Input,
+            &collective.input,
+            rows.unit,
+        );
+        emit!(function, "meet();");
+        emit!(function, "const auto part = [=](int) {{ return Rows{{position, 1}}; }};");
+        self.fetch(function, collective, &rows, counts.len());
+        Some(())
+    }
+
+    /// Where the members cannot map each other, NCCL first brings their tensors and tables here.
+    pub(super) fn all_to_all_on_device(&mut self, collective: &Collective, splits: &Splits) {
+        let Collective { members, input, out, .. } = collective;
+        let row_bytes = input.shape[1..].iter().product::<usize>() * input.dtype.size();
+        let (rows, mut function) = (Rows::of(row_bytes), resident(THREADS));
+        self.define_meeting(&mut function, collective);
+        self.define_peers(&mut function, collective, Published::Input, input, rows.unit);
+        self.define_peers(&mut function, collective, Published::Extra, &splits.send, "i64");
+        if self.mailbox(collective).is_some() {
+            emit!(function, "meet();");
+        }
+        let receive = function.parameter("i64*", Argument::Address(self.address(&splits.receive)));
+        let (ranks, height, capacity) = (members.len(), input.shape[0], out.shape[0]);
+        let (padded, fault) = (splits.padded, function.fault(self));
+        let arguments =
+            format!("send, {receive}, {height}, {padded}, {capacity}, position, {fault}");
+        emit!(function, "const Rows* parts = read_splits<{ranks}>({arguments});");
+        emit!(function, "const auto part = [=](int peer) {{ return parts[peer]; }};");
+        self.fetch(function, collective, &rows, capacity);
+    }
+
+    /// Defines `tensor(peer)` or `send(peer)`, which points at that member's `view`.
+    fn define_peers(
+        &mut self,
+        function: &mut Function,
+        collective: &Collective,
+        what: Published,
+        view: &View,
+        c_type: &str,
+    ) {
+        let pointer = if self.mailbox(collective).is_some() {
+            let own = (what, self.address(view));
+            format!("pick(peer, {})", self.peer_pointers(function, collective, own, c_type))
+        } else {
+            let (ranks, bytes) = (collective.members.len(), view.len() * view.dtype.size());
+            let mut all = view.clone();
+            if ranks > 1 && bytes > 0 {
+                all = self.scratch(DType::U8, &[ranks, bytes]);
+                self.call(collective, CallKind::AllGather, view, &all);
+            }
+            let first = function.parameter("u8*", Argument::Address(self.address(&all)));
+            format!("({c_type}*)({first} + peer * {bytes}ll)")
+        };
+        let name = if matches!(what, Published::Input) { "tensor" } else { "send" };
+        emit!(function, "const auto {name} = [=](int peer) {{ return {pointer}; }};");
+    }
+
+    /// The last meeting keeps a rank from overwriting what another still reads.
+    fn fetch(
+        &mut self,
+        mut function: Function,
+        collective: &Collective,
+        rows: &Rows,
+        capacity: usize,
+    ) {
+        let (Rows { unit, width }, ranks) = (rows, collective.members.len());
+        let out = Argument::Address(self.address(&collective.out));
+        let out = function.parameter(&format!("{unit}*"), out);
+        emit!(function, "fetch<{ranks}>({out}, {capacity}, {width}, position, tensor, part);");
+        if self.mailbox(collective).is_some() {
+            emit!(function, "meet();");
+        }
+        let blocks = self.neighbourhood.grid((capacity * width).div_ceil(TILE_UNITS), THREADS);
+        let kernel = self.compiled(function, blocks);
+        self.transfers.push(Transfer::Kernel(kernel));
+    }
+}

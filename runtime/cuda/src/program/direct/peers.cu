@@ -1,0 +1,166 @@
+// What the kernels that read their peers' memory are written in. Follows `prelude.cu`.
+
+template <class T, class... Rest> T pick(int index, T first, Rest... rest) {
+    if constexpr (sizeof...(rest) == 0) return first;
+    else return index == 0 ? first : pick(index - 1, rest...);
+}
+
+u64 nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+// A barrier among the blocks of one number on all ranks, which must be resident together.
+//
+// A block has a flag for each peer, which that peer raises to the number of their meeting, and its
+// own count of those. Both only grow and live in memory, so a replayed graph needs no reset.
+template <int RANKS> struct Meeting {
+    u64 *own, *theirs;
+    Fault fault;
+    u64 timeout;
+
+    // `mailbox` gives the flags of the rank at each position.
+    template <class F> Meeting(F mailbox, int position, Fault fault, u64 timeout) : fault(fault), timeout(timeout) {
+        own = mailbox(position) + blockIdx.x * 2 * RANKS + threadIdx.x;
+        theirs = mailbox(threadIdx.x) + blockIdx.x * 2 * RANKS + position;
+    }
+
+    // What any of the blocks did before, all of them see afterwards.
+    void operator()() const {
+        __syncthreads();
+        if (threadIdx.x < RANKS) {
+            const u64 round = ++own[RANKS];
+            asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(theirs), "l"(round) : "memory");
+            if (!has_reached(round)) await(round);
+        }
+        __syncthreads();
+    }
+
+    bool has_reached(u64 round) const {
+        u64 flag;
+        asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(flag) : "l"(own) : "memory");
+        return flag >= round;
+    }
+
+    // After one time-out no barrier waits, so that the rest of the plan soon ends.
+    void await(u64 round) const {
+        volatile u64* gave_up = fault.record + GAVE_UP;
+        const u64 start = nanoseconds();
+        for (u32 spins = 1; !has_reached(round); ++spins) {
+            if (spins % 64) continue;
+            if (*gave_up) return;
+            if (i64(nanoseconds() - start) > i64(timeout)) {
+                fault.report(STALLED, threadIdx.x);
+                *gave_up = 1;
+            }
+        }
+    }
+};
+
+// Adds up one pack of each rank in f32 and in the order of the ranks, so that all get the same bits.
+template <class T, int LANES, class... S> Pack<typename T::Stored, LANES> summed(i64 at, S*... parts) {
+    const Pack<typename T::Stored, LANES> packs[] = {load<LANES, true>(parts + at, 1)...};
+    Pack<typename T::Stored, LANES> sum;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+        float total = T::decode(packs[0].at[lane]);
+#pragma unroll
+        for (int rank = 1; rank < sizeof...(parts); ++rank) total += T::decode(packs[rank].at[lane]);
+        sum.at[lane] = T::encode(total);
+    }
+    return sum;
+}
+
+template <int LANES, class V, V combine(V, V)> V across_warp(V total) {
+#pragma unroll
+    for (int apart = LANES / 2; apart > 0; apart /= 2) total = combine(total, __shfl_xor_sync(~0u, total, apart));
+    return __shfl_sync(~0u, total, 0);
+}
+
+// Combines the totals of a block's warps, which are a power of two. Every thread gets the result.
+template <int WARPS, class V, V combine(V, V)> V across_block(V total) {
+    __shared__ V slots[WARPS];
+    total = across_warp<32, V, combine>(total);
+    if (WARPS == 1) return total;
+    if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = total;
+    __syncthreads();
+    total = slots[threadIdx.x % WARPS];
+    __syncthreads();
+    return across_warp<WARPS, V, combine>(total);
+}
+
+void prefetch(const void* address) { asm volatile("prefetch.L2 [%0];" : : "l"(address)); }
+
+// Calls `write(i, read(i))` for each i below `len`, over the whole grid and with several reads in flight.
+template <class Read, class Write> void stream(i64 len, Read read, Write write) {
+    constexpr int DEPTH = 4;
+    const i64 tile = DEPTH * blockDim.x;
+    for (i64 first = blockIdx.x * tile + threadIdx.x; first < len; first += gridDim.x * tile) {
+        decltype(read(0)) units[DEPTH];
+#pragma unroll
+        for (int i = 0; i < DEPTH; ++i)
+            if (first + i * blockDim.x < len) units[i] = read(first + i * blockDim.x);
+#pragma unroll
+        for (int i = 0; i < DEPTH; ++i)
+            if (first + i * blockDim.x < len) write(first + i * blockDim.x, units[i]);
+    }
+}
+
+// The rows of one rank's tensor that another fetches.
+struct Rows {
+    i64 first, count;
+};
+
+// Each rank starts with its own rows and goes round, so that they do not all ask the same peer.
+template <int RANKS, class Unit, class Tensors, class Parts>
+void fetch(Unit* out, i64 capacity, i64 width, int position, Tensors tensor, Parts part) {
+    i64 arrived = 0;
+    for (int peer = 0; peer < position; ++peer) arrived += part(peer).count;
+    i64 end = arrived;
+    for (int turn = 0; turn < RANKS; ++turn) {
+        const int peer = (position + turn) % RANKS;
+        if (peer == 0) arrived = 0;
+        const Unit* from = tensor(peer) + part(peer).first * width;
+        Unit* to = out + arrived * width;
+        stream(part(peer).count * width, [&](i64 i) { return from[i]; }, [&](i64 i, Unit x) { to[i] = x; });
+        arrived += part(peer).count;
+        end = max(end, arrived);
+    }
+    Unit* rest = out + end * width;
+    stream((capacity - end) * width, [](i64) { return Unit{}; }, [&](i64 i, Unit x) { rest[i] = x; });
+}
+
+// What to fetch from each rank, by its table of what it sends. Whatever the tables hold, the rows
+// lie within the tensors and fit in `capacity`.
+template <int RANKS, class Tables>
+const Rows* read_splits(Tables send, const i64* receive, i64 rows, bool padded, i64 capacity, int position, Fault fault) {
+    __shared__ Rows parts[RANKS];
+    for (int peer = threadIdx.x; peer < RANKS; peer += blockDim.x) {
+        const i64* table = send(peer);
+        i64 left = rows;
+        bool fits = true;
+        Rows part = {};
+        for (int to = 0; to < RANKS; ++to) {
+            const i64 count = table[to];
+            if (to == position) part = {rows - left, count};
+            fits &= 0 <= count && count <= left;
+            if (fits) left -= count;
+        }
+        fits &= padded || left == 0;
+        if (!fits) fault.report(UNFIT, peer, rows);
+        else if (part.count != receive[peer]) fault.report(DISAGREE, peer, part.count, receive[peer]);
+        parts[peer] = fits ? part : Rows{};
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        i64 total = 0;
+        for (const Rows& part : parts) total += part.count;
+        if (total > capacity) {
+            fault.report(OVERFLOW, total, capacity);
+            for (Rows& part : parts) part = {};
+        }
+    }
+    __syncthreads();
+    return parts;
+}
