@@ -21,4 +21,5 @@ mod run;
 mod schedule;
 mod soundness;
 mod support;
+mod symm_mem;
 mod tutorial;

@@ -10,10 +10,10 @@ use super::value::{Call, Outcome, Stop, Value, split_target, supported};
 use crate::format::mesh::Calls;
 use crate::format::program::{Argument, Body};
 use crate::format::trace::Step;
-use crate::ir::{Attr, DType, Group, Int, NodeId, Op, Operator, ReduceOp};
+use crate::ir::{Attr, DType, Group, Int, NodeId, Op, Operator, ReduceOp, Type};
 
 pub(super) const NAMESPACES: &[&str] =
-    &["_c10d_functional", "_c10d_functional_autograd", "_dtensor", "vllm"];
+    &["_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "vllm"];
 
 /// The groups that `body` calls, with the sizes that the calls tell.
 pub(in crate::format) fn groups_called(body: &Body) -> Calls {
@@ -44,6 +44,7 @@ fn note_calls(body: &Body, calls: &mut Calls) {
             Argument::Int(size) if is(&["all_gather", "reduce_scatter"]) => Some(*size as usize),
             Argument::List(splits) if is(&["all_to_all"]) => Some(splits.len()).filter(|&n| n > 0),
             _ if is(&["all_reduce", "all_to_all", "broadcast", "shard_dim_alltoall"]) => None,
+            _ if namespace == "symm_mem" => None,
             _ => continue,
         };
         calls.push((group.clone(), size));
@@ -71,6 +72,7 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
     }
     let dim = ("dim", Attr::from(0i64));
     let result = match call.name {
+        _ if call.namespace == "symm_mem" => return super::symmetric::translate(t, call),
         _ if call.namespace == "vllm" => vllm(t, call)?,
         "wait_tensor" => return wait(t, &call.bind(["tensor"])?[0]),
         "wait_tensors" => return wait(t, &call.bind(["tensors"])?[0]),
@@ -167,7 +169,7 @@ fn vllm(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     Ok(result)
 }
 
-fn reduction(name: &Value, dtype: DType) -> Outcome<(&'static str, Attr)> {
+pub(super) fn reduction(name: &Value, dtype: DType) -> Outcome<(&'static str, Attr)> {
     let op = match (name.text()?.to_lowercase().as_str(), dtype) {
         ("sum", DType::Bool) => ReduceOp::Max,
         ("product", DType::Bool) => ReduceOp::Min,
@@ -194,20 +196,32 @@ fn launch(
     t: &mut Translator,
     op: Op,
     x: NodeId,
-    mut attrs: Vec<(&str, Attr)>,
+    attrs: Vec<(&str, Attr)>,
     group: &Value,
     stated_size: &Value,
 ) -> Outcome<NodeId> {
-    let size = group_size(t, group, stated_size)?;
+    group_size(t, group, stated_size)?;
+    launch_on(t, op, &[x], attrs, group)
+}
+
+pub(super) fn launch_on(
+    t: &mut Translator,
+    op: Op,
+    operands: &[NodeId],
+    mut attrs: Vec<(&str, Attr)>,
+    group: &Value,
+) -> Outcome<NodeId> {
+    let size = group_size(t, group, &Value::None)?;
     if size == 1 {
-        return Ok(x);
+        return Ok(operands[0]);
     }
     attrs
         .push(("group", t.worlds.entry(size).or_insert_with(|| Group::world(size)).clone().into()));
-    let (operator, ty) = Operator::new(op, &attrs, &[&t.b.ty(x)?.into()])?;
+    let types: Vec<Type> = operands.iter().map(|&x| t.b.ty(x).map(Type::from)).try_collect()?;
+    let (operator, ty) = Operator::new(op, &attrs, &types.iter().collect_vec())?;
     let name = Attr::from(group.text()?);
     let attrs = operator.attrs().iter().map(|attr| attr.as_group().map_or(attr, |_| &name).clone());
-    let collective = t.b.push(op, attrs.collect(), &[x], ty);
+    let collective = t.b.push(op, attrs.collect(), operands, ty);
     t.b.launch(collective);
     Ok(collective)
 }

@@ -22,6 +22,8 @@ mod purity;
 mod python;
 mod reduction;
 mod shape;
+mod symmetric;
+mod unsynchronised;
 mod untyped;
 mod value;
 mod view;
@@ -71,7 +73,7 @@ pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Tra
         symbols: HashSet::new(),
         hidden: HashMap::new(),
         statements: 0,
-        assumptions: program.assumptions.clone(),
+        assumptions: [&program.assumptions[..], &unsynchronised::warnings(&program.body)].concat(),
     };
     let refuse = |place: &str, stop: Stop| {
         let why = if let Stop::Invalid(why) = stop { why } else { "it is no tensor".to_owned() };
