@@ -66,6 +66,8 @@ class Meeting:
     ) -> Verdict | None:
         if not self._await(self._each("offer")):
             return self._give_up("offer", "absent", "arrive")
+        # The others watch this one key, which spares the store in a large job.
+        self._post("met", True)
         offers = self.offers()
         try:
             plans = plan(offers)
@@ -86,19 +88,17 @@ class Meeting:
         return Verdict("adopt", plans=agreed, contested=contested)
 
     def _follow(self, offer: Offer, prepare: Callable[[Plans], None]) -> Verdict | None:
-        silence = Verdict("keep", f"rank {self.ranks[0]} did not answer in {self.timeout:g} s")
-        if not self._await(self._each("offer")):
+        if not self._await(["met"]):
             return self._give_up("offer", "absent", "arrive")
         if not self._await(["plans"]):
-            return silence
+            return Verdict("keep", f"rank {self.ranks[0]} did not plan in {self.timeout:g} s")
         posted = self._read("plans")
         if posted["offers"][self.place] != offer.identity():
             return Verdict("keep", "the store holds the plan of another job")
         if objection := self._vote(posted["plans"], prepare):
             return objection
-        if not self._await(self._each("vote")):
-            return self._give_up("vote", "keep", "accept the plan")
-        return None if self._await(["verdict"]) else silence
+        self._await(["verdict"])
+        return self._give_up("vote", "keep", "accept the plan")
 
     def _vote(self, plans: Plans, prepare: Callable[[Plans], None]) -> Verdict | None:
         try:
