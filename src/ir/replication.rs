@@ -1,11 +1,11 @@
 //! Which ranks are proved to hold the same value.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
 use itertools::Itertools;
 use petgraph::unionfind::UnionFind;
+use rustc_hash::FxHashMap;
 
 use super::{Attr, Group, Int, Op, Operator, Purity, Real};
 
@@ -94,6 +94,12 @@ impl Replication {
             // Two parts may add in different orders, so equal addends do not make equal bits.
             Op::AllReduce => Self::within(operator.group()),
             Op::ReduceScatter | Op::AllToAll | Op::AllToAllV | Op::AllToAllVDev => Nowhere,
+            // Listing a thousand positions for every shard would cost more than all else.
+            Op::Shard
+                if operator.group().parts().len() == 1 && operator.group().world_size() > 1 =>
+            {
+                Nowhere
+            }
             Op::Shard => {
                 let (group, sizes) = (operator.group(), operator.attr("sizes").as_int());
                 let offsets = sizes.map_or(Everywhere, |sizes| Self::of_int(&group.offsets(sizes)));
@@ -126,7 +132,7 @@ impl Replication {
 
     /// Ranks are equal where their keys are.
     fn by_key<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Self {
-        let mut first = HashMap::new();
+        let mut first = FxHashMap::default();
         let ranks = keys.into_iter().enumerate();
         let leaders: Arc<[usize]> = ranks.map(|(r, key)| *first.entry(key).or_insert(r)).collect();
         match first.len() {

@@ -89,6 +89,10 @@ impl Palette {
                 _ => {}
             }
         }
+        if seen.is_empty() && !shape.is_empty() && self.chance(0.08) {
+            let dim = self.random.usize(..shape.len());
+            shape[dim] = Int::Const(0);
+        }
         TensorType::new(dtype, shape)
     }
 

@@ -5,7 +5,7 @@
 mod engine;
 mod generate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
@@ -44,6 +44,7 @@ fn plans_keep_the_results() {
     let rewrites = Rewrites::new(set.rules(), 2);
     let mut uses: BTreeMap<&str, usize> = set.rules().map(|rule| (&*rule.name, 0)).collect();
     let (mut graphs, mut rewritten, mut failures) = (0, 0, vec![]);
+    let mut unfinished = BTreeSet::new();
     for (seed, graph, inputs) in cases(&set) {
         let chosen = [Objective::Time, Objective::Bytes].map(|objective| {
             let options =
@@ -51,6 +52,7 @@ fn plans_keep_the_results() {
             let optimized = optimize(&graph, &set, &options);
             let optimized =
                 optimized.unwrap_or_else(|why| panic!("seed {seed}: {why}\n{}", show(&graph)));
+            unfinished.extend((optimized.unfinished_regions > 0).then_some(seed));
             (optimized.plan, optimized.steps)
         });
         let plans = chosen.into_iter().chain(arbitrary_plan(&graph, &rewrites, seed));
@@ -68,6 +70,8 @@ fn plans_keep_the_results() {
     }
     println!("{graphs} graphs, {rewritten} rewritten, {} mismatches\n{uses:#?}", failures.len());
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+    println!("the search ran out of budget on these seeds: {unfinished:?}");
+    assert!(100 * unfinished.len() <= graphs.max(100), "some rules feed each other without end");
     assert!(4 * rewritten >= graphs, "the graphs give the rules too little to do");
 }
 
