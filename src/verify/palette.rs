@@ -75,6 +75,8 @@ impl Palette {
             _ => model.as_ref().map_or(self.dtype, |model| model.dtype),
         };
         let mut shape = match model {
+            // A scale, which goes with a tensor of any shape.
+            Some(_) if self.chance(0.12) => vec![],
             Some(model) => model.shape.to_vec(),
             None => (0..self.ndim).map(|_| self.size()).collect(),
         };
