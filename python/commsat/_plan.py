@@ -60,7 +60,7 @@ def optimize(
     verify: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
-    """Does what `commsat optimize INPUT` does. Needs neither PyTorch nor a GPU."""
+    """Plans as `commsat optimize INPUT --emit python` does. Needs neither PyTorch nor a GPU."""
     optimizer = request(options).load()
     paths = [input] if isinstance(input, str | os.PathLike) else list(input)
     return Plan(optimizer.optimize(Program.read(paths, world_size), verify))
