@@ -219,6 +219,14 @@ impl Rule {
         self.subterms().contains(&&Term::Nodes)
     }
 
+    /// Whether it asks for one of commsat's own kernels, or matches one.
+    pub fn names_shots(&self) -> bool {
+        self.subterms().iter().any(|term| {
+            matches!(term, Term::Apply(Application { head: Head::Op(_), attrs, .. })
+                if attrs.iter().any(|(name, _)| &**name == "shots"))
+        })
+    }
+
     /// A guard as it was written, on one line.
     pub fn spell(&self, guard: &Guard) -> String {
         itertools::join(self.source.text[guard.span.clone()].split_whitespace(), " ")

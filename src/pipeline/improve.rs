@@ -11,7 +11,7 @@ use super::Options;
 use super::regions::{self, Region, Windows};
 use super::solve::{Rules, Solution, solve};
 use crate::dsl::{Numerics, Rule, RuleSet};
-use crate::ir::{Graph, NodeId};
+use crate::ir::{Graph, NodeId, Op};
 use crate::saturate::{Rewrites, Step};
 
 /// A graph that equals the input.
@@ -35,8 +35,10 @@ pub(super) struct Improved {
 /// `input` has no waits and no dead nodes.
 pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improved {
     let is_careful = |rule: &Rule| rule.numerics < Numerics::Aggressive;
-    let careful = options.rewrites(set, |rule| !rule.names_nodes() && is_careful(rule));
-    let bold = options.rewrites(set, |rule| !rule.names_nodes());
+    let is_algebra = |rule: &Rule| !rule.names_nodes() && !rule.names_shots();
+    let careful = options.rewrites(set, |rule| is_algebra(rule) && is_careful(rule));
+    let bold = options.rewrites(set, is_algebra);
+    let kernels = options.rewrites(set, Rule::names_shots);
     let routing = options.rewrites(set, Rule::names_nodes);
 
     let mut search = Search { options, fired: BTreeSet::new(), unfinished_regions: 0 };
@@ -49,6 +51,9 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
     }
     if input.world_size() > options.cluster.gpus_per_node && routing.rules().len() > 0 {
         candidates = candidates.into_iter().map(|found| search.route(found, &routing)).collect();
+    }
+    if kernels.rules().len() > 0 {
+        candidates = search.choose_kernels(input, candidates, &kernels);
     }
     candidates.retain(|candidate| candidate.is_new);
     Improved { candidates, fired: search.fired, unfinished_regions: search.unfinished_regions }
@@ -102,6 +107,34 @@ impl Search<'_> {
         let mut regions = regions::split(&found.graph, &windows);
         regions.retain(|region| region.graph.collectives().next().is_some());
         self.later_pass(found, &regions, rewrites)
+    }
+
+    /// Rules that name `shots` come after all others. Extraction cannot see that an epilogue is
+    /// nearly free, and would move it out of its kernel. So the input with its kernels also runs.
+    fn choose_kernels(
+        &mut self,
+        input: &Graph,
+        mut candidates: Vec<Rewritten>,
+        rewrites: &Rewrites,
+    ) -> Vec<Rewritten> {
+        if candidates.iter().all(|candidate| candidate.is_new) {
+            let origins = input.nodes().map(|(id, _)| id).collect();
+            candidates.push(Rewritten {
+                graph: input.clone(),
+                steps: vec![],
+                origins,
+                is_new: false,
+            });
+        }
+        let has_kernel = |region: &Region| {
+            region.graph.nodes().any(|(_, node)| matches!(node.op(), Op::AllReduce | Op::AllToAll))
+        };
+        let with_kernels = |found: Rewritten| {
+            let mut regions = regions::split(&found.graph, &vec![0; found.graph.len()]);
+            regions.retain(has_kernel);
+            self.later_pass(found, &regions, rewrites)
+        };
+        candidates.into_iter().map(with_kernels).collect()
     }
 
     fn later_pass(
