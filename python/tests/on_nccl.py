@@ -8,14 +8,14 @@ import sys
 import tempfile
 
 import commsat
-
-# Five Newton-Schulz steps magnify rounding in bf16 to a few percent.
-BF16_NOISE = 0.1
 import torch
 import torch.distributed as dist
 from ranks import gather, profiled, random
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+# Five Newton-Schulz steps magnify rounding in bf16 to a few percent.
+BF16_NOISE = 0.1
 
 
 def muon(weight, grad):
