@@ -69,7 +69,7 @@ impl Search<'_> {
     /// The input with the batches that pay, if any do, and with none.
     fn first_pass(&mut self, input: &Graph, windows: &Windows, rules: Rules) -> Vec<Rewritten> {
         let singles = regions::split(input, windows);
-        let batches = regions::batches(&singles, &regions::kinds(&singles));
+        let batches = regions::batches(&singles);
         let all = singles.iter().chain(batches.iter().map(|batch| &batch.region)).collect_vec();
         let (solutions, kinds) = self.solve_all(&all, rules);
         let solved = |index: usize| (all[index], &solutions[kinds[index]]);

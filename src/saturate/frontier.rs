@@ -25,6 +25,8 @@ pub(super) struct Outline {
     operands: Vec<Ops>,
     /// How far below the root its deepest variable is.
     pub reach: usize,
+    /// Whether the rule's other roots, if any, are parts of it.
+    pub holds_all_roots: bool,
 }
 
 impl Outline {
@@ -36,7 +38,10 @@ impl Outline {
             _ => None,
         };
         let root = &rule.left[0];
+        let mut parts = vec![];
+        root.walk(&mut |part| parts.push(part));
         Self {
+            holds_all_roots: rule.left.iter().all(|other| parts.contains(&other)),
             root: heads(root).unwrap_or(0),
             operands: operands(root).iter().filter_map(heads).collect(),
             reach: depth(root),

@@ -74,9 +74,9 @@ impl Searcher<ENode, Ledger> for Compiled {
 
     fn search_with_limit(&self, egraph: &EGraph, limit: usize) -> Vec<SearchMatches<'_, ENode>> {
         // A change under a later root says nothing of where the first is.
-        let classes = match self.rule.left.len() {
-            1 => egraph.analysis.frontier.candidates(&self.outline).collect_vec(),
-            _ => egraph.all().collect(),
+        let classes = match self.outline.holds_all_roots {
+            true => egraph.analysis.frontier.candidates(&self.outline).collect_vec(),
+            false => egraph.all().collect(),
         };
         let found = classes.into_iter().filter_map(|class| self.search_eclass(egraph, class));
         found.take(limit).collect()

@@ -8,6 +8,9 @@ use itertools::Itertools;
 
 use crate::ir::{Attr, AttrKind, DType, Group, Int, Op, Real, ReduceOp, TensorType, Type};
 
+/// A rule that mentions such a number is also tried on about that many ranks.
+const LARGE_WORLDS: std::ops::RangeInclusive<i64> = 6..=32;
+
 /// How large a program may be.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scale {
@@ -30,7 +33,12 @@ pub(crate) struct Palette {
 
 impl Palette {
     pub fn new(mut random: Rng, scale: Scale, mentioned: Vec<Attr>) -> Self {
-        let ranks = random.usize(2..=scale.ranks);
+        let numbers = mentioned.iter().filter_map(|attr| attr.as_int()?.as_const());
+        let ranks = match random.choice(numbers.filter(|n| LARGE_WORLDS.contains(n)).collect_vec())
+        {
+            Some(near) if random.u8(..4) == 0 => (near + random.i64(-1..=1)) as usize,
+            _ => random.usize(2..=scale.ranks),
+        };
         let first = group(ranks, &mut random);
         let crossing = other_axis(&first).filter(|_| random.u8(..4) > 0);
         let groups = vec![first, crossing.unwrap_or_else(|| group(ranks, &mut random))];

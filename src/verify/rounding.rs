@@ -48,7 +48,7 @@ impl Rounding {
         }
         let narrows = op == Op::Cast && from.is_some_and(|from| !dtype.holds(from));
         let faithful = self.precision == Precision::Faithful;
-        if let Some(seed) = self.shaken.filter(|_| is_inexact(op) || (narrows && faithful)) {
+        if let Some(seed) = self.shaken.filter(|_| is_inexact(op) || (op == Op::Cast && faithful)) {
             let by = if faithful { 4.0 * epsilon(dtype) } else { 1e-13 };
             cells.iter_mut().for_each(|cell| *cell = shake(dtype, cell.real(), seed, by).into());
         }

@@ -93,3 +93,17 @@ fn rewrites_span_the_cuts_of_a_long_model() {
         (&json!({}), &json!(0))
     );
 }
+
+#[test]
+fn a_computed_rate_or_one_for_each_matrix_does_not_keep_them_apart() {
+    let head = "input base: f32[] replicated\nrate = mul(base, 0.5)\n".to_owned();
+    for shared in [true, false] {
+        let mut body = head.clone() + &muon(4, "f32[4, 16]", 3).replace("output shard", "// ");
+        for m in 0..4 {
+            let rate = if shared { "rate".to_owned() } else { format!("0.{}", m + 1) };
+            writeln!(body, "output mul(shard(x{m}_3, dim=0, group=world), {rate})").unwrap();
+        }
+        let (report, _) = optimize(4, &body, &["--objective=bytes", "--verify"]);
+        assert_eq!(report["after"]["collectives"], json!({"all_to_all": 2}), "{shared}");
+    }
+}

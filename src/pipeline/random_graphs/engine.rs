@@ -54,7 +54,7 @@ fn batches_and_windows_keep_the_results() {
         };
 
         let singles = regions::split(&graph, &vec![0; graph.len()]);
-        let batches = regions::batches(&singles, &regions::kinds(&singles));
+        let batches = regions::batches(&singles);
         let batches = batches.iter().map(|batch| &batch.region).collect_vec();
         batched += usize::from(!batches.is_empty());
 

@@ -16,11 +16,18 @@ pub(crate) struct Batch {
     pub region: Region,
 }
 
-/// Every batch worth pricing. Like regions have equal `kinds`.
-pub(crate) fn batches(regions: &[Region], kinds: &[usize]) -> Vec<Batch> {
-    let alike = (0..regions.len()).into_group_map_by(|&index| (regions[index].stage, kinds[index]));
+/// Every batch worth pricing. Its regions may differ in plain numbers, such as a learning rate, that
+/// only the work outside the stack uses.
+pub(crate) fn batches(regions: &[Region]) -> Vec<Batch> {
+    let alike = (0..regions.len()).into_group_map_by(|&index| {
+        let (mut nodes, outputs) = regions[index].structure();
+        let numbers = nodes.iter().positions(|node| node.0.op() == Op::Literal).collect_vec();
+        nodes.retain(|node| node.0.op() != Op::Literal);
+        (regions[index].stage, nodes, numbers, outputs)
+    });
     let mut batches = vec![];
-    for alike in alike.into_values().filter(|alike| alike.len() > 1).sorted() {
+    for mut alike in alike.into_values().filter(|alike| alike.len() > 1).sorted() {
+        alike.sort_by_key(|&index| regions[index].members[0]);
         let model = &regions[alike[0]].graph;
         let stacked = stacked(model);
         let Some(layers) = layers(model, &stacked) else { continue };
@@ -94,18 +101,21 @@ impl Stacker<'_> {
             stacks: vec![None; model.len()],
         };
         let mut inputs = HashMap::new();
-        for (id, node) in model.nodes() {
+        for (id, common) in model.nodes() {
             if stacked[id.0] {
                 stacker.stacks[id.0] = Some(stacker.on_stack(id)?);
                 continue;
             }
             for (index, part) in parts.iter().enumerate() {
-                let original = part.nodes[id.0];
+                let (node, original) = (&part.graph[id], part.nodes[id.0]);
                 let value = if node.op() == Op::Input {
                     *inputs
                         .entry(original)
                         .or_insert_with(|| stacker.batch.add_input(node, original))
-                } else if node.op().is(Class::Generator) && index > 0 {
+                } else if node.op().is(Class::Generator)
+                    && index > 0
+                    && node.operator == common.operator
+                {
                     stacker.apart[id.0][0]
                 } else {
                     let operands = node.operands.iter().map(|&id| stacker.layer(id, index));

@@ -4,18 +4,19 @@
 //! into regions that share no tensor, and a long one is cut further into windows.
 
 mod batch;
+mod connect;
 mod join;
 mod windows;
 
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use petgraph::unionfind::UnionFind;
 
 pub(super) use batch::batches;
 pub(super) use join::join;
 
-use crate::ir::{Class, Graph, Int, Node, NodeId, Op, Operator};
+use self::connect::{Part, connected};
+use crate::ir::{Class, Graph, Node, NodeId, Op, Operator};
 
 pub(super) struct Region {
     /// Its inputs are named by position, so that like regions are equal graphs.
@@ -88,52 +89,9 @@ pub(super) fn split(graph: &Graph, windows: &Windows) -> Vec<Region> {
     regions
 }
 
-struct Part {
-    /// How many come before it.
-    barriers: usize,
-    members: Vec<NodeId>,
-}
-
-/// The sets of nodes that tensors connect within a window, in order of their first nodes.
-fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
-    let (mut place_of, mut barriers) = (vec![None; graph.len()], 0);
-    let (mut sets, mut first_user) = (UnionFind::new(graph.len()), HashMap::new());
-    for (id, node) in graph.nodes().filter(|(_, node)| is_computed(node)) {
-        if cuts(node) {
-            barriers += 1;
-            continue;
-        }
-        let place = (barriers, windows[id.0]);
-        place_of[id.0] = Some(place);
-        for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
-            // A shared learning rate must not make one region of every matrix.
-            let is_scalar = || Int::product(graph[operand].ty.shape()) == Int::Const(1);
-            if place_of[operand.0] == Some(place) {
-                sets.union(id.0, operand.0);
-            } else if node.op().is(Class::Collective) || !is_scalar() {
-                sets.union(id.0, *first_user.entry((place, operand)).or_insert(id.0));
-            }
-        }
-    }
-    let (mut parts, mut index_of) = (Vec::<Part>::new(), vec![None; graph.len()]);
-    for (id, (barriers, _)) in graph.nodes().filter_map(|(id, _)| Some((id, place_of[id.0]?))) {
-        let index = *index_of[sets.find_mut(id.0)].get_or_insert_with(|| {
-            parts.push(Part { barriers, members: vec![] });
-            parts.len() - 1
-        });
-        parts[index].members.push(id);
-    }
-    parts
-}
-
 /// Generators are not: they are copied into every region that uses them.
 fn is_computed(node: &Node) -> bool {
     node.op() != Op::Input && !node.op().is(Class::Generator)
-}
-
-/// Pinned operators must reach the scheduler as they are, so they count as barriers here.
-fn cuts(node: &Node) -> bool {
-    node.operator.is_barrier() || (node.pin.is_some() && !node.op().is(Class::Generator))
 }
 
 fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], stage: (usize, usize)) -> Region {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::draft::draft;
 use crate::dsl::{Match, Refusal, Rule, RuleSet};
-use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Replication};
+use crate::ir::{Attr, DType, Graph, Int, Node, NodeId, Op, Replication};
 use crate::verify::Palette;
 
 /// The most elements that an instance's values may have on one rank.
@@ -71,6 +71,16 @@ impl Instance {
             first_right,
             expanded,
         })
+    }
+
+    /// Whether the left side does. Its inputs may be narrower.
+    pub fn computes_in_f32(&self) -> bool {
+        let left = self.whole.nodes().take(self.first_right).map(|(_, node)| node);
+        let computed = left.filter(|node| node.op() != Op::Input);
+        let mut floats =
+            computed.filter_map(|node| node.ty.tensor()).filter(|x| x.dtype.is_float());
+        floats.next().is_some_and(|x| x.dtype == DType::F32)
+            && floats.all(|x| x.dtype == DType::F32)
     }
 
     pub fn has_empty_product(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Evaluates both sides of an instance, and holds them to a numerics class.
 
-use itertools::izip;
+use itertools::{Itertools, izip};
 
 use super::instance::Instance;
 use crate::dsl::{Application, Head, Numerics, Rule, Term};
@@ -91,7 +91,7 @@ impl Trial {
         match self {
             Self::Facts if defines_a_collective(rule) => false,
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
-            Self::Accuracy(_) => floats.peek().is_some() && floats.all(|dtype| dtype == DType::F32),
+            Self::Accuracy(_) => floats.peek().is_some() && instance.computes_in_f32(),
             Self::Range => floats.any(|dtype| dtype == DType::F16),
             // An empty product drops a NaN that a product of zeros would keep.
             Self::Values(Data::Special) => !instance.has_empty_product(),
@@ -169,9 +169,16 @@ fn range(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
     let faithful = |graph: &Graph| evaluate(graph, inputs, Precision::Faithful).ok();
     let overflows = |values: &[Value]| any(values, |x| !x.is_finite());
     let right = faithful(&instance.right)?;
-    let root = right.chunks(1).position(overflows)?;
-    let excused = overflows(&faithful(&instance.expanded)?[..instance.first_right]);
-    (!excused).then_some(differ(&faithful(&instance.left)?, &right, root))
+    // An overflow on the way to one root excuses no other.
+    let steps = |root: usize| {
+        let mut left = instance.left.clone();
+        left.outputs = vec![left.outputs[root]];
+        left.outputs = left.liveness().iter().positions(|&live| live).map(NodeId).collect();
+        faithful(&left)
+    };
+    let mut spoilt = right.chunks(1).positions(overflows);
+    let root = spoilt.find(|&root| steps(root).is_some_and(|values| !overflows(&values)))?;
+    Some(differ(&faithful(&instance.left)?, &right, root))
 }
 
 fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {

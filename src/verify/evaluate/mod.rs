@@ -55,11 +55,17 @@ fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result
     nodes.clone().flat_map(operands).chain(graph.results()).for_each(|id| uses_left[id.0] += 1);
 
     let mut values = vec![Value::new(); graph.len()];
-    for (id, node) in nodes {
+    for (id, node) in nodes.clone() {
         let operands = match node.op() {
             Op::Input => inputs.get(&node.name).into_iter().collect_vec(),
             _ => node.operands.iter().map(|operand| &values[operand.0]).collect(),
         };
+        // An input that is only cast meets no rounding in its own dtype.
+        let users = || nodes.clone().filter(|(_, user)| user.operands.contains(&id));
+        let shaken = rounding
+            .shaken
+            .filter(|_| node.op() != Op::Input || users().any(|(_, user)| user.op() != Op::Cast));
+        let rounding = Rounding { shaken, ..rounding };
         values[id.0] = on_all_ranks(graph, node, &operands, rounding)
             .map_err(|why| Error::new(format!("cannot evaluate `{}`: {why}", node.name)))?;
         for operand in &node.operands {

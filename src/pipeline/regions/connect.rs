@@ -1,0 +1,70 @@
+//! Finds the sets of nodes that are rewritten together.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use petgraph::algo::kosaraju_scc;
+use petgraph::graphmap::DiGraphMap;
+use petgraph::unionfind::UnionFind;
+
+use super::{Windows, is_computed};
+use crate::ir::{Class, Graph, Int, Node, NodeId};
+
+/// A computed scalar with this many users is taken for a setting, such as a scheduled learning rate.
+const MANY_USERS: usize = 3;
+
+pub(super) struct Part {
+    /// How many come before it.
+    pub barriers: usize,
+    pub members: Vec<NodeId>,
+}
+
+/// The sets of nodes that tensors connect within a window, each after those that it needs. A scalar
+/// that many share must not make one set of every matrix.
+pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
+    let mut users = vec![0; graph.len()];
+    graph.nodes().flat_map(|(_, node)| &node.operands).for_each(|id| users[id.0] += 1);
+    let is_scalar = |id: NodeId| Int::product(graph[id].ty.shape()) == Int::Const(1);
+
+    let (mut place_of, mut barriers) = (vec![None; graph.len()], 0);
+    let (mut sets, mut first_user) = (UnionFind::new(graph.len()), HashMap::new());
+    for (id, node) in graph.nodes().filter(|(_, node)| is_computed(node)) {
+        if cuts(node) {
+            barriers += 1;
+            continue;
+        }
+        let place = (barriers, windows[id.0]);
+        place_of[id.0] = Some(place);
+        for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
+            let is_loose = || !node.op().is(Class::Collective) && is_scalar(operand);
+            if place_of[operand.0] == Some(place) {
+                if users[operand.0] < MANY_USERS || !is_loose() || is_scalar(id) {
+                    sets.union(id.0, operand.0);
+                }
+            } else if !is_loose() {
+                sets.union(id.0, *first_user.entry((place, operand)).or_insert(id.0));
+            }
+        }
+    }
+
+    // Sets that need each other, as through a norm of them all, are one.
+    let placed = || graph.nodes().filter(|(id, _)| place_of[id.0].is_some());
+    let mut needs = DiGraphMap::<usize, ()>::new();
+    for (id, node) in placed() {
+        let user = needs.add_node(sets.find_mut(id.0));
+        for operand in node.operands.iter().filter(|operand| place_of[operand.0].is_some()) {
+            needs.add_edge(user, sets.find_mut(operand.0), ());
+        }
+    }
+    let members = placed().map(|(id, _)| id).into_group_map_by(|id| sets.find_mut(id.0));
+    let part = |cycle: Vec<usize>| {
+        let members = cycle.iter().flat_map(|set| &members[set]).copied().sorted().collect_vec();
+        Part { barriers: place_of[members[0].0].map_or(0, |place| place.0), members }
+    };
+    kosaraju_scc(&needs).into_iter().map(part).collect()
+}
+
+/// Pinned operators must reach the scheduler as they are, so they count as barriers here.
+fn cuts(node: &Node) -> bool {
+    node.operator.is_barrier() || (node.pin.is_some() && !node.op().is(Class::Generator))
+}
