@@ -122,7 +122,7 @@ def peak_mib(function: Callable[..., object], *inputs: Tensor) -> float:
     torch.cuda.reset_peak_memory_stats()
     others = torch.cuda.memory_allocated() - sum(x.nbytes for x in inputs)
     function(*inputs)
-    return (torch.cuda.max_memory_allocated() - others) / 2**20
+    return float((torch.cuda.max_memory_allocated() - others) / 2**20)
 
 
 def compare(binary: Path, muon: Muon, job: list[str]) -> dict[str, float]:

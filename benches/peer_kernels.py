@@ -153,7 +153,7 @@ def bench(binary: str, graph: str, *options: str) -> float:
 def copy_rate() -> float:
     """Bytes read and written in a microsecond."""
     source = torch.randn(32768, 7168, device="cuda").bfloat16()
-    return 2 * source.nbytes / timer(torch.empty_like(source).copy_, source)()
+    return float(2 * source.nbytes / timer(torch.empty_like(source).copy_, source)())
 
 
 def time_norm(binary: str, rate: float) -> None:

@@ -139,7 +139,13 @@ impl<'a, V: Values> Search<'a, V> {
             self.pursue(goal)?;
             self.goals.push(goal);
         } else if self.state.roots.len() < self.rule.left.len() {
-            for value in values.all() {
+            // A root that is a part of the first one is among the values that matched it.
+            let operands = self.state.definitions.iter().flat_map(|matched| &matched.operands);
+            let candidates: Vec<_> = match self.rule.is_in_first_root(self.state.roots.len()) {
+                true => operands.copied().collect(),
+                false => values.all().collect(),
+            };
+            for value in candidates {
                 if !self.state.roots.iter().any(|&root| values.same(root, value)) {
                     self.root(value)?;
                 }

@@ -215,6 +215,13 @@ impl Rule {
         all
     }
 
+    /// Whether the root with this index is written within the first.
+    pub fn is_in_first_root(&self, root: usize) -> bool {
+        let mut found = false;
+        self.left[0].walk(&mut |part| found |= *part == self.left[root]);
+        found
+    }
+
     pub fn names_nodes(&self) -> bool {
         self.subterms().contains(&&Term::Nodes)
     }

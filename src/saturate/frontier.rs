@@ -38,10 +38,8 @@ impl Outline {
             _ => None,
         };
         let root = &rule.left[0];
-        let mut parts = vec![];
-        root.walk(&mut |part| parts.push(part));
         Self {
-            holds_all_roots: rule.left.iter().all(|other| parts.contains(&other)),
+            holds_all_roots: (0..rule.left.len()).all(|root| rule.is_in_first_root(root)),
             root: heads(root).unwrap_or(0),
             operands: operands(root).iter().filter_map(heads).collect(),
             reach: depth(root),

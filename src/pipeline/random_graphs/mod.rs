@@ -53,16 +53,21 @@ fn plans_keep_the_results() {
             let optimized =
                 optimized.unwrap_or_else(|why| panic!("seed {seed}: {why}\n{}", show(&graph)));
             unfinished.extend((optimized.unfinished_regions > 0).then_some(seed));
-            (optimized.plan, optimized.steps)
+            let numerics = optimized.numerics();
+            (optimized.plan, optimized.steps, numerics)
         });
-        let plans = chosen.into_iter().chain(arbitrary_plan(&graph, &rewrites, seed));
+        let arbitrary = arbitrary_plan(&graph, &rewrites, seed)
+            .map(|(plan, steps)| (plan, steps, Numerics::Exact));
+        let plans = chosen.into_iter().chain(arbitrary);
         let plans = plans.collect_vec();
-        let is_rewritten = plans.iter().any(|(_, steps)| !steps.is_empty());
+        let is_rewritten = plans.iter().any(|(_, steps, _)| !steps.is_empty());
         (graphs, rewritten) = (graphs + 1, rewritten + usize::from(is_rewritten));
-        for (plan, steps) in plans {
+        for (plan, steps, numerics) in plans {
             let rules = steps.iter().filter_map(|step| step.rule.as_ref()).collect_vec();
             rules.iter().for_each(|rule| *uses.get_mut(&*rule.name).unwrap() += 1);
-            let exact = rules.iter().all(|rule| rule.numerics == Numerics::Exact);
+            // A bucket may change the rounding where no rule does.
+            let exact =
+                rules.iter().map(|rule| rule.numerics).fold(numerics, Ord::max) == Numerics::Exact;
             if !agree(&graph, &plan, &inputs, exact) {
                 failures.push(format!("seed {seed}:\n{}\n{}", show(&graph), show(&plan)));
             }
