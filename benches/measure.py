@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-RUNS = 7
+RUNS = 5
 
 
 def run(binary: str, job: Path) -> tuple[float, float]:
