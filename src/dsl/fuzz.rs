@@ -74,7 +74,8 @@ fn analyze(text: &str) -> (RuleSet, bool) {
 fn meaning(set: &RuleSet) -> Vec<impl PartialEq> {
     let rules = set.rules().map(|rule| {
         let guards = rule.guards.iter().map(|g| (g.condition.clone(), g.only_limits)).collect_vec();
-        (rule.name.clone(), rule.left.clone(), rule.right.clone(), guards, rule.numerics)
+        let sides = (rule.left.clone(), rule.right.clone());
+        (rule.name.clone(), sides, guards, rule.numerics, rule.stage)
     });
     rules.collect()
 }

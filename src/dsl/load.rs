@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::syntax::{ItemKind, Use};
-use super::{Declaration, Pack, Rule, check, parse};
+use super::{Declaration, Pack, Rule, Stage, check, parse};
 use crate::diagnostic::{Diagnostic, Error, Result, Severity, Source};
 
 macro_rules! embedded {
@@ -84,6 +84,10 @@ impl RuleSet {
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
         self.packs.iter().flat_map(|pack| &pack.rules)
+    }
+
+    pub fn of_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Rule>> {
+        self.rules().filter(move |rule| rule.stage == stage)
     }
 
     pub fn operators(&self) -> impl Iterator<Item = &Arc<Declaration>> {

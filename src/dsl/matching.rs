@@ -75,6 +75,19 @@ impl Rule {
         matches!(&self.left[0], Term::Apply(root) if self.admits(&root.head, op))
     }
 
+    /// Whether each application of the left side can be one of `ops`.
+    pub fn may_match(&self, ops: &[Op]) -> bool {
+        let mut pending = Vec::from_iter(&self.left);
+        while let Some(pattern) = pending.pop() {
+            let Term::Apply(Application { head, operands, .. }) = pattern else { continue };
+            if !ops.iter().any(|&op| self.admits(head, op)) {
+                return false;
+            }
+            pending.extend(operands);
+        }
+        true
+    }
+
     pub fn admits(&self, head: &Head, op: Op) -> bool {
         match head {
             Head::Op(wanted) => op == *wanted,

@@ -29,6 +29,6 @@ pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
 pub(crate) use rule::{
     Application, Declaration, Guard, Head, NamedClass, Numerics, Pack, Parameter, Rule, Slot, Sort,
-    Term, Test, Variable,
+    Stage, Term, Test, Variable,
 };
 pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

@@ -192,6 +192,7 @@ impl Reader<'_> {
             guards: self.arguments(within(pair, Rule::guards, Rule::argument))?,
             limits: self.arguments(within(pair, Rule::limits, Rule::argument))?,
             numerics: self.names(within(pair, Rule::numerics, Rule::name)),
+            stage: self.names(within(pair, Rule::stage, Rule::name)),
         })
     }
 

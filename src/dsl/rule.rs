@@ -26,6 +26,27 @@ impl Numerics {
     }
 }
 
+/// When a rule runs. Each stage starts from the plan of the one before, with only its own rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// What is computed, and on which ranks.
+    #[default]
+    Algebra,
+    /// How a collective crosses machines. Among the algebra, such rules would multiply the forms of
+    /// all that follows the collective.
+    Routing,
+    /// Which kernel runs an operator.
+    Kernels,
+}
+
+impl Stage {
+    pub const ALL: [Self; 3] = [Self::Algebra, Self::Routing, Self::Kernels];
+
+    pub fn name(self) -> &'static str {
+        ["algebra", "routing", "kernels"][self as usize]
+    }
+}
+
 /// What kind of thing an expression stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sort {
@@ -194,6 +215,7 @@ pub(crate) struct Rule {
     pub right: Vec<Term>,
     pub guards: Vec<Guard>,
     pub numerics: Numerics,
+    pub stage: Stage,
     /// The right-to-left direction of a two-way rule.
     pub reversed: bool,
     /// Made from an operator's `equals`, so true by declaration.
@@ -220,18 +242,6 @@ impl Rule {
         let mut found = false;
         self.left[0].walk(&mut |part| found |= *part == self.left[root]);
         found
-    }
-
-    pub fn names_nodes(&self) -> bool {
-        self.subterms().contains(&&Term::Nodes)
-    }
-
-    /// Whether it asks for one of commsat's own kernels, or matches one.
-    pub fn names_shots(&self) -> bool {
-        self.subterms().iter().any(|term| {
-            matches!(term, Term::Apply(Application { head: Head::Op(_), attrs, .. })
-                if attrs.iter().any(|(name, _)| &**name == "shots"))
-        })
     }
 
     /// A guard as it was written, on one line.

@@ -78,6 +78,7 @@ pub(crate) struct Rule {
     pub guards: Vec<Argument>,
     pub limits: Vec<Argument>,
     pub numerics: Vec<Name>,
+    pub stage: Vec<Name>,
 }
 
 #[derive(Debug)]

@@ -7,10 +7,13 @@ use crate::dsl::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 /// The words that an operand follows within an expression.
 pub(super) const CONNECTIVES: [&str; 7] = ["and", "or", "not", "in", "if", "then", "else"];
 
+/// The keywords that one of a few fixed words follows.
+pub(super) const CHOICES: [&str; 4] = ["numerics", "stage", "purity", "objective"];
+
 /// The keywords that open the clauses of an item.
 pub(super) fn clauses(item: &str) -> &'static [&'static str] {
     match item {
-        "rule" => &["where", "limit", "let", "numerics"],
+        "rule" => &["where", "limit", "let", "numerics", "stage"],
         "operator" => &["torch", "type", "equals", "purity", "numerics"],
         "test" => &["fires", "silent", "numerics", "objective", "graph"],
         _ => &[],
@@ -136,7 +139,7 @@ fn expected<'a>(before: &[Token<'a>]) -> Expected<'a> {
         ("operator" | "rule", "(" | ",") if braces == 0 => Expected::Expression(None),
         _ if braces == 0 => Expected::Nothing,
         ("test", _) if braces > 1 => Expected::Node(argument(&words, &open)),
-        (_, "numerics" | "purity" | "objective") if in_body => Expected::Choice(last),
+        _ if in_body && is_clause(&last) && CHOICES.contains(&last) => Expected::Choice(last),
         ("test", "fires" | "silent" | ",") => Expected::Rule,
         ("test", "graph") | ("operator", "torch") => Expected::Nothing,
         ("test" | "operator", "{") => Expected::Clause,

@@ -7,13 +7,13 @@ use clap::ValueEnum;
 use gen_lsp_types::CompletionItemKind as Kind;
 use itertools::Itertools;
 
-use super::context::{Argument, CONNECTIVES, Context, Expected, clauses};
+use super::context::{Argument, CHOICES, CONNECTIVES, Context, Expected, clauses};
 use super::workspace::{Analysis, Workspace};
 use crate::diagnostic::{Source, Span};
 use crate::dsl::syntax::ItemKind;
 use crate::dsl::{
     BUILT_IN_CLASSES, CONSTANTS, Function, ITEM_KEYWORDS, Numerics, OBJECTIVES, PARAMETER_KINDS,
-    Pack, RuleSet, Sort, Token, TokenKind, Variable, is_nameable, parse, signature,
+    Pack, RuleSet, Sort, Stage, Token, TokenKind, Variable, is_nameable, parse, signature,
 };
 use crate::ir::{AttrKind, DType, Op, Purity, ReduceOp};
 
@@ -71,6 +71,7 @@ pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Cont
         Expected::Clause => words(Kind::Keyword, clauses(context.keyword())),
         Expected::Kind => words(Kind::EnumMember, &PARAMETER_KINDS.map(|(name, _)| name)),
         Expected::Choice("purity") => words(Kind::EnumMember, Purity::NAMES),
+        Expected::Choice("stage") => words(Kind::EnumMember, &Stage::ALL.map(Stage::name)),
         Expected::Choice("objective") => words(Kind::EnumMember, &OBJECTIVES.map(|(name, _)| name)),
         Expected::Choice(_) => Numerics::ALL.map(numerics).into(),
         Expected::OwnName => {
@@ -261,7 +262,8 @@ impl Names<'_> {
             || DType::named(token.text).is_some();
         !is_reserved
             && !matches!(next, "(" | "=")
-            && !matches!(before.text, ":" | "|" | "numerics" | "purity")
+            && !matches!(before.text, ":" | "|")
+            && !CHOICES.contains(&before.text)
     }
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::regions::{self, Region};
+use super::regions::{self, Region, Windows};
+use super::solve::Rules;
 use super::{Options, with_deep_stacks};
 use crate::diagnostic::Result;
-use crate::dsl::{Refusal, Rule, RuleSet};
+use crate::dsl::{Refusal, Rule, RuleSet, Stage};
 use crate::extract::extract_without;
 use crate::ir::{Graph, NodeId, Op, Operator};
 use crate::saturate::{Budget, Choices, Rewrites, Saturated, saturate};
@@ -42,16 +43,17 @@ pub(crate) fn explain(
     rules: &RuleSet,
     options: &Options,
 ) -> Result<Vec<(NodeId, Reason)>> {
-    let rewrites = options.rewrites(rules, |rule| !rule.names_nodes());
-    let windows = regions::windows(plan, &vec![0; plan.len()]);
+    // The later stages choose how a collective runs, and not whether.
+    let algebra = Rules::new(rules, Stage::Algebra, options);
     with_deep_stacks(|| {
-        let (regions, mut known) = (regions::split(plan, &windows), HashMap::new());
+        let (regions, _) = regions::cut(plan, &Windows::default());
+        let mut known = HashMap::new();
         let communicating =
             regions.iter().filter(|region| region.graph.collectives().next().is_some());
         let reasons = communicating.flat_map(|region| {
             let own = known
                 .entry(region.structure())
-                .or_insert_with(|| within(&region.graph, &rewrites, rules, options));
+                .or_insert_with(|| within(&region.graph, algebra.all(), rules, options));
             own.iter()
                 .map(|(id, reason)| (region.nodes[id.0], reason.in_whole(region)))
                 .collect_vec()
@@ -158,7 +160,7 @@ impl Inquiry<'_> {
     }
 
     fn near_misses(&self, node: NodeId, collective: NodeId) -> Vec<(Arc<Rule>, Option<Refusal>)> {
-        let attempts = self.rules.rules().filter_map(|rule| {
+        let attempts = self.rules.of_stage(Stage::Algebra).filter_map(|rule| {
             let refusal = self.saturated.attempt(rule, node, self.graph[collective].op())?.err();
             (refusal.is_some() || rule.numerics > self.options.numerics)
                 .then(|| (rule.clone(), refusal))

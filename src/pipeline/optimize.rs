@@ -9,9 +9,9 @@ use super::capacity::{Capacity, on_device};
 use super::improve::{Improved, improve};
 use crate::cost::{Cluster, GUESSED_SIZE, Objective};
 use crate::diagnostic::{Error, Result};
-use crate::dsl::{Numerics, Rule, RuleSet};
+use crate::dsl::{Numerics, RuleSet};
 use crate::ir::{Graph, Int};
-use crate::saturate::{Choices, Rewrites, Saturated, Step};
+use crate::saturate::{Choices, Saturated, Step};
 use crate::schedule::{
     Estimate, Goal, Origin, Passes, Scheduled, default_memory_limit, estimate, pin, schedule,
     verify, verify_effects,
@@ -47,12 +47,6 @@ impl Progress {
 }
 
 impl Options {
-    /// The `wanted` rules of `set`, as far as their numerics are allowed.
-    pub(super) fn rewrites(&self, set: &RuleSet, wanted: impl Fn(&Rule) -> bool) -> Rewrites {
-        let rules = set.rules().filter(|rule| rule.numerics <= self.numerics && wanted(rule));
-        Rewrites::new(rules, self.cluster.gpus_per_node)
-    }
-
     pub(super) fn score(&self, graph: &Graph) -> i128 {
         self.objective.score(estimate(graph, &self.cluster).price())
     }

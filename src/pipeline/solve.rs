@@ -1,8 +1,12 @@
 //! The cheapest form of one region.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use itertools::Itertools;
 
 use super::Options;
+use crate::dsl::{Numerics, Rule, RuleSet, Stage};
 use crate::extract::extract;
 use crate::ir::{Graph, NodeId, Op};
 use crate::saturate::{Budget, Chosen, Rewrites, Saturated, Step, saturate};
@@ -17,18 +21,36 @@ pub(super) struct Solution {
     pub complete: bool,
 }
 
-/// The rules of one pass over a graph.
-#[derive(Clone, Copy)]
-pub(super) struct Rules<'a> {
+/// The rules of one stage, as far as their numerics are allowed.
+pub(super) struct Rules {
     /// None of these is aggressive.
-    pub careful: &'a Rewrites,
-    /// The same with the aggressive ones, if any are allowed.
-    pub bold: Option<&'a Rewrites>,
+    careful: Rewrites,
+    /// The same with the aggressive ones, if there are any.
+    bold: Option<Rewrites>,
 }
 
-pub(super) fn solve(graph: &Graph, rules: Rules, options: &Options) -> Solution {
-    let mut saturated = saturate(graph, rules.careful, Budget::for_graph(graph));
-    let restarts = rules.bold.map(|bold| (bold, saturated.restarts(graph, bold)));
+impl Rules {
+    pub fn new(set: &RuleSet, stage: Stage, options: &Options) -> Self {
+        let allowed = set.of_stage(stage).filter(|rule| rule.numerics <= options.numerics);
+        let is_careful = |rule: &&Arc<Rule>| rule.numerics < Numerics::Aggressive;
+        let (allowed, ranks_per_node) = (allowed.collect_vec(), options.cluster.gpus_per_node);
+        let careful = Rewrites::new(allowed.iter().copied().filter(is_careful), ranks_per_node);
+        let has_bold = !allowed.iter().all(is_careful);
+        Self { careful, bold: has_bold.then(|| Rewrites::new(allowed, ranks_per_node)) }
+    }
+
+    pub fn all(&self) -> &Rewrites {
+        self.bold.as_ref().unwrap_or(&self.careful)
+    }
+
+    pub fn into_careful(self) -> Self {
+        Self { bold: None, ..self }
+    }
+}
+
+pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution {
+    let mut saturated = saturate(graph, &rules.careful, Budget::for_graph(graph));
+    let restarts = rules.bold.as_ref().map(|bold| (bold, saturated.restarts(graph, bold)));
     let careful = cheapest(graph, &mut saturated, options);
     let Some((bold, restarts)) = restarts else { return careful };
 

@@ -14,7 +14,7 @@ use super::Step;
 use super::frontier::{Frontier, Outline};
 use super::language::{EGraph, ENode, Ledger};
 use crate::dsl::{Bound, Match, Replacement, Rule, Values};
-use crate::ir::{Op, Operator};
+use crate::ir::{Graph, Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
 pub(super) const MATCHES_PER_CLASS: usize = 1024;
@@ -31,19 +31,25 @@ pub(crate) struct Rewrites {
 impl Rewrites {
     pub fn new<'a>(rules: impl IntoIterator<Item = &'a Arc<Rule>>, ranks_per_node: usize) -> Self {
         let rules = rules.into_iter().cloned().collect_vec();
-        let compile = |(index, rule): (usize, &Arc<Rule>)| {
-            let compiled = Compiled { rule: rule.clone(), index, outline: Outline::of(rule) };
+        let (mut compiled, mut reach) = (vec![], 0);
+        for (index, rule) in rules.iter().enumerate() {
+            let halves = Compiled { rule: rule.clone(), index, outline: Outline::of(rule) };
+            reach = reach.max(halves.outline.reach);
             // egg wants distinct names, which the two directions of a rule do not have.
-            let name = format!("{index}:{}", rule.name);
-            egg::Rewrite::new(name, compiled.clone(), compiled)
-                .expect("neither half has egg variables")
-        };
-        let reach = rules.iter().map(|rule| Outline::of(rule).reach).max().unwrap_or(0);
-        let compiled = rules.iter().enumerate().map(compile).collect();
+            let rewrite =
+                egg::Rewrite::new(format!("{index}:{}", rule.name), halves.clone(), halves);
+            compiled.push(rewrite.expect("neither half has egg variables"));
+        }
         Self { rules, compiled, reach, ranks_per_node }
     }
 
-    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Arc<Rule>> {
+    /// Whether `graph` has all the operators that one of the rules looks for.
+    pub fn may_apply(&self, graph: &Graph) -> bool {
+        let ops = graph.nodes().map(|(_, node)| node.op()).unique().collect_vec();
+        self.rules.iter().any(|rule| rule.may_match(&ops))
+    }
+
+    pub(super) fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
         self.rules.iter()
     }
 

@@ -174,3 +174,27 @@ fn the_core_of_the_language_works_alone_and_beside_built_in_rules_of_the_same_na
     let (_, beside) = optimized("core", &["--rules", CORE]);
     assert!(beside.contains("reduce_scatter(") && !beside.contains("all_gather(x"), "{beside}");
 }
+
+#[test]
+fn a_stage_sees_the_results_of_those_before_it_and_no_others() {
+    let rules_used = |ranks: usize, inner: &str, outer: &str| {
+        let pack = format!(
+            "rule inner {{ cumsum(x, dim=d) => x where size(x, d) == 1 stage {inner} }}
+            rule outer {{ amax(amax(x, dims=d), dims=d) => amax(x, dims=d) stage {outer} }}"
+        );
+        let graph = format!(
+            "commsat graph 1
+            world {ranks}
+            input x: f32[4096, 64]
+            output amax(cumsum(amax(x, dims=[1]), dim=1), dims=[1])"
+        );
+        let folder = folder_with(&[("pack.rules", &pack), ("job.graph", &graph)]);
+        let command = "explain job.graph --no-default-rules --rules pack.rules --no-check-rules";
+        let said = commsat_in(folder.path(), command.split(' ')).succeeded();
+        ["inner", "outer"].map(|rule| said.contains(rule))
+    };
+    assert_eq!(rules_used(2, "algebra", "kernels"), [true, true]);
+    assert_eq!(rules_used(2, "kernels", "algebra"), [true, false]);
+    assert_eq!(rules_used(2, "algebra", "routing"), [true, false]);
+    assert_eq!(rules_used(16, "algebra", "routing"), [true, true]);
+}

@@ -107,3 +107,16 @@ fn a_computed_rate_or_one_for_each_matrix_does_not_keep_them_apart() {
         assert_eq!(report["after"]["collectives"], json!({"all_to_all": 2}), "{shared}");
     }
 }
+
+/// The fewest bytes cross between a residual and its norm, so that is where the cuts fall.
+#[test]
+fn every_norm_of_a_long_model_gets_its_kernel() {
+    let mut body = "input h0: f32[8, 1024] replicated\ninput w: f32[1024, 1024]\n".to_owned();
+    for i in 0..100 {
+        let unit = format!("mul(h{i}, rsqrt(sum(mul(h{i}, h{i}), dims=[1])))");
+        let total = format!("all_reduce(matmul({unit}, w), op=\"sum\", group=world)");
+        writeln!(body, "h{} = add(h{i}, {total})", i + 1).unwrap();
+    }
+    let (_, plan) = optimize(8, &(body + "output sum(mul(h100, h100), dims=[1])\n"), &[]);
+    assert_eq!(plan.matches("shots=").count(), 100);
+}

@@ -200,7 +200,7 @@ impl Checker<'_> {
             let members =
                 rule.variables.iter().map(|variable| variable.members.clone()).collect_vec();
             let guards = rule.guards.iter().map(|guard| guard.condition.clone()).collect_vec();
-            (rule.left.clone(), rule.right.clone(), guards, members)
+            (rule.left.clone(), rule.right.clone(), guards, members, rule.stage)
         };
         match self
             .pack

@@ -7,7 +7,7 @@ use super::{Checker, all};
 use crate::dsl::declared::full_target;
 use crate::dsl::syntax;
 use crate::dsl::{
-    Application, Declaration, Head, Numerics, PARAMETER_KINDS, Parameter, Rule, Sort, Term,
+    Application, Declaration, Head, Numerics, PARAMETER_KINDS, Parameter, Rule, Sort, Stage, Term,
     Variable,
 };
 use crate::ir::{AttrSpec, Purity};
@@ -159,6 +159,7 @@ fn definition_rule(
         right: vec![declaration.definition.clone()?],
         guards: vec![],
         numerics,
+        stage: Stage::Algebra,
         reversed: false,
         is_definition: true,
     })

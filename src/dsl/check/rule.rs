@@ -7,12 +7,14 @@ use super::term::{Place, Scope};
 use super::{Checker, all};
 use crate::diagnostic::Diagnostic;
 use crate::dsl::syntax::{self, Expr};
-use crate::dsl::{Guard, Numerics, Rule, Sort, Term};
+use crate::dsl::{Guard, Numerics, Rule, Sort, Stage, Term};
 
 impl Checker<'_> {
     pub(super) fn rule(&mut self, rule: &syntax::Rule, doc: &str) {
         self.define("rule", &rule.name);
         let numerics = self.numerics(&rule.numerics);
+        let stages = Stage::ALL.map(|stage| (stage.name(), stage));
+        let stage = self.choice("stage", &rule.stage, &stages).unwrap_or_default();
         if rule.left.len() != rule.right.len() {
             let (left, right) = (rule.left.len(), rule.right.len());
             let message = format!("the sides must have as many roots, but have {left} and {right}");
@@ -20,7 +22,7 @@ impl Checker<'_> {
         }
         for reversed in [false, true].into_iter().take(if rule.two_way { 2 } else { 1 }) {
             let known = self.problems.len();
-            let checked = self.direction(rule, doc, numerics, reversed);
+            let checked = self.direction(rule, doc, numerics, stage, reversed);
             for problem in self.problems[known..].iter_mut().filter(|_| reversed) {
                 problem.notes.push("`<=>` also rewrites from right to left".to_owned());
             }
@@ -35,6 +37,7 @@ impl Checker<'_> {
         rule: &syntax::Rule,
         doc: &str,
         numerics: Numerics,
+        stage: Stage,
         reversed: bool,
     ) -> Option<Rule> {
         let (from, to) =
@@ -72,6 +75,7 @@ impl Checker<'_> {
             right: right?,
             guards: guards?,
             numerics,
+            stage,
             reversed,
             is_definition: false,
         };

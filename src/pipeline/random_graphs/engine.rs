@@ -53,7 +53,7 @@ fn batches_and_windows_keep_the_results() {
             with_deep_stacks(|| super::arbitrary_choice(region, &rewrites, seed).0).unwrap()
         };
 
-        let singles = regions::split(&graph, &vec![0; graph.len()]);
+        let singles = regions::split(&graph, &Windows::default());
         let batches = regions::batches(&singles);
         let batches = batches.iter().map(|batch| &batch.region).collect_vec();
         batched += usize::from(!batches.is_empty());

@@ -23,7 +23,7 @@ pub(crate) fn batches(regions: &[Region]) -> Vec<Batch> {
         let (mut nodes, outputs) = regions[index].structure();
         let numbers = nodes.iter().positions(|node| node.0.op() == Op::Literal).collect_vec();
         nodes.retain(|node| node.0.op() != Op::Literal);
-        (regions[index].stage, nodes, numbers, outputs)
+        (regions[index].depth, nodes, numbers, outputs)
     });
     let mut batches = vec![];
     for mut alike in alike.into_values().filter(|alike| alike.len() > 1).sorted() {
@@ -89,14 +89,14 @@ struct Stacker<'a> {
 
 impl Stacker<'_> {
     fn run(parts: &[&Region], stacked: &[bool], layers: usize) -> Built<Region> {
-        let Region { graph: model, stage, .. } = parts[0];
+        let Region { graph: model, depth, .. } = parts[0];
         let members = parts.iter().flat_map(|part| &part.members).copied().collect();
         let graph = Graph::new(model.world_size());
         let mut stacker = Stacker {
             parts,
             model,
             layers,
-            batch: Region { graph, nodes: vec![], members, stage: *stage },
+            batch: Region { graph, nodes: vec![], members, depth: *depth },
             apart: vec![vec![]; model.len()],
             stacks: vec![None; model.len()],
         };

@@ -33,7 +33,7 @@ pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
             barriers += 1;
             continue;
         }
-        let place = (barriers, windows[id.0]);
+        let place = (barriers, windows.of(id));
         place_of[id.0] = Some(place);
         for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
             let is_loose = || !node.op().is(Class::Collective) && is_scalar(operand);

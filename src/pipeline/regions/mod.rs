@@ -14,6 +14,7 @@ use itertools::Itertools;
 
 pub(super) use batch::batches;
 pub(super) use join::join;
+pub(super) use windows::Windows;
 
 use self::connect::{Part, connected};
 use crate::ir::{Class, Graph, Node, NodeId, Op, Operator};
@@ -26,8 +27,8 @@ pub(super) struct Region {
     /// The nodes of the whole that it computes, the earliest first.
     pub members: Vec<NodeId>,
     /// How many barriers come before it, and how many regions in a row since the last. Regions at
-    /// one stage do not depend on each other.
-    stage: (usize, usize),
+    /// one depth do not depend on each other.
+    depth: (usize, usize),
 }
 
 /// Equal for regions that differ only in their names.
@@ -50,23 +51,23 @@ pub(super) fn kinds<'a>(regions: impl IntoIterator<Item = &'a Region>) -> Vec<us
     regions.into_iter().map(kind).collect()
 }
 
-/// For each node, the number of the window that it is in, or 0 if its region was not cut.
-pub(super) type Windows = Vec<usize>;
-
-/// Cuts the long regions of `graph`. The cuts keep away from those between the `earlier` windows.
-pub(super) fn windows(graph: &Graph, earlier: &Windows) -> Windows {
-    let mut window_of = vec![0; graph.len()];
-    let parts = connected(graph, &window_of);
-    let cut = parts.iter().map(|part| windows::cut(graph, &part.members, earlier));
-    for (index, window) in cut.filter(|windows| windows.len() > 1).flatten().enumerate() {
-        window.iter().for_each(|id| window_of[id.0] = index + 1);
-    }
-    window_of
+/// Cuts `graph`, which has no dead nodes, into regions, each after those that it needs. Long ones
+/// are cut into windows, away from the cuts between the `earlier` ones.
+pub(super) fn cut(graph: &Graph, earlier: &Windows) -> (Vec<Region>, Windows) {
+    let whole = connected(graph, &Windows::default());
+    let windows = Windows::cut(graph, &whole, earlier);
+    let parts = if windows.is_cut() { connected(graph, &windows) } else { whole };
+    (regions(graph, parts), windows)
 }
 
-/// The regions of `graph`, which has no dead nodes, each after those that it needs.
+/// The regions of `graph` within the given windows.
+#[cfg(test)]
 pub(super) fn split(graph: &Graph, windows: &Windows) -> Vec<Region> {
-    let (parts, mut part_of) = (connected(graph, windows), vec![None; graph.len()]);
+    regions(graph, connected(graph, windows))
+}
+
+fn regions(graph: &Graph, parts: Vec<Part>) -> Vec<Region> {
+    let mut part_of = vec![None; graph.len()];
     for (index, part) in parts.iter().enumerate() {
         part.members.iter().for_each(|id| part_of[id.0] = Some(index));
     }
@@ -82,9 +83,9 @@ pub(super) fn split(graph: &Graph, windows: &Windows) -> Vec<Region> {
     for Part { barriers, members } in parts {
         let operands = members.iter().flat_map(|&id| &graph[id].operands);
         let needed = operands.filter_map(|operand| regions.get(part_of[operand.0]?));
-        let later = needed.map(|region| (region.stage.0, region.stage.1 + 1));
-        let stage = later.fold((barriers, 0), Ord::max);
-        regions.push(region(graph, &members, &escapes, stage));
+        let later = needed.map(|region| (region.depth.0, region.depth.1 + 1));
+        let depth = later.fold((barriers, 0), Ord::max);
+        regions.push(region(graph, &members, &escapes, depth));
     }
     regions
 }
@@ -94,9 +95,9 @@ fn is_computed(node: &Node) -> bool {
     node.op() != Op::Input && !node.op().is(Class::Generator)
 }
 
-fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], stage: (usize, usize)) -> Region {
+fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], depth: (usize, usize)) -> Region {
     let graph = Graph::new(whole.world_size());
-    let mut region = Region { graph, nodes: vec![], members: members.to_vec(), stage };
+    let mut region = Region { graph, nodes: vec![], members: members.to_vec(), depth };
     let mut own = HashMap::new();
     for &member in members {
         for &id in whole[member].operands.iter().chain([&member]) {

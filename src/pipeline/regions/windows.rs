@@ -1,7 +1,7 @@
 //! Cuts a long region where little crosses. A model's layers repeat, so its cuts repeat too, and
 //! most of its windows are alike.
 
-use super::Windows;
+use super::connect::Part;
 use crate::cost::bytes;
 use crate::ir::{Graph, NodeId};
 
@@ -11,16 +11,40 @@ const LONGEST: usize = 300;
 /// How far a cut keeps from an earlier one, where it can.
 const CLEARANCE: usize = 30;
 
-pub(super) fn cut<'a>(
-    graph: &Graph,
-    members: &'a [NodeId],
-    earlier: &Windows,
-) -> Vec<&'a [NodeId]> {
-    if members.len() <= LONGEST {
-        return vec![members];
+/// For each node, the number of the window that it is in, or 0 if its region was not cut.
+/// The default cuts no graph.
+#[derive(Default)]
+pub(crate) struct Windows(Vec<usize>);
+
+impl Windows {
+    /// Cuts the long `parts` of `graph`.
+    pub(super) fn cut(graph: &Graph, parts: &[Part], earlier: &Self) -> Self {
+        let mut numbers = vec![0; graph.len()];
+        let long = parts.iter().filter(|part| part.members.len() > LONGEST);
+        for (window, number) in long.flat_map(|part| cut(graph, &part.members, earlier)).zip(1..) {
+            window.iter().for_each(|id| numbers[id.0] = number);
+        }
+        Self(numbers)
     }
+
+    pub fn of(&self, id: NodeId) -> usize {
+        self.0.get(id.0).copied().unwrap_or(0)
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.0.iter().any(|&number| number != 0)
+    }
+}
+
+impl FromIterator<usize> for Windows {
+    fn from_iter<I: IntoIterator<Item = usize>>(numbers: I) -> Self {
+        Self(Vec::from_iter(numbers))
+    }
+}
+
+fn cut<'a>(graph: &Graph, members: &'a [NodeId], earlier: &Windows) -> Vec<&'a [NodeId]> {
     let crossing = crossing(graph, members);
-    let window = |index: usize| earlier[members[index.min(members.len() - 1)].0];
+    let window = |index: usize| earlier.of(members[index.min(members.len() - 1)]);
     let is_near_a_seam = |gap: usize| window(gap - CLEARANCE) != window(gap + CLEARANCE);
     let (mut windows, mut start) = (vec![], 0);
     while members.len() - start > LONGEST {
