@@ -9,7 +9,8 @@ use std::collections::BinaryHeap;
 
 use itertools::Itertools;
 
-use super::table::{Picks, Table};
+use super::settle::depths;
+use super::table::Table;
 use super::{Cost, Work};
 
 /// A bound holds wherever the ascent stops. It seldom takes ten passes.
@@ -68,36 +69,6 @@ impl Bound {
             self.cost + above[table.nodes[node].class] + self.rest[node] + below.unwrap_or(0)
         };
         (0..table.len()).map(through).collect()
-    }
-}
-
-/// For each class, the least that its dearest path to a leaf can cost, and the node that gives
-/// that. `price` gives the cost of a node, or `None` to forbid it.
-pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (Vec<Cost>, Picks) {
-    let count = table.class_count();
-    let (mut depths, mut picks) = (vec![Cost::MAX; count], vec![None; count]);
-    let mut waiting = table.arities();
-    let mut ready = waiting.iter().positions(|&count| count == 0).collect_vec();
-    let (mut queue, mut level, mut now) = (BinaryHeap::new(), vec![], 0);
-    loop {
-        for node in ready.drain(..) {
-            let class = table.nodes[node].class;
-            let Some(price) = price(node).filter(|price| now + price < depths[class]) else {
-                continue;
-            };
-            (depths[class], picks[class]) = (now + price, Some(node));
-            // Most prices are zero, and those need no sorting.
-            if price == 0 { level.push(class) } else { queue.push(Reverse((now + price, class))) }
-        }
-        let next = level.pop().map(|class| Reverse((now, class))).or_else(|| queue.pop());
-        let Some(Reverse((depth, class))) = next else { return (depths, picks) };
-        if depth == depths[class] {
-            now = depth;
-            for &user in table.users(class) {
-                waiting[user] -= 1;
-                ready.extend((waiting[user] == 0).then_some(user));
-            }
-        }
     }
 }
 

@@ -11,6 +11,7 @@ mod greedy;
 mod guess;
 mod pieces;
 mod search;
+mod settle;
 mod simplify;
 mod table;
 #[cfg(test)]
@@ -151,7 +152,7 @@ impl Problem {
             let (class, pick) = table.names[node];
             allowed(class, pick).then_some(table.nodes[node].cost)
         };
-        let (_, picks) = bound::depths(&table, price);
+        let (_, picks) = settle::depths(&table, price);
         picks.into_iter().map(|pick| Some(table.names[pick?].1)).collect()
     }
 
