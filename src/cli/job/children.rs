@@ -22,8 +22,7 @@ pub(super) fn run(world_size: usize, timeout: Duration) -> Result<()> {
         .stdin(Stdio::null())
         .env(RENDEZVOUS, listener.local_addr().map_err(cannot_start)?.to_string())
         .env(OWN.world_size, world_size.to_string())
-        .env(OWN.identity[0], &job)
-        .env_remove("MASTER_PORT");
+        .env(OWN.identity[0], &job);
 
     let mut children = Children(Vec::new());
     for rank in 0..world_size {

@@ -1,5 +1,7 @@
 //! Reads from the environment which rank of which job this process is.
 
+use std::env;
+
 use commsat_runtime::{Error, Result};
 
 use super::fingerprint;
@@ -15,8 +17,10 @@ pub(super) struct Launcher {
     local_rank: &'static str,
     /// How many ranks run on this machine.
     local_size: &'static str,
-    /// What tells one job from another.
+    /// What tells one job from another. If none is set, the command and its folder do.
     pub identity: &'static [&'static str],
+    /// The machines of the ranks, in order.
+    hosts: Option<&'static str>,
 }
 
 /// How commsat speaks to the processes that it starts itself.
@@ -27,6 +31,7 @@ pub(super) const OWN: Launcher = Launcher {
     local_rank: "COMMSAT_CHILD_RANK",
     local_size: "COMMSAT_CHILD_WORLD_SIZE",
     identity: &["COMMSAT_CHILD_JOB"],
+    hosts: None,
 };
 
 /// Innermost first: `srun` may have started `torchrun` or `mpirun`.
@@ -38,7 +43,8 @@ const LAUNCHERS: [Launcher; 5] = [
         world_size: "WORLD_SIZE",
         local_rank: "LOCAL_RANK",
         local_size: "LOCAL_WORLD_SIZE",
-        identity: &["TORCHELASTIC_RUN_ID"],
+        identity: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+        hosts: None,
     },
     Launcher {
         name: "mpirun",
@@ -47,6 +53,7 @@ const LAUNCHERS: [Launcher; 5] = [
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         identity: &["PMIX_NAMESPACE"],
+        hosts: None,
     },
     Launcher {
         name: "mpiexec",
@@ -55,6 +62,7 @@ const LAUNCHERS: [Launcher; 5] = [
         local_rank: "MPI_LOCALRANKID",
         local_size: "MPI_LOCALNRANKS",
         identity: &[],
+        hosts: None,
     },
     // A batch script has SLURM_PROCID too, but only `srun` sets the variables of a step.
     Launcher {
@@ -64,6 +72,7 @@ const LAUNCHERS: [Launcher; 5] = [
         local_rank: "SLURM_LOCALID",
         local_size: "SLURM_STEP_TASKS_PER_NODE",
         identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        hosts: Some("SLURM_STEP_NODELIST"),
     },
 ];
 
@@ -85,10 +94,16 @@ pub(super) struct Membership {
 impl Membership {
     /// `None` if no launcher started several processes.
     pub(super) fn from_environment(world_size: usize) -> Result<Option<Self>> {
-        Self::read(world_size, |name| std::env::var(name).ok())
+        let command =
+            fingerprint((env::current_dir().ok(), Vec::from_iter(env::args_os().skip(1))));
+        Self::read(world_size, command, |name| env::var(name).ok())
     }
 
-    fn read(world_size: usize, get: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+    fn read(
+        world_size: usize,
+        command: u64,
+        get: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Self>> {
         let present = |l: &&Launcher| {
             [l.rank, l.world_size, l.local_rank].map(&get).iter().all(Option::is_some)
         };
@@ -108,14 +123,16 @@ impl Membership {
                 "{name} started {started} ranks, but the graph has {world_size}"
             )));
         }
-        let identity =
-            launcher.identity.iter().chain(&["MASTER_PORT"]).filter_map(|name| get(name));
-        let key = job_key(identity.collect());
+        let mut identity = Vec::from_iter(launcher.identity.iter().filter_map(|name| get(name)));
+        if identity.is_empty() && get(RENDEZVOUS).is_none() {
+            identity.push(command.to_string());
+        }
+        let key = job_key(identity);
         let one_machine = get(launcher.local_size) == get(launcher.world_size);
         let (host, port) = match get(RENDEZVOUS) {
             Some(address) => split_address(&address)?,
             None if one_machine => (LOOPBACK.to_owned(), port_for(key)),
-            None => (first_host(&get)?, port_for(key)),
+            None => (first_host(launcher, &get)?, port_for(key)),
         };
         let (rank, local_rank) =
             (number(launcher.rank, started)?, number(launcher.local_rank, started)?);
@@ -142,10 +159,11 @@ fn split_address(address: &str) -> Result<(String, u16)> {
     parts.ok_or_else(|| Error::Input(format!("{RENDEZVOUS}={address} is not HOST:PORT")))
 }
 
-/// The machine of rank 0.
-fn first_host(get: impl Fn(&str) -> Option<String>) -> Result<String> {
+/// The machine of rank 0. The list of an outer `srun` is no guide: it may hold only the machines
+/// on which `mpirun` needed a daemon.
+fn first_host(launcher: &Launcher, get: impl Fn(&str) -> Option<String>) -> Result<String> {
     get("MASTER_ADDR")
-        .or_else(|| get("SLURM_STEP_NODELIST").map(|list| first_node(&list)))
+        .or_else(|| launcher.hosts.and_then(&get).map(|list| first_node(&list)))
         .ok_or_else(|| {
             Error::Input(
                 "the ranks are on several machines: set MASTER_ADDR to that of rank 0".into(),
@@ -171,7 +189,11 @@ mod tests {
     use super::*;
 
     fn read(variables: &str) -> Result<Option<Membership>> {
-        Membership::read(4, |name| {
+        read_for(0, variables)
+    }
+
+    fn read_for(command: u64, variables: &str) -> Result<Option<Membership>> {
+        Membership::read(4, command, |name| {
             let mut pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
         })
@@ -207,7 +229,7 @@ mod tests {
 
     #[test]
     fn an_environment_that_cannot_work_is_refused() {
-        let refusal = |variables| read(variables).unwrap_err().to_string();
+        let refusal = |variables: &str| read(variables).unwrap_err().to_string();
         assert_eq!(
             refusal("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0"),
             "torchrun started 2 ranks, but the graph has 4"
@@ -217,6 +239,16 @@ mod tests {
             "RANK=4 is not valid in this job"
         );
         assert!(refusal(MPIRUN).contains("set MASTER_ADDR"));
+        assert!(refusal(&format!("{SRUN} {MPIRUN}")).contains("set MASTER_ADDR"));
+    }
+
+    #[test]
+    fn the_command_tells_jobs_apart_where_the_launcher_does_not() {
+        let differ = |variables: &str| read_for(1, variables) != read_for(2, variables);
+        let mpiexec = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4";
+        assert!(differ(mpiexec));
+        assert!(!differ(&format!("{mpiexec} COMMSAT_RENDEZVOUS=localhost:7")));
+        assert!(!differ(SRUN));
     }
 
     #[test]
