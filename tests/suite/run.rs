@@ -203,17 +203,14 @@ fn under_a_launcher_all_ranks_learn_which_one_failed() {
 }
 
 #[test]
-fn ranks_with_different_graphs_do_not_start() {
+fn ranks_with_different_graphs_or_options_do_not_start() {
     let job = Job::new(STEP);
     fs::write(job.path("other.graph"), STEP.replace("sum", "max")).unwrap();
-    let arguments = ["run", "other.graph", "--inputs", "in", "--outputs", "out"];
-    let ranks = [job.start_rank(0, &[]), job.start_command(1, &arguments)];
-    for (status, message) in ranks.map(finish) {
-        assert_eq!(
-            message,
-            "error: rank 1: its graph or its options differ from those of rank 0\n"
-        );
-        assert_eq!(status, Some(2));
+    for other in [&["other.graph"][..], &["job.graph", "--replay"]] {
+        let arguments = [&["run", "--inputs", "in", "--outputs", "out"], other].concat();
+        let ranks = [job.start_rank(0, &[]), job.start_command(1, &arguments)];
+        let message = "error: rank 1: its graph, options or version differ from those of rank 0\n";
+        assert_eq!(ranks.map(finish), [0, 1].map(|_| (Some(2), message.into())));
     }
 }
 

@@ -60,7 +60,7 @@ pub(super) struct Job {
     pub world_size: usize,
     /// Of all that the ranks must agree on. They compare it before they start.
     pub fingerprint: u64,
-    /// Whether CUDA ranks run through a captured graph.
+    /// Whether CUDA ranks run through a captured graph. NCCL needs all or none to.
     pub replay: bool,
 }
 
@@ -92,8 +92,10 @@ impl Job {
 
     fn compare_fingerprints(&self, peers: &mut dyn Peers) -> Result<()> {
         let options = Options { timeout: 0, ..self.options };
-        let all = peers.share(fingerprint((self.fingerprint, options)).to_le_bytes().into())?;
-        let differs = Error::Input("its graph or its options differ from those of rank 0".into());
+        let own = fingerprint((self.fingerprint, options, self.replay, env!("CARGO_PKG_VERSION")));
+        let all = peers.share(own.to_le_bytes().into())?;
+        let differs =
+            Error::Input("its graph, options or version differ from those of rank 0".into());
         all.iter()
             .position(|theirs| *theirs != all[0])
             .map_or(Ok(()), |rank| Err(differs.on_rank(rank)))
