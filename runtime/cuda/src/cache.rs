@@ -28,7 +28,8 @@ pub(crate) fn kept(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<
 }
 
 fn folder() -> Option<PathBuf> {
-    let under = |variable, path| Some(Path::new(&env::var_os(variable)?).join(path));
+    let get = |variable| env::var_os(variable).filter(|value| !value.is_empty());
+    let under = |variable, path| Some(Path::new(&get(variable)?).join(path));
     under("COMMSAT_CACHE", "kernels")
         .or_else(|| under("XDG_CACHE_HOME", "commsat/kernels"))
         .or_else(|| under("HOME", ".cache/commsat/kernels"))

@@ -8,14 +8,14 @@ use std::ptr::null_mut;
 use commsat_runtime::{DType, Error, Result};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t, cublasLtHandle_t, cublasLtMatmulAlgo_t, cublasLtMatmulDesc_t,
-    cublasLtMatmulDescAttributes_t as DescAttribute, cublasLtMatmulHeuristicResult_t,
+    cublasLtMatmulDescAttributes_t as DescAttribute, cublasLtMatmulHeuristicResult_t as Candidate,
     cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t as Preference,
     cublasLtMatrixLayout_t, cublasLtMatrixLayoutAttribute_t as LayoutAttribute,
-    cublasLtReductionScheme_t, cudaDataType,
+    cublasLtReductionScheme_t, cublasStatus_t, cudaDataType,
 };
 use cudarc::driver::sys::CUstream;
 
-use super::discover::Wanted;
+use super::discover::{Wanted, dotted};
 use super::driver::{Allocation, Gpu};
 
 type Layout = cublasLtMatrixLayout_t;
@@ -39,7 +39,7 @@ super::bind! {
     fn cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t) -> c_int;
     fn cublasLtMatmulAlgoGetHeuristic(
         cublasLtHandle_t, cublasLtMatmulDesc_t, Layout, Layout, Layout, Layout,
-        cublasLtMatmulPreference_t, c_int, *mut cublasLtMatmulHeuristicResult_t, *mut c_int,
+        cublasLtMatmulPreference_t, c_int, *mut Candidate, *mut c_int,
     ) -> c_int;
     fn cublasLtMatmul(
         cublasLtHandle_t, cublasLtMatmulDesc_t, *const c_void, u64, Layout, u64, Layout,
@@ -50,6 +50,7 @@ super::bind! {
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
 const CANDIDATES: usize = 8;
+const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 
 /// A batch of column-major matrices.
 #[derive(Clone, Copy, Debug)]
@@ -152,11 +153,15 @@ pub(crate) fn locate() -> Result<(PathBuf, String)> {
     let api = api()?;
     // SAFETY: the call has no arguments.
     let version = unsafe { (api.cublasLtGetVersion)() };
-    Ok((api.path.clone(), format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)))
+    Ok((api.path.clone(), dotted(version)))
 }
 
 impl Blas {
     pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
+        // Some machines set this to 1, which makes TF32 of every product in f32.
+        if std::env::var_os(TF32_OVERRIDE).is_some_and(|value| value != "0") {
+            super::configure(TF32_OVERRIDE, "0");
+        }
         let api = api()?;
         // SAFETY: the call writes one handle.
         let handle = api.create(|new| unsafe { (api.cublasLtCreate)(new) }, api.cublasLtDestroy)?;
@@ -170,19 +175,20 @@ impl Blas {
         let (operation, layouts) = (self.operation(gemm)?, [a?, b?, c?, d?]);
         let preference = self.preference(gemm)?;
         let [a, b, c, d] = layouts.each_ref().map(|layout| layout.0);
-        let (mut best, mut found) = ([MaybeUninit::zeroed(); CANDIDATES], 0);
+        let (mut best, mut found) = ([MaybeUninit::<Candidate>::zeroed(); CANDIDATES], 0);
         let wanted = if for_tuning { CANDIDATES as c_int } else { 1 };
         // SAFETY: all handles are alive, and there is room for the results asked for.
         api.check(unsafe {
             let (search, best) = (api.cublasLtMatmulAlgoGetHeuristic, best.as_mut_ptr().cast());
             search(self.handle.0, operation.0, a, b, c, d, preference.0, wanted, best, &mut found)
         })?;
-        if found == 0 {
+        // SAFETY: cuBLASLt has filled in these results.
+        let best = best[..found as usize].iter().map(|result| unsafe { result.assume_init() });
+        let valid = best.filter(|result| result.state == cublasStatus_t::CUBLAS_STATUS_SUCCESS);
+        let algorithms = Vec::from_iter(valid.map(|result| result.algo));
+        if algorithms.is_empty() {
             return Err(Error::Failed(format!("cuBLASLt has no algorithm for {gemm:?}")));
         }
-        // SAFETY: cuBLASLt has filled in these results.
-        let algorithm = |result: &MaybeUninit<cublasLtMatmulHeuristicResult_t>| unsafe { result.assume_init() }.algo;
-        let algorithms = best[..found as usize].iter().map(algorithm).collect();
         Ok(Prepared { gemm: gemm.clone(), operation, layouts, algorithms, chosen: 0 })
     }
 

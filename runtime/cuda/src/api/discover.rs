@@ -72,12 +72,18 @@ impl Opened {
     }
 }
 
+/// The version that cuBLASLt and NCCL give as one number, such as 22809 for 2.28.9.
+pub(super) fn dotted(code: usize) -> String {
+    format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)
+}
+
 /// The empty path stands for the system loader's own search. Python is asked only as a last resort.
 fn folders() -> impl Iterator<Item = PathBuf> {
     static WHEELS: LazyLock<Vec<PathBuf>> = LazyLock::new(wheel_folders);
     let chosen = env::var_os(OVERRIDE).map(|paths| Vec::from_iter(env::split_paths(&paths)));
     let roots = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
-    let roots = roots.map(PathBuf::from).chain(["/usr/local/cuda".into()]);
+    let roots =
+        roots.filter(|root| !root.is_empty()).map(PathBuf::from).chain(["/usr/local/cuda".into()]);
     (chosen.into_iter().flatten())
         .chain([PathBuf::new()])
         .chain(roots.flat_map(|root| [root.join("lib64"), root.join("lib")]))
