@@ -11,57 +11,91 @@ use itertools::Itertools;
 
 use crate::api::configure;
 use crate::api::driver::Gpu;
+use crate::api::ipc::{self, Uuid};
 use crate::api::nccl::{self, Communicator, Id};
 use crate::program::Group;
 
 /// Unlike a process id, this also differs between containers.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
-/// For each rank, what tells its machine, its GPU and its process from the others.
+/// Where each rank of the job is.
 pub(crate) struct Placement {
     rank: usize,
-    hosts: Vec<Message>,
-    gpus: Vec<Message>,
-    processes: Vec<Message>,
+    places: Vec<Place>,
+}
+
+/// What tells a rank's GPU, its process and its machine from the others.
+struct Place {
+    gpu: Uuid,
+    process: [u8; 8],
+    host: Vec<u8>,
 }
 
 impl Placement {
-    /// NCCL refuses two ranks on one GPU unless it believes them to be on different hosts, so it is
-    /// told that. It then talks over sockets, which gives right results slowly.
+    /// Also sets up NCCL, which only a rank with a process to itself can use.
     pub(crate) fn find(gpu: &Gpu, peers: &mut dyn Peers) -> Result<Self> {
         let kernel = |file| fs::read(format!("/proc/sys/kernel/{file}")).unwrap_or_default();
         let host = [kernel("hostname"), kernel("random/boot_id")].concat();
-        let placement = Self {
-            rank: peers.rank(),
-            gpus: peers.share([&gpu.uuid()?, &host[..]].concat())?,
-            hosts: peers.share(host)?,
-            processes: peers.share(PROCESS.to_le_bytes().into())?,
-        };
-        if placement.is_shared() && placement.ranks_in_process() == 1 {
-            configure("NCCL_HOSTID", &format!("commsat-rank-{}", peers.rank()));
-            if placement.hosts.iter().all_equal() {
-                configure("NCCL_SOCKET_IFNAME", "lo");
-                configure("NCCL_IB_DISABLE", "1");
+        let own = Place { gpu: gpu.uuid()?, process: PROCESS.to_le_bytes(), host };
+        let placement = Self::exchange(&own, peers)?;
+        if placement.ranks_in_process() == 1 {
+            if placement.is_shared() {
+                placement.pose_as_separate_hosts();
             }
         }
         Ok(placement)
     }
 
+    fn exchange(own: &Place, peers: &mut dyn Peers) -> Result<Self> {
+        let read = |message: &Message| {
+            let (&gpu, rest) = message.split_first_chunk()?;
+            let (&process, host) = rest.split_first_chunk()?;
+            Some(Place { gpu, process, host: host.to_vec() })
+        };
+        let all = peers.share([&own.gpu[..], &own.process, &own.host].concat())?;
+        let places = all.iter().map(read).collect::<Option<_>>();
+        Ok(Self { rank: peers.rank(), places: places.expect("every rank has sent its place") })
+    }
+
+    /// NCCL refuses two ranks on one GPU unless it believes them to be on different hosts. It then
+    /// talks over sockets, which gives right results slowly.
+    fn pose_as_separate_hosts(&self) {
+        configure("NCCL_HOSTID", &format!("commsat-rank-{}", self.rank));
+        if self.places.iter().map(|place| &place.host).all_equal() {
+            configure("NCCL_SOCKET_IFNAME", "lo");
+            configure("NCCL_IB_DISABLE", "1");
+        }
+    }
+
     /// Whether any two ranks are on one GPU.
     pub(crate) fn is_shared(&self) -> bool {
-        !self.gpus.iter().all_unique()
+        !self.places.iter().map(|place| (place.gpu, &place.host)).all_unique()
     }
 
     pub(crate) fn shares_host(&self, rank: usize) -> bool {
-        self.hosts[rank] == self.hosts[self.rank]
+        self.places[rank].host == self.places[self.rank].host
     }
 
     pub(crate) fn shares_process(&self, rank: usize) -> bool {
-        self.processes[rank] == self.processes[self.rank]
+        self.places[rank].process == self.places[self.rank].process
+    }
+
+    fn shares_gpu(&self, rank: usize) -> bool {
+        self.shares_host(rank) && self.places[rank].gpu == self.places[self.rank].gpu
+    }
+
+    /// Whether a flag in the memory of `rank` can order this rank's loads and stores.
+    pub(crate) fn can_signal(&self, rank: usize) -> bool {
+        let [own, theirs] = [self.rank, rank].map(|rank| &self.places[rank].gpu);
+        self.shares_host(rank) && (own == theirs || ipc::has_native_atomics(own, theirs))
     }
 
     pub(crate) fn ranks_in_process(&self) -> usize {
-        (0..self.processes.len()).filter(|&rank| self.shares_process(rank)).count()
+        (0..self.places.len()).filter(|&rank| self.shares_process(rank)).count()
+    }
+
+    pub(crate) fn ranks_on_gpu(&self) -> usize {
+        (0..self.places.len()).filter(|&rank| self.shares_gpu(rank)).count()
     }
 }
 
@@ -105,4 +139,32 @@ fn join(groups: &[&Group], peers: &mut dyn Peers) -> Result<Vec<Communicator>> {
         Communicator::join(id, group.members.len(), group.position)
     };
     groups.iter().copied().map(join).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use commsat_runtime::on_threads;
+
+    use super::*;
+
+    /// What rank 0 finds, given each rank's host and GPU.
+    fn placement(ranks: &[(&str, u8)]) -> Placement {
+        let exchange = |peers: &mut dyn Peers| {
+            let ((host, gpu), process) = (ranks[peers.rank()], [peers.rank() as u8; 8]);
+            Placement::exchange(&Place { gpu: [gpu; 16], process, host: host.into() }, peers)
+        };
+        on_threads(ranks.len(), exchange).unwrap().swap_remove(0)
+    }
+
+    #[test]
+    fn ranks_share_a_gpu_only_on_one_machine() {
+        let apart = placement(&[("a", 0), ("a", 1), ("b", 0)]);
+        assert_eq!((apart.is_shared(), apart.ranks_on_gpu()), (false, 1));
+        assert!(!apart.can_signal(2));
+
+        let crowded = placement(&[("a", 0), ("a", 1), ("a", 0)]);
+        assert_eq!((crowded.is_shared(), crowded.ranks_on_gpu()), (true, 2));
+        assert_eq!(crowded.ranks_in_process(), 1);
+        assert!(crowded.can_signal(2));
+    }
 }

@@ -60,7 +60,7 @@ impl SymmetricMemory {
     }
 }
 
-/// Finds out which ranks can map which, by trying, unless that is not `allowed`.
+/// Finds out which ranks can map which and meet there, unless that is not `allowed`.
 pub(crate) fn explore(
     gpu: &Gpu,
     placement: &Placement,
@@ -69,13 +69,14 @@ pub(crate) fn explore(
     peers: &mut dyn Peers,
 ) -> Result<Neighbourhood> {
     let probe = gpu.allocate_mappable(1)?;
-    let memory = SymmetricMemory::exchange(&probe, &[], |_| allowed, placement, peers)?;
+    let wanted = |rank| allowed && placement.can_signal(rank);
+    let memory = SymmetricMemory::exchange(&probe, &[], wanted, placement, peers)?;
     let mapped = memory.bases.iter().map(|base| u8::from(allowed && base.is_some()));
     let maps = peers.share(mapped.collect())?;
     memory.close(peers)?;
 
-    // Ranks in one process run at the same time, while processes take turns with the whole GPU.
-    let processors = (gpu.processors()? / placement.ranks_in_process()) as u64;
+    // Ranks on one GPU run at the same time if they are threads, or processes under MPS.
+    let processors = (gpu.processors()? / placement.ranks_on_gpu()) as u64;
     let processors = peers.share(processors.to_le_bytes().into())?;
     let processors = processors.iter().map(|n| u64::from_le_bytes(n.as_chunks().0[0])).min();
     Ok(Neighbourhood {
