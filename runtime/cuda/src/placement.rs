@@ -39,6 +39,7 @@ impl Placement {
         let own = Place { gpu: gpu.uuid()?, process: PROCESS.to_le_bytes(), host };
         let placement = Self::exchange(&own, peers)?;
         if placement.ranks_in_process() == 1 {
+            nccl::override_settings();
             if placement.is_shared() {
                 placement.pose_as_separate_hosts();
             }

@@ -34,6 +34,9 @@ super::bind! {
     fn ncclRecv(u64, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> c_int;
 }
 
+/// Before 2.18.3, a sum between machines with a network card for each GPU could be corrupted.
+const OLDEST_VERSION: c_int = 21803;
+
 /// What the members of a communicator must all be given in order to find each other.
 pub(crate) type Id = [u8; 128];
 
@@ -107,12 +110,29 @@ impl Api {
     }
 }
 
-/// The library's file and version.
+/// The library's file and version, if that can be used.
 pub(crate) fn locate() -> Result<(PathBuf, String)> {
-    let (api, mut version) = (api()?, 0);
+    let (api, mut code) = (api()?, 0);
     // SAFETY: the call writes one integer.
-    api.check(unsafe { (api.ncclGetVersion)(&mut version) })?;
-    Ok((api.path.clone(), format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)))
+    api.check(unsafe { (api.ncclGetVersion)(&mut code) })?;
+    let [version, oldest] = [code, OLDEST_VERSION].map(|code| super::discover::dotted(code as _));
+    if code < OLDEST_VERSION {
+        let path = api.path.display();
+        return Err(Error::Input(format!("{path} is NCCL {version}: install {oldest} or newer")));
+    }
+    Ok((api.path.clone(), version))
+}
+
+/// Rules out the settings under which these calls would be wrong. Must precede the first id.
+pub(crate) fn override_settings() {
+    // A capture would register the buffers, which must then lie at the same offsets on all ranks
+    // and come from NCCL's kind of allocator. An arena promises neither.
+    super::configure("NCCL_GRAPH_REGISTER", "0");
+    // A call must have enqueued its work when it returns.
+    super::configure("NCCL_COMM_BLOCKING", "1");
+    // This would give every group the same id.
+    // SAFETY: as in `configure`.
+    unsafe { std::env::remove_var("NCCL_COMM_ID") };
 }
 
 pub(crate) fn new_id() -> Result<Id> {
@@ -130,6 +150,7 @@ pub(crate) struct Communicator {
 impl Communicator {
     /// Joins on this thread's current GPU. Returns when all `size` members have.
     pub(crate) fn join(id: &Id, size: usize, position: usize) -> Result<Self> {
+        locate()?;
         let (api, mut handle) = (api()?, null_mut());
         let id = ncclUniqueId { internal: id.map(|byte| byte as c_char) };
         // SAFETY: the call writes one handle.
