@@ -248,7 +248,7 @@ mod tests {
         let mpiexec = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4";
         assert!(differ(mpiexec));
         assert!(!differ(&format!("{mpiexec} COMMSAT_RENDEZVOUS=localhost:7")));
-        assert!(!differ(SRUN));
+        assert!(!differ(&format!("{SRUN} SLURM_JOB_ID=7 SLURM_STEP_ID=0")));
     }
 
     #[test]
