@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Check the kernels that read their peers' memory against PyTorch, and time them beside it.
 
-    benches/peer_kernels.py target/release/commsat [check] [norm] [exchange]
+    benches/peer_kernels.py target/release/commsat [streams] [processes] [norm] [exchange]
+
+The first two are the checks, with the ranks as streams of one process or as processes.
 
 Needs one GPU and PyTorch. The peers' memory is on that GPU too, so no time here is of a wire.
 """
@@ -102,7 +104,7 @@ class Norm:
 
 def check(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -> bool:
     """The residual must have PyTorch's bits, and all ranks the same bits of everything."""
-    inputs = norm.inputs("cuda" if torch.cuda.is_available() else "cpu")
+    inputs = norm.inputs("cuda")
     sums, values = (total.cpu() for total in norm.totals(steps, *inputs))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -113,6 +115,7 @@ def check(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -
         for rank, x in enumerate(inputs[0]):
             save_file(shared | {"x": x}, folder / f"rank{rank}.safetensors")
         command = [binary, "run", "job.graph", "--inputs", ".", "--outputs", "out"]
+        command += ["--backend", "cuda"]
         subprocess.run([*command, "--steps", str(steps), *options], cwd=folder, check=True)
         ranks = [load_file(folder / f"out/rank{rank}.safetensors") for rank in range(RANKS)]
     same = all(
@@ -126,19 +129,14 @@ def check(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -
     return same and exact and error < 0.1
 
 
-STREAMS, PROCESSES = ["--backend", "cuda", "--streams"], ["--backend", "cuda", "--replay"]
-CHECKS = [
-    (Norm(128, None), 2, 1, STREAMS),
-    (Norm(128, None), 1, 1000, [*STREAMS, "--replay"]),
-    (Norm(128, "i8"), 2, 1000, [*STREAMS, "--replay"]),
-    (Norm(128, "f8e4m3fn"), 2, 1000, [*STREAMS, "--replay"]),
-    (Norm(128, "i8"), 2, 10, PROCESSES),
-]
-
-
-def check_all(binary: str) -> bool:
+def check_all(binary: str, options: list[str], replays: int) -> bool:
     print("| output | shots | steps | options | ranks agree | residual exact | error of a row |")
-    passed = [check(binary, *run) for run in CHECKS]
+    runs = [
+        (2, 1, options),
+        (1, replays, [*options, "--replay"]),
+        (2, replays, [*options, "--replay"]),
+    ]
+    passed = [check(binary, Norm(128, output), *run) for output in (None, *LIMITS) for run in runs]
     return all(passed)
 
 
@@ -191,7 +189,8 @@ def time_exchange(binary: str, rate: float) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("binary", type=Path)
-    parser.add_argument("parts", nargs="*", default=["check", "norm", "exchange"])
+    parser.add_argument("parts", nargs="*", default=["streams", "processes", "norm", "exchange"])
+    parser.add_argument("--replays", type=int, default=1000)
     args = parser.parse_args()
     binary, rate = str(args.binary.resolve()), copy_rate()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, times in median µs")
@@ -199,7 +198,9 @@ def main() -> int:
         time_norm(binary, rate)
     if "exchange" in args.parts:
         time_exchange(binary, rate)
-    return int("check" in args.parts and not check_all(binary))
+    ways = {"streams": ["--streams"], "processes": []}
+    passed = [check_all(binary, ways[way], args.replays) for way in ways if way in args.parts]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -83,6 +83,15 @@ fn every_row_length_agrees_with_the_cpu() {
 }
 
 #[test]
+fn a_division_by_a_number_of_the_row_has_the_cpus_bits() {
+    let text = "commsat graph 1\nworld 1
+        input x: f32[65536, 2] // wild
+        h = all_reduce(x, op=\"sum\", group=world, shots=1)
+        output div(h, amax(h, dims=[1])), div(h, amin(abs(h), dims=[1])) // //";
+    on_a_gpu(&[1], |_| assert_job_agrees(&with_random_inputs(text), &[&[]]));
+}
+
+#[test]
 fn random_splits_agree_with_the_cpu() {
     on_a_gpu(&[2, 4, 8], |ranks| assert_job_agrees(&random_exchanges(ranks), ways(ranks)));
 }

@@ -95,15 +95,27 @@ typedef Float8<2, -14, 0x7b, 0x7c> F8E5M2;
 
 template <class T> typename T::Value rounded(typename T::Value x) { return T::decode(T::encode(x)); }
 
+#if __CUDA_ARCH__ >= 800
+template <> float rounded<BF16>(float x) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
+    return __uint_as_float(bits);
+}
+#endif
+
 // Elementwise functions, named as in the plan.
 
 template <class V> constexpr bool is_float = V(0.5) != V(0);
 template <class V> constexpr bool is_signed = V(-1) < V(0);
 
-template <class To, class From> To Cast(From x) {
+i64 truncated(float x) { return __float2ll_rz(x); }
+i64 truncated(double x) { return __double2ll_rz(x); }
+
+template <class T, class From, class To = typename T::Value> To Cast(From x) {
     if constexpr (is_float<From> && !is_float<To>) {
-        if (x != x) return 0;
-        return !is_signed<To> && x > 0 ? (u64)x : (u64)(i64)x;
+        // The GPU makes 0 or 2^63 of a NaN, and both are 0 in fewer bits.
+        if (sizeof(typename T::Stored) == 8 && x != x) return 0;
+        return !is_signed<To> && x > 0 ? (u64)x : (u64)truncated(x);
     } else return (To)x;
 }
 

@@ -75,7 +75,7 @@ pub(super) fn computed(Expr { dtype, op }: &Expr) -> String {
         Op::Constant(number) => return constant(*dtype, number),
         Op::Cast(x) if *dtype == DType::Bool => return format!("v{x} != 0"),
         Op::Unary(Unary::Not, x) if *dtype == DType::Bool => return format!("!v{x}"),
-        Op::Cast(x) => format!("Cast<{dtype:?}::Value>(v{x})"),
+        Op::Cast(x) => format!("Cast<{dtype:?}>(v{x})"),
         Op::Unary(op, x) => format!("{op:?}(v{x})"),
         Op::Binary(op, x, y) => format!("{op:?}(v{x}, v{y})"),
         Op::Select(condition, x, y) => format!("v{condition} ? v{x} : v{y}"),

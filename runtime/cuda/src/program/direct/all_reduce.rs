@@ -43,7 +43,6 @@ impl Builder<'_> {
         let mut function = resident(threads);
         emit!(function, "typedef i64 Index;");
         let epilogue = Epilogue::new(self, tiling, out, direct.epilogue);
-        epilogue.prefetch(self, &mut function);
         let stored = format!("{dtype:?}::Stored");
         let parts = if is_alone {
             let views = [input].into_iter().chain(&direct.stand_ins);

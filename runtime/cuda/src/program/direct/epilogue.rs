@@ -3,7 +3,8 @@
 //! A thread holds the same packs of a row throughout. A step belongs here if it finds each earlier
 //! result in those registers, and the epilogue ends before the first that does not.
 
-use commsat_runtime::plan::{BufferId, Kernel, Op, Store, View, Work};
+use commsat_runtime::DType;
+use commsat_runtime::plan::{Binary, BufferId, Expr, ExprId, Kernel, Op, Store, View, Work};
 
 use crate::program::Builder;
 use crate::program::source::{Function, computed, constant, emit, offset};
@@ -130,19 +131,6 @@ impl<'a> Epilogue<'a> {
         self.held.iter().position(|held| held.view.buffer == buffer)
     }
 
-    /// Asks for the weights ahead, or each would be waited for after a reduction.
-    pub fn prefetch(&self, builder: &Builder, out: &mut Function) {
-        let loads = self.kernels.iter().flat_map(|kernel| kernel.loads());
-        for view in loads.filter(|view| self.holder(view.buffer).is_none()) {
-            if let Some((_, [0, 1])) = self.tiling.place(view) {
-                let (pointer, lanes) = (out.pointer(builder, view), self.tiling.lanes);
-                self.for_each_pack(out);
-                emit!(out, "    prefetch({pointer} + pack * {lanes});");
-                emit!(out, "}}");
-            }
-        }
-    }
-
     /// The work on the variable `row`, where `sum` is an expression for the sum of its `pack`.
     pub fn generate(&self, builder: &Builder, out: &mut Function, sum: &str) {
         let (dtype, lanes) = (self.held[0].view.dtype, self.tiling.lanes);
@@ -189,30 +177,17 @@ impl<'a> Epilogue<'a> {
                 emit!(out, "    const auto in{id} = load{access});");
             }
         }
-        match is_per_row {
-            true => emit!(out, "    {{ const int lane = 0;"),
-            false => self.for_each_lane(out),
+        // A pack can be computed again unless it has gone into a reduction.
+        let divides = kernel.exprs.iter().any(|expr| self.row_division(kernel, expr).is_some());
+        if divides && !is_per_row && reductions().next().is_none() {
+            emit!(out, "    bool is_exact = true;");
+            self.elements(out, kernel, first, true);
+            emit!(out, "    if (__builtin_expect(!is_exact, 0)) {{");
+            self.elements(out, kernel, first, false);
+            emit!(out, "    }}");
+        } else {
+            self.elements(out, kernel, first, false);
         }
-        for (id, expr) in kernel.exprs.iter().enumerate() {
-            let value = match &expr.op {
-                Op::Load(view) => match self.holder(view.buffer) {
-                    Some(index) => self.element(index),
-                    None => format!("{:?}::decode(in{id}.at[lane])", expr.dtype),
-                },
-                _ => computed(expr),
-            };
-            emit!(out, "        const {:?}::Value v{id} = {value};", expr.dtype);
-        }
-        for (index, Store { value, reduce, to }) in stores() {
-            let element = self.element(index);
-            let value = match reduce.map(|reduce| reduce.combiner()) {
-                Some(op) => format!("{op:?}({element}, v{value})"),
-                None if kernel.exprs[*value].dtype == to.dtype => format!("v{value}"),
-                None => format!("rounded<{:?}>(v{value})", to.dtype),
-            };
-            emit!(out, "        {element} = {value};");
-        }
-        emit!(out, "    }}");
         stores()
             .filter(|(_, s)| s.reduce.is_none())
             .for_each(|(index, _)| self.store(builder, out, index));
@@ -223,6 +198,46 @@ impl<'a> Epilogue<'a> {
             emit!(out, "held{index} = rounded<{dtype:?}>({total});");
             self.store(builder, out, index);
         }
+    }
+
+    /// Computes the kernel's stores for the current pack, or for the row.
+    fn elements(&self, out: &mut Function, kernel: &Kernel, first: usize, is_quick: bool) {
+        match self.is_per_row(kernel) {
+            true => emit!(out, "    {{ const int lane = 0;"),
+            false => self.for_each_lane(out),
+        }
+        for (id, expr) in kernel.exprs.iter().enumerate() {
+            let dtype = expr.dtype;
+            let value = match (&expr.op, self.row_division(kernel, expr)) {
+                (Op::Load(view), _) => match self.holder(view.buffer) {
+                    Some(index) => self.element(index),
+                    None => format!("{dtype:?}::decode(in{id}.at[lane])"),
+                },
+                (_, Some([x, y])) if is_quick => {
+                    format!("rounded<{dtype:?}>(quick_div(v{x}, v{y}, is_exact))")
+                }
+                _ => computed(expr),
+            };
+            emit!(out, "        const {dtype:?}::Value v{id} = {value};");
+        }
+        for (index, Store { value, reduce, to }) in (first..).zip(&kernel.stores) {
+            let element = self.element(index);
+            let value = match reduce.map(|reduce| reduce.combiner()) {
+                Some(op) => format!("{op:?}({element}, v{value})"),
+                None if kernel.exprs[*value].dtype == to.dtype => format!("v{value}"),
+                None => format!("rounded<{:?}>(v{value})", to.dtype),
+            };
+            emit!(out, "        {element} = {value};");
+        }
+        emit!(out, "    }}");
+    }
+
+    /// The operands of `expr`, if it divides in f32 by a number that the whole row shares.
+    fn row_division(&self, kernel: &Kernel, expr: &Expr) -> Option<[ExprId; 2]> {
+        let Op::Binary(Binary::Div, x, y) = expr.op else { return None };
+        let Op::Load(view) = &kernel.exprs[y].op else { return None };
+        let is_shared = self.held[self.holder(view.buffer)?].is_per_row;
+        (is_shared && expr.dtype.compute() == DType::F32).then_some([x, y])
     }
 
     /// Writes the current pack, or the row's number, if anything reads it later.

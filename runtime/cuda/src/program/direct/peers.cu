@@ -58,9 +58,22 @@ template <int RANKS> struct Meeting {
     }
 };
 
+// Reads a pack that will not be read again, and so should push nothing else out of the cache.
+template <int LANES, class S> Pack<S, LANES> load_once(const S* from) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(S) * LANES == sizeof(uint4)) {
+        union { uint4 words; Pack<S, LANES> pack; } got;
+        asm volatile("ld.global.cs.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(got.words.x), "=r"(got.words.y), "=r"(got.words.z), "=r"(got.words.w) : "l"(from));
+        return got.pack;
+    } else
+#endif
+    return load<LANES, true>(from, 1);
+}
+
 // Adds up one pack of each rank in f32 and in the order of the ranks, so that all get the same bits.
 template <class T, int LANES, class... S> Pack<typename T::Stored, LANES> summed(i64 at, S*... parts) {
-    const Pack<typename T::Stored, LANES> packs[] = {load<LANES, true>(parts + at, 1)...};
+    const Pack<typename T::Stored, LANES> packs[] = {load_once<LANES>(parts + at)...};
     Pack<typename T::Stored, LANES> sum;
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane) {
@@ -90,7 +103,14 @@ template <int WARPS, class V, V combine(V, V)> V across_block(V total) {
     return across_warp<WARPS, V, combine>(total);
 }
 
-void prefetch(const void* address) { asm volatile("prefetch.L2 [%0];" : : "l"(address)); }
+// x / y, with no branch and one reciprocal for all x that share a y. Correcting the product by its
+// remainder gives the rounded quotient, unless a step leaves the normal range: that clears `is_exact`.
+float quick_div(float x, float y, bool& is_exact) {
+    const float reciprocal = 1 / y, guess = x * reciprocal;
+    const auto is_moderate = [](float size) { return (0x1p-60f <= size) & (size <= 0x1p60f); };
+    is_exact &= is_moderate(y) & (is_moderate(fabsf(x)) | (x == 0));
+    return fmaf(-fmaf(y, guess, -x), reciprocal, guess);
+}
 
 // Calls `write(i, read(i))` for each i below `len`, over the whole grid and with several reads in flight.
 template <class Read, class Write> void stream(i64 len, Read read, Write write) {
