@@ -1,4 +1,4 @@
-"""Plans: making them from files, and running them through PyTorch."""
+"""Plans: making them from files, and running them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from commsat._native import Outcome, Program
+from commsat._native import Error, Outcome, Program
 from commsat._options import Options, StrPath, request
 
 if TYPE_CHECKING:
@@ -72,14 +72,25 @@ def load(
     *,
     ranks: Sequence[int] | None = None,
     groups: Sequence[ProcessGroup] | None = None,
+    runtime: Literal["torch", "cuda"] = "torch",
+    timeout: float = 300,
 ) -> Step:
-    """A function on this rank's tensors that runs `plan`, or any INPUT, through PyTorch.
+    """A function on this rank's tensors that runs `plan`, or any INPUT.
 
     Call this on every rank. `device` is this rank's GPU under NCCL, else the CPU. `ranks` are those
     of the job that run the plan, by default all. `groups` are process groups to use; by default new
     ones are made.
+
+    The `runtime` is PyTorch's operators and collectives, or commsat's own for CUDA. That one uses
+    no process groups, and waits `timeout` seconds for another rank.
     """
     program = plan._program if isinstance(plan, Plan) else Program.read([plan], None)
+    if runtime == "cuda":
+        from commsat._cuda import CudaStep
+
+        return CudaStep(program, device, ranks, timeout)
+    if runtime != "torch":
+        raise Error(f'`runtime` must be "torch" or "cuda", not {runtime!r}')
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.py")
         program.save(path, "python")

@@ -25,6 +25,8 @@ mod _native {
     use std::collections::BTreeMap;
     use std::ffi::OsString;
     use std::path::PathBuf;
+    use std::sync::{Mutex, PoisonError};
+    use std::time::Duration;
 
     use commsat::embedded;
     use pyo3::prelude::*;
@@ -74,6 +76,61 @@ mod _native {
 
         fn replicas(&self) -> Vec<Vec<Vec<usize>>> {
             self.0.replicas()
+        }
+    }
+
+    #[pyclass(frozen)]
+    struct RankPlan(embedded::RankPlan);
+
+    #[pymethods]
+    impl RankPlan {
+        #[new]
+        fn new(py: Python<'_>, program: &Program, rank: usize, ranks: usize) -> PyResult<Self> {
+            detached(py, || embedded::RankPlan::new(&program.0, rank, ranks).map(Self))
+        }
+
+        fn tensors(&self) -> [Vec<embedded::TensorType>; 2] {
+            self.0.tensors()
+        }
+
+        fn updated(&self) -> Vec<String> {
+            self.0.updated().to_vec()
+        }
+
+        fn stored(&self, name: &str) -> Option<&[u8]> {
+            self.0.stored(name)
+        }
+
+        fn load(
+            &self,
+            py: Python<'_>,
+            device: usize,
+            seconds: f64,
+            share: Py<PyAny>,
+        ) -> PyResult<OnCuda> {
+            let timeout = Duration::try_from_secs_f64(seconds.min(u32::MAX.into()))
+                .map_err(|_| Error::new_err("`timeout` must not be negative"))?;
+            let share = Box::new(move |message: Vec<u8>| {
+                Python::attach(|py| {
+                    let all = share.call1(py, (message,)).and_then(|all| all.extract(py));
+                    all.map_err(|why| why.value(py).to_string())
+                })
+            });
+            detached(py, || self.0.load(device, timeout, share).map(Mutex::new).map(OnCuda))
+        }
+    }
+
+    #[pyclass(frozen)]
+    struct OnCuda(Mutex<embedded::OnCuda>);
+
+    #[pymethods]
+    impl OnCuda {
+        fn stream(&self, py: Python<'_>) -> PyResult<usize> {
+            detached(py, || self.0.lock().unwrap_or_else(PoisonError::into_inner).stream())
+        }
+
+        fn run(&self, py: Python<'_>, addresses: Vec<u64>) -> PyResult<()> {
+            detached(py, || self.0.lock().unwrap_or_else(PoisonError::into_inner).run(addresses))
         }
     }
 

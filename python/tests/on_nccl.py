@@ -1,10 +1,6 @@
-"""Compares the backend and `load` with eager PyTorch, under torchrun. The ranks may share a GPU.
-
-With the argument `cpu` it runs on gloo, which tests only this script.
-"""
+"""Compares the backend and `load` with eager PyTorch, under torchrun. Ranks may share a GPU."""
 
 import os
-import sys
 import tempfile
 
 import commsat
@@ -52,15 +48,14 @@ def compare(name, fast, plain, arguments, tolerance, is_rewritten):
         print(f"{name} agrees: relative error {error:.1e}, {launched}")
 
 
-def main(device="cuda"):
+def main():
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if device == "cuda":
-        if torch.cuda.device_count() < world:
-            # NCCL lets ranks share a GPU only if it takes them for different machines.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    mesh = init_device_mesh(device, (world,))
+    if torch.cuda.device_count() < world:
+        # NCCL lets ranks share a GPU only if it takes them for different machines.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl")
+    mesh = init_device_mesh("cuda", (world,))
 
     def compiled(step):
         return torch.compile(
@@ -70,11 +65,11 @@ def main(device="cuda"):
     def gathers_nothing(launched):
         return set(launched) == {"allreduce"}
 
-    shards = [torch.zeros(512, 32, device=device), random(512, 32).to(device)]
+    shards = [torch.zeros(512, 32, device="cuda"), random(512, 32).cuda()]
     compare("Muon", compiled(muon), muon, shards, BF16_NOISE, gathers_nothing)
 
-    x = random(64, 32, seed=0).to(device).requires_grad_()
-    local = enumerate(random(4, 32, 32).to(device))
+    x = random(64, 32, seed=0).cuda().requires_grad_()
+    local = enumerate(random(4, 32, 32).cuda())
     arguments = [x, *(DTensor.from_local(w.clone(), mesh, [Shard(1 - i % 2)]) for i, w in local)]
     fast, plain = both_ways(compiled(branches)), both_ways(branches)
     compare("training", fast, plain, arguments, 1e-4, lambda launched: launched == {"allreduce": 2})
@@ -84,8 +79,10 @@ def main(device="cuda"):
         dist.broadcast_object_list(folder)
         plan = commsat.optimize(commsat.capture(muon, shards, folder[0]), objective="bytes")
         compare("load", commsat.load(plan), muon, shards, BF16_NOISE, gathers_nothing)
+        ours = commsat.load(plan, runtime="cuda")
+        compare("load on CUDA", ours, muon, shards, BF16_NOISE, lambda launched: not launched)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -44,9 +44,17 @@ def test_the_tensor_parallel_example_reduces_less_often():
     assert after <= before / 2
 
 
-def test_the_backend_is_right_on_four_nccl_ranks():
+@pytest.fixture
+def gpu():
     # Asking in this process would leave the ranks that it forks unable to use CUDA.
     probe = "import torch; exit(not torch.cuda.is_available())"
     if not shutil.which("nvidia-smi") or subprocess.run([sys.executable, "-c", probe]).returncode:
-        pytest.skip("the backend was not run on NCCL: there is no GPU")
-    assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 3
+        pytest.skip("nothing was run on CUDA and NCCL: there is no GPU")
+
+
+def test_the_backend_is_right_on_four_nccl_ranks(gpu):
+    assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 4
+
+
+def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu):
+    assert torchrun(2, "python/tests/on_cuda.py").count("passes") == 4

@@ -86,6 +86,16 @@ impl Cuda {
         self.placement.is_shared()
     }
 
+    fn load<'a>(
+        &mut self,
+        plan: &'a Plan,
+        inputs: &Tensors,
+        peers: &mut dyn Peers,
+    ) -> Result<Loaded<'a>> {
+        let tensors = plan.admit(inputs, peers)?;
+        Loaded::new(self, plan, &tensors, peers)
+    }
+
     /// `None` if no rank's plan has a direct collective.
     pub(crate) fn neighbourhood(
         &mut self,
@@ -108,7 +118,7 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
-        let mut loaded = Loaded::new(self, plan, inputs, peers)?;
+        let mut loaded = self.load(plan, inputs, peers)?;
         if self.settings.replay {
             loaded.capture()?;
         }
@@ -130,7 +140,7 @@ impl Backend for Cuda {
         peers: &mut dyn Peers,
         runs: usize,
     ) -> Result<Vec<Duration>> {
-        let mut loaded = Loaded::new(self, plan, inputs, peers)?;
+        let mut loaded = self.load(plan, inputs, peers)?;
         let gpu = &self.gpu;
         let mut flush = gpu.allocate(FLUSH_BYTES)?;
         loaded.run_with_repeats(peers)?;

@@ -12,10 +12,13 @@ mod executor;
 mod loaded;
 mod placement;
 mod program;
+#[allow(unsafe_code)]
+mod resident;
 mod survey;
 mod symmetric_memory;
 #[allow(unsafe_code)]
 mod tune;
 
 pub use executor::{Cuda, Settings};
+pub use resident::Resident;
 pub use survey::{Library, Survey, compile};

@@ -1,10 +1,11 @@
 //! Loads a program onto a GPU and launches it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
-use commsat_runtime::plan::Plan;
-use commsat_runtime::{Error, Peers, Result, Tensors};
+use commsat_runtime::plan::{LOAN_SPAN, Plan};
+use commsat_runtime::{Error, Peers, Result, Tensor};
 use cudarc::driver::{CudaEvent, CudaFunction};
 use itertools::Itertools;
 
@@ -27,20 +28,23 @@ pub(crate) struct Loaded<'a> {
     blas: Option<Blas>,
     kernels: Vec<CudaFunction>,
     symmetric: Option<SymmetricMemory>,
-    pub arena: Allocation,
+    pub arena: Rc<Allocation>,
+    /// Where the tensors are that the plan has on loan.
+    pub loans: Vec<u64>,
     program: Program,
     plan: &'a Plan,
-    gpu: Rc<Gpu>,
+    pub gpu: Rc<Gpu>,
 }
 
 impl<'a> Loaded<'a> {
+    /// The plan must have met those of the other ranks.
     pub(crate) fn new(
         cuda: &mut Cuda,
         plan: &'a Plan,
-        inputs: &Tensors,
+        tensors: &[(Range<usize>, &Tensor)],
         peers: &mut dyn Peers,
     ) -> Result<Self> {
-        let (gpu, tensors) = (cuda.gpu.clone(), plan.admit(inputs, peers)?);
+        let gpu = cuda.gpu.clone();
         gpu.make_current()?;
         let neighbourhood = cuda.neighbourhood(plan, peers)?;
         let program = Program::new(plan, &neighbourhood.clone().unwrap_or_default());
@@ -80,7 +84,8 @@ impl<'a> Loaded<'a> {
             blas,
             kernels,
             symmetric,
-            arena,
+            arena: Rc::new(arena),
+            loans: vec![],
             program,
             plan,
             gpu,
@@ -110,6 +115,23 @@ impl<'a> Loaded<'a> {
         let memory = (self.blas.as_ref(), self.arena.address);
         // SAFETY: the products are the program's, and no product writes an input.
         unsafe { tune::tune((&self.gpu, model), memory, &mut self.gemms, peers) }
+    }
+
+    /// Where an address of the program is on the GPU. That of an empty view may be anywhere.
+    pub(crate) fn address(&self, address: usize) -> u64 {
+        let loan = (address / LOAN_SPAN).checked_sub(1).and_then(|nth| self.loans.get(nth));
+        loan.unwrap_or(&self.arena.address) + (address % LOAN_SPAN) as u64
+    }
+
+    /// For when the ranks will not unload together: memory must not be freed while a peer maps it.
+    pub(crate) fn outlive_mappings(&self) {
+        if self.program.peer_addresses().next().is_some() {
+            std::mem::forget(self.arena.clone());
+        }
+    }
+
+    pub(crate) fn may_fault(&self) -> bool {
+        self.program.may_fault()
     }
 
     /// Those that one run launches, counted by kind.
@@ -184,24 +206,24 @@ impl<'a> Loaded<'a> {
     ///
     /// # Safety
     /// `launch` must be one of this program's. That was made from a valid plan, so each launch stays
-    /// within the arena, which is freed in stream order, or within those of peers that have checked
-    /// that their calls agree.
+    /// within its loans, within the arena, which is freed in stream order, or within those of peers
+    /// that have checked that their calls agree.
     unsafe fn launch(&self, launch: &Launch, in_flight: &mut Vec<Option<CudaEvent>>) -> Result<()> {
-        let (gpu, base) = (&self.gpu, self.arena.address);
+        let (gpu, at) = (&self.gpu, |address| self.address(address));
         match launch {
             // SAFETY: by the caller's promise.
             Launch::Kernel(kernel) => unsafe { self.launch_kernel(kernel, gpu.compute()) },
             Launch::Gemm(gemm) => {
                 let blas = self.blas.as_ref().expect("a program with products has cuBLASLt");
                 // SAFETY: by the caller's promise.
-                unsafe { blas.launch(gpu, &self.gemms[*gemm], base) }
+                unsafe { blas.launch(gpu, &self.gemms[*gemm], at) }
             }
             Launch::Collective { transfers, overlaps, .. } => {
                 // SAFETY: by the caller's promise.
                 let send = |stream: Stream, transfer: &Transfer| unsafe {
                     match transfer {
                         Transfer::Nccl(group, call) => {
-                            self.communicators[*group].launch(stream.raw(), call, base)
+                            self.communicators[*group].launch(stream.raw(), call, at)
                         }
                         Transfer::Kernel(kernel) => self.launch_kernel(kernel, stream),
                     }
@@ -224,7 +246,7 @@ impl<'a> Loaded<'a> {
         let blocks = i32::try_from(*blocks)
             .map_err(|_| Error::Failed("a kernel is too large for one launch".into()))?;
         let arguments = arguments.iter().map(|argument| match *argument {
-            Argument::Address(offset) => Ok(self.arena.address.wrapping_add(offset as u64)),
+            Argument::Address(offset) => Ok(self.address(offset)),
             Argument::Value(value) => Ok(value as u64),
             Argument::Peer { rank, slot } => self
                 .symmetric

@@ -64,7 +64,7 @@ unsafe fn fastest(gpu: &Gpu, blas: &Blas, product: &mut Prepared, base: u64) -> 
     for (_, index) in (0..ROUNDS).cartesian_product(0..times.len()) {
         product.choose(index);
         // SAFETY: by the caller's promise.
-        let launch = |_| unsafe { blas.launch(gpu, product, base) };
+        let launch = |_| unsafe { blas.launch(gpu, product, |at| base + at as u64) };
         launch(0)?;
         let start = gpu.mark()?;
         (0..LAUNCHES).try_for_each(launch)?;

@@ -5,6 +5,7 @@
 mod alone;
 mod direct;
 mod kernel;
+mod loans;
 mod order;
 mod validate;
 mod view;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 pub use direct::{BadSplits, DIRECT_ALIGNMENT, Direct, Splits};
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
+pub use loans::LOAN_SPAN;
 pub use view::View;
 
 use crate::Number;
@@ -152,7 +154,8 @@ pub enum Combine {
 impl Plan {
     /// The size of the arena.
     pub fn arena_bytes(&self) -> usize {
-        self.buffers.iter().map(|buffer| buffer.end).max().unwrap_or(0)
+        let own = self.buffers.iter().filter(|buffer| buffer.start < LOAN_SPAN);
+        own.map(|buffer| buffer.end).max().unwrap_or(0)
     }
 
     /// The bytes of the arena that a contiguous view covers.

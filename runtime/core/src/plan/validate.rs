@@ -24,29 +24,33 @@ impl Plan {
             |name: &str, check: Check| check.map_err(|e| Error::Plan(format!("`{name}`: {e}")));
         let placed = |b: &Range<usize>| b.start.is_multiple_of(ALIGNMENT) && b.start <= b.end;
         at("arena", require(self.buffers.iter().all(placed), "a buffer is not aligned"))?;
-        for (name, view) in self.inputs.iter().chain(&self.outputs) {
+        for (name, view) in self.tensors() {
             at(name, self.reach(view).and_then(|_| contiguous(view)))?;
         }
         self.steps.iter().try_for_each(|step| at(&step.name, self.check(&step.work)))?;
         self.check_order()
     }
 
-    /// Does all that must precede a run: validates the plan, checks with the other ranks that the
-    /// collectives meet, and returns the tensor for each input that is not kept, with its place.
+    /// Does all that must precede a run: [meets](Self::meet) the other ranks, and returns the tensor
+    /// for each input that is not kept, with its place.
     pub fn admit<'a>(
         &self,
         inputs: &'a Tensors,
         peers: &mut dyn Peers,
     ) -> Result<Vec<(Range<usize>, &'a Tensor)>> {
+        self.meet(peers)?;
+        let given = self.inputs.iter().filter(|(name, _)| !self.kept.contains(name));
+        given
+            .map(|(name, view)| Ok((self.bytes_of(view), find_input(inputs, name, view)?)))
+            .collect()
+    }
+
+    /// Validates the plan, and checks with the other ranks that the collectives meet.
+    pub fn meet(&self, peers: &mut dyn Peers) -> Result<()> {
         self.validate()?;
         if self.rank != peers.rank() {
             return Err(Error::Plan(format!("it is the plan of rank {}", self.rank)));
         }
-        let given = self.inputs.iter().filter(|(name, _)| !self.kept.contains(name));
-        let tensors = given
-            .map(|(name, view)| Ok((self.bytes_of(view), find_input(inputs, name, view)?)))
-            .collect::<Result<_>>()?;
-
         let own: Vec<_> = self.collectives().map(signature).collect();
         let all = peers.share(own.concat())?;
         let unmet =
@@ -60,7 +64,7 @@ impl Plan {
                 return Err(unmet(n, rank));
             }
         }
-        Ok(tensors)
+        Ok(())
     }
 
     /// The bytes of the arena between the first and the last that `view` touches.

@@ -269,8 +269,13 @@ impl Blas {
     }
 
     /// # Safety
-    /// The matrices must lie in memory at `base` that stays allocated until the product has run.
-    pub(crate) unsafe fn launch(&self, gpu: &Gpu, prepared: &Prepared, base: u64) -> Result<()> {
+    /// The matrices must lie, where `at` says, in memory that stays allocated until the product has run.
+    pub(crate) unsafe fn launch(
+        &self,
+        gpu: &Gpu,
+        prepared: &Prepared,
+        at: impl Fn(usize) -> u64,
+    ) -> Result<()> {
         let Prepared { gemm, operation, layouts, algorithms, chosen } = prepared;
         let wide = [gemm.alpha, gemm.beta];
         let narrow = wide.map(|scale| scale as f32);
@@ -278,7 +283,7 @@ impl Blas {
             DType::F64 => (&raw const wide[i]).cast(),
             _ => (&raw const narrow[i]).cast(),
         });
-        let [a, b, c, d] = gemm.matrices.map(|matrix| base + matrix.start as u64);
+        let [a, b, c, d] = gemm.matrices.map(|matrix| at(matrix.start));
         let [a_layout, b_layout, c_layout, d_layout] = layouts.each_ref().map(|layout| layout.0);
         // SAFETY: the handles are alive, the scales have the scale type and are read at once, and
         // the caller vouches for the matrices.

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use commsat_runtime::{Error, Result};
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{
     CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError,
@@ -14,6 +16,9 @@ use cudarc::nvrtc::Ptx;
 
 /// The driver packs smaller allocations together, and a peer would map them all.
 const MAPPING_BYTES: usize = 2 << 20;
+
+/// How long the host keeps a core busy while it waits for the GPU.
+const SPIN: Duration = Duration::from_millis(10);
 
 /// A GPU's name and compute capability, as in 90 for `sm_90`.
 pub(crate) type Model = (String, u32);
@@ -176,14 +181,31 @@ impl Gpu {
         to: &Allocation,
         start: usize,
     ) -> Result<()> {
-        let (len, stream) = (range.len(), self.raw_stream());
-        assert!(range.end <= from.bytes.len() && start + len <= to.bytes.len());
-        if len == 0 {
-            return Ok(());
-        }
+        assert!(range.end <= from.bytes.len() && start + range.len() <= to.bytes.len());
         let (from, to) = (from.address + range.start as u64, to.address + start as u64);
         // SAFETY: both ranges lie inside their allocations, which are freed in stream order.
-        unsafe { result::memcpy_dtod_async(to, from, len, stream) }.map_err(failed)
+        unsafe { self.copy_raw(from, to, range.len()) }
+    }
+
+    /// # Safety
+    /// Both addresses must hold `len` bytes until the stream has passed the copy.
+    pub(crate) unsafe fn copy_raw(&self, from: u64, to: u64, len: usize) -> Result<()> {
+        if len == 0 || from == to {
+            return Ok(());
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { result::memcpy_dtod_async(to, from, len, self.raw_stream()) }.map_err(failed)
+    }
+
+    /// Whether the first and the last of `len` bytes at `address` are memory of this GPU.
+    pub(crate) fn holds(&self, address: u64, len: usize) -> bool {
+        let is_own = |address| {
+            let (mut ordinal, wanted) = (-1, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+            // SAFETY: the call writes one integer, and only looks the address up.
+            unsafe { sys::cuPointerGetAttribute((&raw mut ordinal).cast(), wanted, address) };
+            ordinal == self.stream.context().ordinal() as i32
+        };
+        is_own(address) && is_own(address + (len as u64).saturating_sub(1))
     }
 
     pub(crate) fn download(&self, from: &Allocation, range: Range<usize>) -> Result<Vec<u8>> {
@@ -193,6 +215,23 @@ impl Gpu {
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().map_err(failed)
+    }
+
+    /// Waits for the stream, but no longer than `limit`.
+    pub(crate) fn finishes_within(&self, limit: Duration) -> Result<bool> {
+        let start = Instant::now();
+        loop {
+            // SAFETY: the stream is alive.
+            match unsafe { sys::cuStreamQuery(self.raw_stream()) } {
+                sys::CUresult::CUDA_ERROR_NOT_READY => {}
+                status => return status.result().map(|()| true).map_err(failed),
+            }
+            match start.elapsed() {
+                waited if waited > limit => return Ok(false),
+                waited if waited > SPIN => thread::sleep((waited / 100).min(SPIN)),
+                _ => thread::yield_now(),
+            }
+        }
     }
 
     /// Loads machine code, and looks up its kernels.

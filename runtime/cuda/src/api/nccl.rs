@@ -160,11 +160,16 @@ impl Communicator {
 
     /// # Safety
     /// The call's ranges must have the sizes that its kind implies for this communicator, and lie
-    /// in memory at `base` that stays allocated until it has run. `stream` must be alive.
-    pub(crate) unsafe fn launch(&self, stream: CUstream, call: &Call, base: u64) -> Result<()> {
+    /// where `at` says, in memory that stays allocated until it has run. `stream` must be alive.
+    pub(crate) unsafe fn launch(
+        &self,
+        stream: CUstream,
+        call: &Call,
+        at: impl Fn(usize) -> u64,
+    ) -> Result<()> {
         const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
         let (api, comm) = (self.api, self.handle);
-        let (mut input, mut out) = (base + call.input.start as u64, base + call.out.start as u64);
+        let (mut input, mut out) = (at(call.input.start), at(call.out.start));
         let (input_len, out_len) = (call.input.len(), call.out.len());
         // SAFETY: the communicator and stream are alive, and the caller vouches for the memory.
         api.check(unsafe {

@@ -72,6 +72,15 @@ pub(crate) enum Transfer {
     Kernel(KernelLaunch),
 }
 
+impl Transfer {
+    fn kernel(&self) -> Option<&KernelLaunch> {
+        match self {
+            Self::Kernel(kernel) => Some(kernel),
+            Self::Nccl(..) => None,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct KernelLaunch {
     pub kernel: usize,
@@ -80,9 +89,9 @@ pub(crate) struct KernelLaunch {
     pub arguments: Vec<Argument>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Argument {
-    /// In bytes from the start of the program's memory.
+    /// In bytes from the start of the program's memory, or in a loan.
     Address(usize),
     Value(usize),
     /// The address that `rank` has published in `slot`.
@@ -137,18 +146,27 @@ impl Program {
 
     /// The rank and slot of each address in another's memory that a kernel takes.
     pub(crate) fn peer_addresses(&self) -> impl Iterator<Item = (usize, usize)> {
-        let transfers = self.launches.iter().flat_map(|launch| match launch {
-            Launch::Collective { transfers, .. } => &transfers[..],
-            _ => &[],
-        });
-        let arguments = transfers.flat_map(|transfer| match transfer {
-            Transfer::Kernel(kernel) => &kernel.arguments[..],
-            Transfer::Nccl(..) => &[],
-        });
-        arguments.filter_map(|argument| match *argument {
+        self.arguments().filter_map(|argument| match argument {
             Argument::Peer { rank, slot } => Some((rank, slot)),
             _ => None,
         })
+    }
+
+    /// Whether any kernel is given the fault record.
+    pub(crate) fn may_fault(&self) -> bool {
+        self.arguments().any(|argument| argument == Argument::Address(self.fault.start))
+    }
+
+    /// Those of all kernels.
+    fn arguments(&self) -> impl Iterator<Item = Argument> {
+        let kernels = self.launches.iter().flat_map(|launch| match launch {
+            Launch::Kernel(kernel) => vec![kernel],
+            Launch::Collective { transfers, .. } => {
+                transfers.iter().filter_map(Transfer::kernel).collect()
+            }
+            Launch::Gemm(_) | Launch::Wait(_) => vec![],
+        });
+        kernels.flat_map(|kernel| kernel.arguments.iter().copied())
     }
 
     /// All kernels, as one translation unit.

@@ -1,6 +1,8 @@
 //! What the Python package calls: `optimize` in pieces, on graphs in memory. It is no stable API,
 //! since the package is always built from the same source as this crate.
 
+mod on_cuda;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,6 +11,7 @@ use std::{env, io};
 
 use clap::{Parser, ValueEnum};
 
+pub use self::on_cuda::{OnCuda, RankPlan, TensorType};
 use super::files::{Disk, Staged};
 use super::optimize::{Form, stage_plan};
 use super::search::Search;

@@ -1,0 +1,104 @@
+"""Tests `load(runtime="cuda")` under torchrun. The ranks may share a GPU."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import commsat
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import close, gather, random
+
+GRAPH = """commsat graph 1
+world {world}
+input x: f32[64, 32]
+input count: i64[1]
+input at: i64[3]
+h = add(all_reduce(x, op="sum", group=world, shots=2), x)
+update count = add(count, 1)
+output div(h, sqrt(sum(mul(h, h), dims=[1]))), x, count, index_select(h, at, dim=0)
+output slice(h, dim=0, start=1, end=3)
+output matmul(all_gather(x, dim=0, group=world), transpose(x, perm=[1, 0]))
+"""
+
+
+def arguments(at=0):
+    return random(64, 32).cuda(), torch.tensor([5]).cuda(), torch.tensor([3, -1, at]).cuda()
+
+
+def results_agree(graph, folder):
+    ours, theirs = commsat.load(graph, runtime="cuda"), commsat.load(graph)
+    for step in range(3):
+        x, count, at = arguments()
+        # Column-major, and then off the alignment, so that both must be copied.
+        x = [x, x.T.contiguous().T, torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)][step]
+        wanted = theirs(x.cpu(), count.cpu(), at.cpu())
+        close([y.cpu() for y in ours(x, at=at, count=count)], list(wanted))
+        assert count.item() == 6
+    with pytest.raises(ValueError, match=r"`x` must be torch.float32 \[64, 32\] on cuda"):
+        ours(x.cpu(), count, at)
+
+
+def nothing_is_copied(graph, folder):
+    layer = commsat.replicated(torch.nn.Linear(256, 256, bias=False))
+    layer.weight.data = random(256, 256, seed=0) / 16
+    layer.register_forward_pre_hook(lambda _, inputs: gather(*inputs))
+    x = random(128, 256)
+    plan = commsat.optimize(commsat.capture(layer, [x], folder / "job"), objective="bytes")
+    step, on_gpu = commsat.load(plan, runtime="cuda"), x.cuda()
+    step(on_gpu)
+    with torch.profiler.profile() as profile:
+        # The input is still being computed when the call begins.
+        torch.cuda._sleep(50_000_000)
+        (y,) = step(on_gpu.neg_())
+    launched = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert any("nccl" in name for name in launched), launched
+    assert not any("Memcpy" in name for name in launched), launched
+    close(y.cpu(), layer(-x).detach())
+
+
+def a_fault_reaches_every_rank(graph, folder):
+    step = commsat.load(graph, runtime="cuda")
+    with pytest.raises(commsat.Error, match="index 64 is out of range"):
+        step(*arguments(at=64 * (dist.get_rank() == 1)))
+    with pytest.raises(commsat.Error, match="must be loaded again"):
+        step(*arguments())
+
+
+def an_absent_rank_is_an_error(graph, folder):
+    for attrs, why in [(", shots=1", "`total`: rank 1 did not arrive"), ("", "did not end within")]:
+        path = folder / f"absent{dist.get_rank()}.graph"
+        path.write_text(
+            f"commsat graph 1\nworld {dist.get_world_size()}\ninput x: f32[4]\n"
+            f'total = all_reduce(x, op="sum", group=world{attrs})\noutput total'
+        )
+        step, x = commsat.load(path, runtime="cuda", timeout=4), torch.ones(4).cuda()
+        step(x)
+        if dist.get_rank() != 1:
+            start = time.monotonic()
+            with pytest.raises(commsat.Error, match=why):
+                step(x)
+            assert time.monotonic() - start < 20
+        dist.barrier()
+
+
+def main():
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("gloo")
+    with tempfile.TemporaryDirectory() as own:
+        folder = [Path(own)]
+        (folder[0] / "job.graph").write_text(GRAPH.format(world=dist.get_world_size()))
+        dist.broadcast_object_list(folder)
+        checks = results_agree, nothing_is_copied, a_fault_reaches_every_rank
+        for check in (*checks, an_absent_rank_is_an_error):
+            check(folder[0] / "job.graph", folder[0])
+            dist.barrier()
+            if dist.get_rank() == 0:
+                print(f"{check.__name__} passes", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
