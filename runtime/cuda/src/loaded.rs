@@ -190,12 +190,13 @@ impl<'a> Loaded<'a> {
         let fault = fault::read(&record, self.plan);
         // A rank with a fault stays as well, or its memory could vanish under its peers' kernels.
         let faults = peers.share(vec![fault.is_some().into()]);
-        fault.map_or(Ok(()), Err)?;
-        if faults?.iter().any(|theirs| **theirs != [0]) {
-            // This ends with the error of the rank that has left.
-            peers.share(vec![])?;
+        if faults.as_ref().is_ok_and(|all| all.iter().all(|theirs| **theirs == [0])) {
+            return Ok(());
         }
-        Ok(())
+        self.outlive_mappings();
+        fault.map_or(faults.map(drop), Err)?;
+        // This ends with the error of the rank that has left.
+        peers.share(vec![]).map(drop)
     }
 
     pub(crate) fn unload(mut self, peers: &mut dyn Peers) -> Result<()> {

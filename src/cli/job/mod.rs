@@ -111,7 +111,8 @@ impl Job {
             return work(Rank { backend: &mut Cpu::default(), peers, hardware: "CPU".into() });
         }
         let Options { timeout, no_peer_memory, tune, streams, .. } = self.options;
-        let timeout = Duration::from_secs(timeout.into());
+        // A kernel gives up before the job does, since only it can name the rank that it waits for.
+        let timeout = Duration::from_secs(timeout.into()) / 2;
         let settings =
             Settings { replay: self.replay, peer_memory: !no_peer_memory, tune, timeout };
         let mut cuda = Cuda::open(local_rank, settings, peers)?;

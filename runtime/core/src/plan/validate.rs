@@ -159,13 +159,13 @@ fn find_input<'a>(inputs: &'a Tensors, name: &str, view: &View) -> Result<&'a Te
 }
 
 /// A hash of all that the members of a collective must agree on.
-fn signature(Collective { members, kind, input, direct, .. }: &Collective) -> [u8; 8] {
+fn signature(Collective { members, kind, input, out, direct }: &Collective) -> [u8; 8] {
     let len = (!matches!(kind, CollectiveKind::AllToAll { .. })).then(|| input.len());
     let how = direct.as_ref().map(|direct| (direct.two_shot, &input.shape));
     let mut hasher = DefaultHasher::new();
     (members, input.dtype, len, how).hash(&mut hasher);
     match kind {
-        CollectiveKind::AllToAllOnDevice(splits) => splits.padded.hash(&mut hasher),
+        CollectiveKind::AllToAllOnDevice(splits) => (splits.padded, &out.shape).hash(&mut hasher),
         _ => kind.hash(&mut hasher),
     }
     hasher.finish().to_le_bytes()
