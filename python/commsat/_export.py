@@ -66,6 +66,10 @@ def export(step: Callable[..., Any], args: Sequence[Any]) -> Exported:
             root = _Step(flat, names, step)
         program = torch.export.export(root, local)
     program.example_inputs = None
+    # Export records only functions called `forward`, which for a plain step is the wrapper here.
+    for node in program.graph.nodes:
+        if node.meta.get("stack_trace", "").rpartition('File "')[2].startswith(__file__):
+            del node.meta["stack_trace"]
     archive = io.BytesIO()
     torch.export.save(program, archive)
 

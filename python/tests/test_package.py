@@ -94,6 +94,7 @@ def test_a_live_job_is_captured_optimized_and_loaded(rank, tmp_path):
     step, xs, total = commsat.replicated(Step()), list(random(2, 16, 8)), torch.zeros(1)
     plan = commsat.optimize(commsat.capture(step, (xs, 3.0, total), tmp_path), objective="bytes")
     assert plan.report["after"]["wire_bytes"] * 4 == plan.report["before"]["wire_bytes"]
+    assert "test_package.py" in plan.graph and "_export.py" not in plan.graph
     (y,) = commsat.load(plan)(xs[0], xs_1=xs[1], total=total)
     close((y, total.item()), (step(xs, 0, total)["y"], 3.0))
 
