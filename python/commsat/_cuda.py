@@ -152,7 +152,8 @@ def _stored(plan: RankPlan, inputs: Types, device: torch.device) -> dict[str, Te
 
 
 def _as_the_runtime_needs(x: Tensor) -> Tensor:
-    """Row-major and aligned, as any tensor is that PyTorch has just made."""
+    """Complete, row-major and aligned, as any tensor is that an operator has just made."""
+    torch.ops._c10d_functional.wait_tensor(x)
     if x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0 and not x.is_neg():
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -5,10 +5,12 @@ import json
 import re
 import subprocess
 import sys
+import time
 
 import commsat
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import ROOT, close, on_ranks, profiled, random
 from safetensors.torch import load_file, save_file
 
@@ -84,6 +86,16 @@ strided = slice(x, dim=1, start=0, end=8, step=2)
 output addmm(odd, reshape(x, shape=[2, 4, 4]), strided, alpha=2, beta=-1)
 output index_add(x, sub(iota(size=4), 2), x, dim=0), index_select(x, neg(iota(size=3)), dim=1)
 """
+
+
+@on_ranks(2)
+def test_an_input_that_is_still_arriving_is_awaited(rank, tmp_path):
+    path = tmp_path / f"rank{rank}.graph"
+    path.write_text("commsat graph 1\nworld 2\ninput x: f32[4]\noutput neg(x)")
+    step, group = commsat.load(path), dist.group.WORLD.group_name
+    time.sleep(rank * 0.3)
+    (y,) = step(torch.ops._c10d_functional.all_reduce(torch.ones(4), "sum", group))
+    assert y.tolist() == [-2] * 4
 
 
 @on_ranks(4)

@@ -48,6 +48,9 @@ def _takes(
             for name, wanted in inputs.items():
                 if wanted is not None:
                     _check(name, given[name], *wanted)
+                # A collective of the caller's may still be writing it. Subclasses see to that.
+                if type(given[name]) is Tensor:
+                    _c10d.wait_tensor(given[name])
             with torch.no_grad():
                 return body(*(given[name] for name in inputs))
 

@@ -32,6 +32,12 @@ impl Writer<'_> {
         })
     }
 
+    /// Whether both factors are stacks of equally many matrices, so that neither is broadcast.
+    fn multiplies_stacks(&self, node: &Node) -> bool {
+        let mut factors = node.operands.iter().rev().take(2).map(|&id| self.graph[id].ty.shape());
+        factors.all(|shape| shape.len() == 3 && shape[0] == node.ty.shape()[0])
+    }
+
     fn apply(&mut self, node: &Node, operands: &[String]) -> Written {
         let (operator, op) = (&node.operator, node.op());
         let [a, b, c] = [0, 1, 2].map(|index| operands.get(index).map_or("", String::as_str));
@@ -125,10 +131,14 @@ impl Writer<'_> {
                 format!("{a}{cast}.{}({}, keepdim=True)", op.name(), dim())
             }
 
+            Op::Matmul if self.multiplies_stacks(node) => format!("torch.bmm({a}, {b})"),
             Op::Matmul => infix("@"),
             Op::Addmm => {
-                let name =
-                    if node.ty.shape().len() == 2 { "torch.addmm" } else { "_batched_addmm" };
+                let name = match node.ty.shape().len() {
+                    2 => "torch.addmm",
+                    _ if self.multiplies_stacks(node) => "torch.baddbmm",
+                    _ => "_batched_addmm",
+                };
                 let factors = operator.named_attrs();
                 let factors =
                     factors.map(|(name, x)| self.number(x).map(|x| format!(", {name}={x}")));
