@@ -1,10 +1,11 @@
 """Wall time of a Muon step on gloo ranks: commsat beside PyTorch's own ways, all in one run.
 
-    torchrun --standalone --nproc-per-node 2 benches/muon_gloo.py [--rounds N] [--shrink N]
+    torchrun --standalone --nproc-per-node 2 benches/muon_gloo.py [--dtype bfloat16] [--shrink N]
 
-Matrices are sharded by rows and iterated in bf16, as `torch.optim.Muon` does. The contenders take
-turns, and a time is the median over the rounds of the slower rank's. Compile times are taken with
-Inductor's caches off. Give each rank a core of an otherwise idle machine.
+Matrices are sharded by rows. All contenders iterate in one dtype, f32 by default, since a CPU with
+no bf16 arithmetic emulates it at a rate that depends on the layout alone. They take turns, and a
+time is the median over the rounds of the slower rank's. Compile times are taken with Inductor's
+caches off. Give each rank a core of an otherwise idle machine.
 """
 
 from __future__ import annotations
@@ -17,12 +18,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import commsat
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 SETS = {
@@ -34,13 +36,14 @@ GRAM_PASS = "aten_distributed_optimizations.allow_comms_decompositions"
 RATE, DECAY, MOMENTUM = 0.02, 0.1, 0.95
 
 Matrices = list[Tensor]
+Shapes = list[tuple[int, int]]
 
 
-def muon(weights: Matrices, grads: Matrices, momenta: Matrices) -> None:
+def muon(weights: Matrices, grads: Matrices, momenta: Matrices, dtype: torch.dtype) -> None:
     group, c10d = dist.group.WORLD, torch.ops._c10d_functional
     for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
         momentum.lerp_(grad, 1 - MOMENTUM)
-        shard = grad.lerp(momentum, MOMENTUM).bfloat16()
+        shard = grad.lerp(momentum, MOMENTUM).to(dtype)
         whole = c10d.wait_tensor(c10d.all_gather_into_tensor(shard, group.size(), group.group_name))
         rows, columns = whole.shape
         x = whole.T if rows > columns else whole
@@ -54,17 +57,21 @@ def muon(weights: Matrices, grads: Matrices, momenta: Matrices) -> None:
         weight.mul_(1 - RATE * DECAY).add_(own, alpha=-RATE * max(1, rows / columns) ** 0.5)
 
 
-def state(shapes: list[tuple[int, int]]) -> tuple[Matrices, Matrices, Matrices]:
+def state(shapes: Shapes, dtype: torch.dtype) -> tuple[Matrices, Matrices, Matrices, torch.dtype]:
     torch.manual_seed(dist.get_rank())
     grads = [torch.randn(rows // dist.get_world_size(), columns) for rows, columns in shapes]
-    return [torch.zeros_like(g) for g in grads], grads, [torch.zeros_like(g) for g in grads]
+    weights, momenta = ([torch.zeros_like(grad) for grad in grads] for _ in range(2))
+    return weights, grads, momenta, dtype
 
 
-def dtensor_muon(mesh: DeviceMesh, weights: Matrices, grads: Matrices, _: Matrices) -> Any:
+def dtensor_muon(weights: Matrices, grads: Matrices, _: Matrices, dtype: torch.dtype) -> Any:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     parameters = [torch.nn.Parameter(DTensor.from_local(w, mesh, [Shard(0)])) for w in weights]
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = DTensor.from_local(grad, mesh, [Shard(0)])
-    return torch.optim.Muon(parameters, RATE, DECAY, MOMENTUM).step
+    # It has no option for its dtype.
+    in_dtype = mock.patch.object(torch, "bfloat16", dtype)
+    return in_dtype(torch.optim.Muon(parameters, RATE, DECAY, MOMENTUM).step)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -76,20 +83,20 @@ def seconds(work: Callable[[], object]) -> float:
     return float(elapsed)
 
 
-def compare(name: str, shapes: list[tuple[int, int]], folder: Path, rounds: int) -> str:
-    cluster, mesh = folder / "cluster.toml", init_device_mesh("cpu", (dist.get_world_size(),))
+def compare(name: str, shapes: Shapes, dtype: torch.dtype, folder: Path, rounds: int) -> str:
+    cluster = folder / "cluster.toml"
     compiled = functools.partial(torch.compile, muon, dynamic=False)
     steps = {"eager": muon, "Inductor": compiled()}
     if GRAM_PASS in torch._inductor.list_options():
         steps["Inductor with its Gram pass"] = compiled(options={GRAM_PASS: True})
     steps["commsat"] = compiled(backend="commsat", options={"cluster": cluster, "timeout": 900})
-    states = {way: state(shapes) for way in [*steps, "DTensor's Muon"]}
+    states = {way: state(shapes, dtype) for way in [*steps, "DTensor's Muon"]}
     ways = {way: functools.partial(step, *states[way]) for way, step in steps.items()}
-    ways["DTensor's Muon"] = dtensor_muon(mesh, *states["DTensor's Muon"])
+    ways["DTensor's Muon"] = dtensor_muon(*states["DTensor's Muon"])
 
     first = {way: seconds(work) for way, work in ways.items()}
     times = [{way: seconds(work) for way, work in ways.items()} for _ in range(rounds)]
-    job = commsat.capture(muon, state(shapes), folder / name)
+    job = commsat.capture(muon, state(shapes, dtype), folder / name)
     report = commsat.optimize(job, cluster=cluster).report
     predicted = {"Inductor": report["before"]["time_us"], "commsat": report["after"]["time_us"]}
 
@@ -109,7 +116,9 @@ def main() -> None:
     parser.add_argument("sets", nargs="*", default=list(SETS), help="of " + ", ".join(SETS))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--shrink", type=int, default=1, help="divide every side by this")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
+    dtype = getattr(torch, args.dtype)
 
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64
@@ -120,11 +129,11 @@ def main() -> None:
         dist.broadcast_object_list(folder)
         commsat.calibrate(folder[0] / "cluster.toml")
         # The first compilation of a process pays for Inductor's own start.
-        torch.compile(muon)(*state([(64, 8)]))
+        torch.compile(muon)(*state([(64, 8)], dtype))
         for name in args.sets:
             shapes = [(rows // args.shrink, columns // args.shrink) for rows, columns in SETS[name]]
             torch._dynamo.reset()
-            table = compare(name, shapes, folder[0], args.rounds)
+            table = compare(name, shapes, dtype, folder[0], args.rounds)
             if dist.get_rank() == 0:
                 print(table, flush=True)
         dist.barrier()
