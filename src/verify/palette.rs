@@ -40,7 +40,7 @@ impl Palette {
             _ => random.usize(2..=scale.ranks),
         };
         let first = group(ranks, &mut random);
-        let crossing = other_axis(&first).filter(|_| random.u8(..4) > 0);
+        let crossing = other_axis(&first, &mut random).filter(|_| random.u8(..4) > 0);
         let groups = vec![first, crossing.unwrap_or_else(|| group(ranks, &mut random))];
         let ndim = random.usize(0..=scale.ndim).max(random.usize(0..=scale.ndim));
         let mut palette =
@@ -294,11 +294,21 @@ fn group(ranks: usize, random: &mut Rng) -> Group {
     Group::new(ranks, parts).expect("each rank is listed once")
 }
 
-/// The ranks at equal positions of `axis`, if it is an axis of a mesh.
-fn other_axis(axis: &Group) -> Option<Group> {
+/// The ranks at equal positions of `axis`, if it is an axis of a mesh. Now and then it is a near
+/// miss: it crosses `axis` at unequal positions, or leaves the ranks at one position apart.
+fn other_axis(axis: &Group, random: &mut Rng) -> Option<Group> {
     let size = axis.size().as_const().filter(|&size| size > 1 && axis.parts().len() > 1)?;
-    let column = |at: usize| axis.parts().iter().map(|part| part[at]).collect();
-    Group::new(axis.world_size(), (0..size as usize).map(column).collect()).ok()
+    let column = |at: usize| axis.parts().iter().map(|part| part[at]).collect_vec();
+    let mut columns = (0..size as usize).map(column).collect_vec();
+    match random.u8(..6) {
+        0 => (columns[0][0], columns[1][0]) = (columns[1][0], columns[0][0]),
+        1 => {
+            let apart = columns.remove(0);
+            columns.extend(apart.into_iter().map(|rank| vec![rank]));
+        }
+        _ => {}
+    }
+    Group::new(axis.world_size(), columns).ok()
 }
 
 /// The `receive` that matches `send` in an `all_to_all_v` on `group`.
