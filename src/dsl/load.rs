@@ -25,6 +25,7 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "shards",
     "sharing",
     "indexing",
+    "flat",
     "norms",
     "levels",
     "gram_space",
