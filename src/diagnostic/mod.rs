@@ -5,9 +5,10 @@ mod syntax;
 
 use std::fmt;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use syntax::{check_nesting, syntax_error};
+pub(crate) use syntax::{alternatives, check_nesting, syntax_error};
 
 /// A range of bytes in a [`Source`].
 pub(crate) type Span = Range<usize>;
@@ -26,6 +27,11 @@ impl Source {
             text.remove(0);
         }
         Arc::new(Self { name: name.into(), text })
+    }
+
+    /// The path of a file that this one names, which is relative to its folder.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        Path::new(&self.name).with_file_name(name)
     }
 
     /// The line, counted from 1, that holds the byte at `offset`.

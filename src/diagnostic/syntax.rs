@@ -30,16 +30,19 @@ pub(crate) fn syntax_error<R: RuleType>(
         ErrorVariant::CustomError { message } => message.clone(),
         ErrorVariant::ParsingError { positives, .. } => {
             let expected = positives.iter().map(|&rule| describe(rule)).unique().collect_vec();
-            match expected.split_last() {
+            match alternatives(&expected) {
                 None => format!("did not expect {found}"),
-                Some((only, [])) => format!("expected {only}, found {found}"),
-                Some((last, rest)) => {
-                    format!("expected {} or {last}, found {found}", rest.join(", "))
-                }
+                Some(expected) => format!("expected {expected}, found {found}"),
             }
         }
     };
     Diagnostic::error(message).at(source, start..start + token.trim_end().len())
+}
+
+/// `words` as "a, b or c", if there are any.
+pub(crate) fn alternatives(words: &[String]) -> Option<String> {
+    let (last, rest) = words.split_last()?;
+    Some(if rest.is_empty() { last.clone() } else { format!("{} or {last}", rest.join(", ")) })
 }
 
 /// Deeper than anyone writes, and shallow enough for the parsers' recursion.

@@ -32,7 +32,9 @@ pub(crate) static BUILT_IN_CLASSES: [BuiltInClass; 3] = [
     },
 ];
 
-/// Whether rules may name `op`. The others are reached as variables, numbers or declared operators.
-pub(crate) fn is_nameable(op: Op) -> bool {
-    !matches!(op, Op::Input | Op::Literal | Op::Wait | Op::Item | Op::Call | Op::Get)
+/// The operators that rules may name. The others are reached as variables, numbers or declared
+/// operators.
+pub(crate) fn nameable() -> impl Iterator<Item = Op> {
+    let unnamed = [Op::Input, Op::Literal, Op::Wait, Op::Item, Op::Call, Op::Get];
+    Op::ALL.iter().copied().filter(move |op| !unnamed.contains(op))
 }

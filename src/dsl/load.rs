@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::syntax::{ItemKind, Use};
+use super::syntax::{File, ItemKind, Use};
 use super::{Declaration, Pack, Rule, Stage, check, parse};
 use crate::diagnostic::{Diagnostic, Error, Result, Severity, Source};
 
@@ -150,29 +150,13 @@ impl Loader<'_> {
                 .note(format!("the cycle is {}", chain.format(" -> "))));
         }
         let (file, mut problems) = parse(&source);
-        let (mut uses, mut complete) = (vec![], true);
-        self.open.push(source.clone());
-        for item in &file.items {
-            let (loaded, name) = match &item.kind {
-                ItemKind::Use(Use::BuiltIn(name)) => (self.built_in(&name.text), name),
-                ItemKind::Use(Use::Path(name)) => {
-                    (self.file(&Path::new(&source.name).with_file_name(&name.text)), name)
-                }
-                _ => continue,
-            };
-            complete &= loaded.as_ref().is_ok_and(|index| !self.faulty.contains(index));
-            match loaded {
-                Ok(index) => uses.extend(self.set.packs[index].uses.iter().copied().chain([index])),
-                Err(problem) => problems.push(problem.at(&source, name.span.clone())),
-            }
-        }
-        self.open.pop();
+        let (uses, complete) = self.follow_uses(&file, &mut problems);
         let pack = Pack {
             name: stem(&source),
             doc: String::new(),
             source: source.clone(),
             built_in,
-            uses: uses.into_iter().sorted().dedup().collect(),
+            uses,
             classes: vec![],
             operators: vec![],
             rules: vec![],
@@ -189,6 +173,26 @@ impl Loader<'_> {
         );
         self.set.packs.push(pack);
         Ok(self.set.packs.len() - 1)
+    }
+
+    /// The packs that `file` uses, directly or not, and whether all of them loaded with no mistake.
+    fn follow_uses(&mut self, file: &File, problems: &mut Vec<Diagnostic>) -> (Vec<usize>, bool) {
+        let (source, mut uses, mut complete) = (&file.source, vec![], true);
+        self.open.push(source.clone());
+        for item in &file.items {
+            let (loaded, name) = match &item.kind {
+                ItemKind::Use(Use::BuiltIn(name)) => (self.built_in(&name.text), name),
+                ItemKind::Use(Use::Path(name)) => (self.file(&source.beside(&name.text)), name),
+                _ => continue,
+            };
+            complete &= loaded.as_ref().is_ok_and(|index| !self.faulty.contains(index));
+            match loaded {
+                Ok(index) => uses.extend(self.set.packs[index].uses.iter().copied().chain([index])),
+                Err(problem) => problems.push(problem.at(source, name.span.clone())),
+            }
+        }
+        self.open.pop();
+        (uses.into_iter().sorted().dedup().collect(), complete)
     }
 }
 

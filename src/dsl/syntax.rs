@@ -16,6 +16,12 @@ pub(crate) struct File {
 }
 
 impl File {
+    /// The text of its `//!` lines.
+    pub fn doc(&self) -> String {
+        let lines = self.items.iter().filter(|item| matches!(item.kind, ItemKind::PackDoc));
+        itertools::join(lines.map(|line| &line.doc), "\n")
+    }
+
     pub fn item_at(&self, offset: usize) -> Option<&Item> {
         self.items.iter().find(|item| item.span.contains(&offset))
     }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use pest::error::{Error, ErrorVariant, InputLocation};
 
 use super::grammar::{ITEM_KEYWORDS, Rule, Token, TokenKind, keyword, starts_line, tokens};
-use crate::diagnostic::{Diagnostic, Source};
+use crate::diagnostic::{Diagnostic, Source, alternatives};
 
 const EXPRESSION: &str = "an expression";
 
@@ -53,8 +53,8 @@ pub(super) fn explain(source: &Arc<Source>, start: usize, error: &Error<Rule>) -
         }
         Some(Token { span, text, .. }) => (span.clone(), format!("`{}`", visible(text))),
     };
-    let mut problem = Diagnostic::error(format!("expected {}, found {name}", listed(&expected)));
-    problem = problem.at(source, span);
+    let wanted = alternatives(&expected).unwrap_or_else(|| "something else".to_owned());
+    let problem = Diagnostic::error(format!("expected {wanted}, found {name}")).at(source, span);
 
     let found_text = found.as_ref().map_or("", |token| token.text);
     let awaits = |wanted| positives.contains(&wanted);
@@ -117,14 +117,6 @@ fn expectations(positives: &[Rule]) -> Vec<String> {
     };
     let words = positives.iter().copied().filter_map(word).unique();
     words.sorted_by_key(|word| word.contains([')', ']', '}'])).collect()
-}
-
-fn listed(words: &[String]) -> String {
-    match words {
-        [] => "something else".to_owned(),
-        [only] => only.clone(),
-        [rest @ .., last] => format!("{} or {last}", rest.join(", ")),
-    }
 }
 
 /// Names a character that would not show, such as a no-break space.

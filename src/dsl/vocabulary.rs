@@ -37,7 +37,7 @@ pub(crate) fn signature(op: Op) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::dsl::{BUILT_IN_CLASSES, Function, is_nameable};
+    use crate::dsl::{BUILT_IN_CLASSES, Function, nameable};
 
     /// `page` with `rows` in place of those under the table header `header`.
     fn with_rows(page: &str, header: &str, rows: impl Iterator<Item = [String; 3]>) -> String {
@@ -52,7 +52,7 @@ mod tests {
     fn the_tables_of_the_language_reference_are_current() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/language.md");
         let stored = std::fs::read_to_string(path).unwrap();
-        let operators = Op::ALL.iter().filter(|&&op| is_nameable(op)).map(|&op| {
+        let operators = nameable().map(|op| {
             let class = BUILT_IN_CLASSES.iter().find(|class| class.members().contains(&op));
             let class = class.map_or("", |class| class.name);
             [format!("`{}`", signature(op)), class.to_owned(), op.info().about.to_owned()]

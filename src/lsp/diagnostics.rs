@@ -40,7 +40,7 @@ fn used_packs(
     let (file, _) = parse(source);
     let uses = file.items.iter().filter_map(|item| match &item.kind {
         ItemKind::Use(Use::Path(name)) => {
-            let used = workspace.read(&Path::new(&source.name).with_file_name(&name.text));
+            let used = workspace.read(&source.beside(&name.text));
             Some((used.ok()?, name.span.clone()))
         }
         _ => None,

@@ -27,7 +27,7 @@ use workspace::Workspace;
 type Refusal = (ErrorCode, String);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+enum Phase {
     #[default]
     Starting,
     Serving,
@@ -36,7 +36,7 @@ enum Stage {
 
 #[derive(Default)]
 struct Server {
-    stage: Stage,
+    phase: Phase,
     workspace: Workspace,
 }
 
@@ -55,7 +55,7 @@ pub(crate) fn serve(input: &mut impl BufRead, output: &mut impl Write) -> io::Re
             }
             Ok(Some(Message::Notification(notice))) if notice.method == "exit" => {
                 let early = || io::Error::other("`exit` came before `shutdown`");
-                return (server.stage == Stage::ShutDown).then_some(()).ok_or_else(early);
+                return (server.phase == Phase::ShutDown).then_some(()).ok_or_else(early);
             }
             Ok(Some(Message::Notification(Notification { method, params }))) => {
                 let updates = server.note(&method, params).unwrap_or_else(|why| {
@@ -84,19 +84,19 @@ fn refuse_unreadable(output: &mut impl Write, why: &io::Error) -> io::Result<()>
 
 impl Server {
     fn answer(&mut self, method: &str, params: Value) -> Result<Value, Refusal> {
-        match (self.stage, method) {
-            (Stage::Starting, "initialize") => {
-                self.stage = Stage::Serving;
+        match (self.phase, method) {
+            (Phase::Starting, "initialize") => {
+                self.phase = Phase::Serving;
                 Ok(json!(introduction()))
             }
-            (Stage::Starting, _) => {
+            (Phase::Starting, _) => {
                 Err((ErrorCode::ServerNotInitialized, "`initialize` comes first".to_owned()))
             }
-            (Stage::ShutDown, _) | (_, "initialize") => {
+            (Phase::ShutDown, _) | (_, "initialize") => {
                 Err((ErrorCode::InvalidRequest, format!("it is too late for `{method}`")))
             }
             (_, "shutdown") => {
-                self.stage = Stage::ShutDown;
+                self.phase = Phase::ShutDown;
                 Ok(Value::Null)
             }
             (_, "textDocument/hover") => self.call(features::hover, params),
@@ -125,7 +125,7 @@ impl Server {
     ) -> serde_json::Result<Vec<PublishDiagnosticsParams>> {
         let mut updates = vec![];
         match method {
-            _ if self.stage != Stage::Serving => return Ok(updates),
+            _ if self.phase != Phase::Serving => return Ok(updates),
             "textDocument/didOpen" => {
                 self.workspace.open(from_value::<DidOpenTextDocumentParams>(params)?.text_document);
             }

@@ -1,6 +1,5 @@
 //! The names that can stand at the cursor, each with what it means and where it is defined.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use clap::ValueEnum;
@@ -13,7 +12,7 @@ use crate::diagnostic::{Source, Span};
 use crate::dsl::syntax::ItemKind;
 use crate::dsl::{
     BUILT_IN_CLASSES, CONSTANTS, Function, ITEM_KEYWORDS, Numerics, OBJECTIVES, PARAMETER_KINDS,
-    Pack, RuleSet, Sort, Stage, Token, TokenKind, Variable, is_nameable, parse, signature,
+    Pack, RuleSet, Sort, Stage, Token, TokenKind, Variable, nameable, parse, signature,
 };
 use crate::ir::{AttrKind, DType, Op, Purity, ReduceOp};
 
@@ -88,11 +87,12 @@ pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Cont
                 let code = format!("class {} = {members}", class.name);
                 Entry::new(Kind::Class, class.name, code, class.about)
             });
-            names.defined(Kind::Class).chain(built_in).chain(operators(is_nameable)).collect()
+            names.defined(Kind::Class).chain(built_in).chain(nameable().map(operator)).collect()
         }
         Expected::Node(argument) => {
             let in_call = argument.iter().flat_map(|argument| names.in_call(argument));
-            in_call.chain(operators(|op| op != Op::Input)).collect()
+            let ops = Op::ALL.iter().copied().filter(|&op| op != Op::Input);
+            in_call.chain(ops.map(operator)).collect()
         }
         Expected::Expression(argument) => {
             let in_call = argument.iter().flat_map(|argument| names.in_call(argument));
@@ -101,7 +101,7 @@ pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Cont
             in_call
                 .chain(names.locals())
                 .chain(names.defined(Kind::Operator))
-                .chain(operators(is_nameable))
+                .chain(nameable().map(operator))
                 .chain(functions.map(|f| Entry::new(Kind::Function, f.name, f.usage, f.about)))
                 .chain(constants.map(|name| Entry::word(Kind::Constant, name)))
                 .collect()
@@ -114,9 +114,8 @@ fn numerics(class: Numerics) -> Entry {
     Entry { about: about.unwrap_or_default(), ..Entry::word(Kind::EnumMember, class.name()) }
 }
 
-fn operators(keep: fn(Op) -> bool) -> impl Iterator<Item = Entry> {
-    let ops = Op::ALL.iter().copied().filter(move |&op| keep(op));
-    ops.map(|op| Entry::new(Kind::Operator, op.name(), signature(op), op.info().about))
+fn operator(op: Op) -> Entry {
+    Entry::new(Kind::Operator, op.name(), signature(op), op.info().about)
 }
 
 /// The classes, operators and rules of `pack`, those that fail the checker too.
@@ -152,14 +151,12 @@ impl Names<'_> {
     /// The built-in packs, and the file that the cursor is on.
     fn packs(&self, workspace: &Workspace) -> Vec<Entry> {
         let entry = |label: &str, source: &Arc<Source>| {
-            let items = parse(source).0.items.into_iter();
-            let docs = items.filter(|item| matches!(item.kind, ItemKind::PackDoc));
-            let about = docs.map(|item| item.doc).join("\n");
+            let about = parse(source).0.doc();
             Entry::new(Kind::Module, label, format!("use {label}"), about).at(source, 0..0)
         };
         let file = self.context.word.iter().filter_map(|word| {
             let name: String = serde_json::from_str(word.text).ok()?;
-            let path = Path::new(&self.analysis.pack().source.name).with_file_name(name);
+            let path = self.analysis.pack().source.beside(&name);
             Some(entry(word.text, &workspace.read(&path).ok()?))
         });
         file.chain(RuleSet::built_in_sources().map(|(name, source)| entry(name, &source))).collect()

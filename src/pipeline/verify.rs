@@ -143,12 +143,11 @@ pub(super) fn run(executable: &Executable, graph: &Graph, inputs: &Inputs) -> Re
 
 fn to_runtime(Tensor { dtype, shape, cells }: &Tensor) -> runtime::Tensor {
     let same = runtime::DType::ALL.into_iter().find(|other| other.to_string() == dtype.name());
-    runtime::Tensor::from_fn(same.expect("the runtime has every dtype"), shape, |index| match dtype
-        .is_float()
-    {
+    let number = |index: usize| match dtype.is_float() {
         true => Number::Float(cells[index].real()),
         false => Number::Int(cells[index].whole(*dtype) as i64),
-    })
+    };
+    runtime::Tensor::from_fn(same.expect("the runtime has every dtype"), shape, number)
 }
 
 fn from_runtime(tensor: &runtime::Tensor) -> Tensor {

@@ -23,7 +23,18 @@ pub(crate) fn trace(optimized: &Optimized, options: &Options) -> Value {
 }
 
 fn events(process: usize, title: &str, graph: &Graph, cluster: &Cluster) -> Vec<Value> {
-    let named = |what: &str, track: usize, name: &str| json!({"ph": "M", "name": what, "pid": process, "tid": track, "args": {"name": name}});
+    let named = |what: &str, track: usize, name: &str| {
+        json!({
+            "ph": "M", "name": what, "pid": process, "tid": track,
+            "args": {"name": name},
+        })
+    };
+    let memory = |(time_us, bytes)| {
+        json!({
+            "ph": "C", "name": "memory", "pid": process, "ts": time_us,
+            "args": {"bytes": bytes},
+        })
+    };
     let slice = |track: usize, nodes: &[NodeId], start_us: f64, end_us: f64| {
         let nodes = nodes.iter().map(|&id| &graph[id]).collect_vec();
         let details = json!({
@@ -34,7 +45,10 @@ fn events(process: usize, title: &str, graph: &Graph, cluster: &Cluster) -> Vec<
         // Whole nanoseconds, or rounding could make neighbours overlap, which a track forbids.
         let (start, end) = ((start_us * 1e3).round(), (end_us * 1e3).round());
         let name = nodes.iter().map(|node| node.op().name()).unique().join(" + ");
-        json!({"ph": "X", "name": name, "pid": process, "tid": track, "ts": start / 1e3, "dur": (end - start) / 1e3, "args": details})
+        json!({
+            "ph": "X", "name": name, "pid": process, "tid": track,
+            "ts": start / 1e3, "dur": (end - start) / 1e3, "args": details,
+        })
     };
     let timeline = timeline(graph, cluster);
     let tracks = [(COMPUTE, "compute"), (COMMUNICATION, "communication"), (EXPOSED, "exposed")];
@@ -44,12 +58,9 @@ fn events(process: usize, title: &str, graph: &Graph, cluster: &Cluster) -> Vec<
         let track = if span.stream == Stream::Compute { COMPUTE } else { COMMUNICATION };
         slice(track, &span.nodes, span.start_us, span.end_us)
     }));
-    events.extend(
-        timeline
-            .stalls
-            .iter()
-            .map(|stall| slice(EXPOSED, &[stall.collective], stall.start_us, stall.end_us)),
-    );
-    events.extend(timeline.memory.iter().map(|(time_us, bytes)| json!({"ph": "C", "name": "memory", "pid": process, "ts": time_us, "args": {"bytes": bytes}})));
+    for stall in &timeline.stalls {
+        events.push(slice(EXPOSED, &[stall.collective], stall.start_us, stall.end_us));
+    }
+    events.extend(timeline.memory.into_iter().map(memory));
     events
 }

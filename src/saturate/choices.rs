@@ -55,8 +55,7 @@ impl Saturated {
     ) -> Choices<'a> {
         let egraph = &self.egraph;
         let classes = egraph.classes().map(|class| class.id).sorted().collect_vec();
-        let numbers: HashMap<Id, usize> = classes.iter().copied().zip(0..).collect();
-        let number = |id: Id| numbers[&egraph.find(id)];
+        let number = |id: Id| self.number_among(&classes, id);
         let choice = |class: Id, node: &ENode| {
             let operands = node.children.iter().map(|&child| &egraph[child].data.ty).collect_vec();
             Choice {
@@ -88,6 +87,11 @@ impl Saturated {
         }
         Choices { saturated: self, input, classes, class_of, problem, start }
     }
+
+    /// Where the class of `id` stands among all `classes`, which are sorted.
+    fn number_among(&self, classes: &[Id], id: Id) -> usize {
+        classes.binary_search(&self.egraph.find(id)).expect("every class is listed")
+    }
 }
 
 impl Choices<'_> {
@@ -98,51 +102,50 @@ impl Choices<'_> {
 
     /// The graph that `selection` stands for, as nearly in the input's order as it can be.
     pub fn build(&self, selection: &Selection) -> Chosen {
-        let egraph = &self.saturated.egraph;
-        let number =
-            |id: Id| self.classes.binary_search(&egraph.find(id)).expect("every class is listed");
-        let picked = |class: usize| {
-            &egraph[self.classes[class]].nodes[selection[class].expect("a selection is closed")]
-        };
         let first_node: HashMap<usize, NodeId> =
             self.input.nodes().rev().map(|(id, _)| (self.class_of[id.0], id)).collect();
-
         let mut chosen = Chosen { graph: Graph::new(self.input.world_size()), origins: vec![] };
         let mut built = vec![None; self.classes.len()];
-        for (place, _) in
-            self.input.nodes().filter(|(id, _)| selection[self.class_of[id.0]].is_some())
-        {
-            let mut pending = vec![self.class_of[place.0]];
-            while let Some(&class) = pending.last() {
-                let (node, facts) = (picked(class), &egraph[self.classes[class]].data);
-                let operands =
-                    node.children.iter().map(|&child| built[number(child)].ok_or(number(child)));
-                match operands.try_collect() {
-                    Err(missing) => pending.push(missing),
-                    Ok(_) if built[class].is_some() => drop(pending.pop()),
-                    Ok(operands) => {
-                        let name = if node.operator.op() == Op::Input {
-                            node.operator.text("name")
-                        } else {
-                            ""
-                        };
-                        built[class] = Some(chosen.graph.add_typed(
-                            name,
-                            node.operator.clone(),
-                            operands,
-                            facts.ty.clone(),
-                        ));
-                        let same = first_node.get(&class).copied();
-                        chosen.origins.push(Origin {
-                            node: same.unwrap_or(facts.origin),
-                            same_value: same.is_some(),
-                            place,
-                        });
-                    }
-                }
-            }
+        for (class, pick, place) in self.in_order(selection) {
+            let eclass = &self.saturated.egraph[self.classes[class]];
+            let ENode { operator, children } = &eclass.nodes[pick];
+            let operand = |&child: &Id| built[self.saturated.number_among(&self.classes, child)];
+            let operands = children.iter().map(operand).collect::<Option<_>>();
+            let operands = operands.expect("a class comes after its children");
+            let name = if operator.op() == Op::Input { operator.text("name") } else { "" };
+            built[class] = Some(chosen.graph.add_typed(
+                name,
+                operator.clone(),
+                operands,
+                eclass.data.ty.clone(),
+            ));
+            let same = first_node.get(&class).copied();
+            let node = same.unwrap_or(eclass.data.origin);
+            chosen.origins.push(Origin { node, same_value: same.is_some(), place });
         }
         chosen.graph.outputs = self.problem.roots.iter().filter_map(|&root| built[root]).collect();
         chosen
+    }
+
+    /// Each class of `selection` after its children, with its choice and the first node of the
+    /// input that needs it.
+    fn in_order(&self, selection: &Selection) -> Vec<(usize, usize, NodeId)> {
+        let (mut order, mut is_listed) = (vec![], vec![false; self.classes.len()]);
+        for (place, _) in self.input.nodes() {
+            let own = self.class_of[place.0];
+            let mut pending = Vec::from_iter(selection[own].and(Some(own)));
+            while let Some(&class) = pending.last().filter(|&&class| !is_listed[class]) {
+                let pick = selection[class].expect("a selection is closed");
+                let children = &self.problem.classes[class][pick].children;
+                if let Some(&child) = children.iter().find(|&&child| !is_listed[child]) {
+                    pending.push(child);
+                    continue;
+                }
+                is_listed[class] = true;
+                order.push((class, pick, place));
+                pending.pop();
+            }
+        }
+        order
     }
 }

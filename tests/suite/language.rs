@@ -198,3 +198,11 @@ fn a_stage_sees_the_results_of_those_before_it_and_no_others() {
     assert_eq!(rules_used(2, "algebra", "routing"), [true, false]);
     assert_eq!(rules_used(16, "algebra", "routing"), [true, true]);
 }
+
+#[test]
+fn a_variadic_variable_can_stand_for_all_operands_of_a_wide_operator() {
+    let pack = r#"operator wide(a, b, c, d, e) { torch "lib.wide" type a purity pure }
+        rule twice { neg(neg(wide(xs...))) => wide(xs...) }"#;
+    let folder = folder_with(&[("pack.rules", pack)]);
+    commsat_in(folder.path(), ["rules", "list", "pack.rules"]).succeeded();
+}

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::all;
 use super::term::{Place, Scope};
 use crate::diagnostic::{Diagnostic, Span};
-use crate::dsl::class::is_nameable;
+use crate::dsl::class::nameable;
 use crate::dsl::syntax::{Argument, Name};
 use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Sort, Term, Variable};
 use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Op, Purity, ReduceOp};
@@ -16,6 +16,22 @@ struct Signature {
     arities: Vec<Arity>,
     /// Each attribute's name and kind, and whether it must be given.
     attrs: Vec<(String, AttrKind, bool)>,
+}
+
+impl Signature {
+    /// Whether a call can have `fixed` operands, beside any that it unpacks with `...`.
+    fn takes(&self, fixed: usize, unpacks: bool) -> bool {
+        self.arities.iter().any(|arity| match *arity {
+            Arity::Exactly(count) if unpacks => fixed <= count,
+            _ => unpacks || arity.allows(fixed),
+        })
+    }
+
+    /// The attributes that must be given and are not.
+    fn lacking(&self, given: &[(String, Term)]) -> impl Iterator<Item = &String> {
+        let required = self.attrs.iter().filter(|(.., required)| *required).map(|(name, ..)| name);
+        required.filter(|name| given.iter().all(|(other, _)| other != *name))
+    }
 }
 
 impl<'a> Scope<'a, '_, '_> {
@@ -56,6 +72,18 @@ impl<'a> Scope<'a, '_, '_> {
                 .checker
                 .report(problem.help("declare it `purity pure` if it has no effect"));
         }
+        let application = self.application(span, name, head, arguments, place)?;
+        Some((Term::Apply(application), Sort::Tensor))
+    }
+
+    fn application(
+        &mut self,
+        span: &Span,
+        name: &str,
+        head: Head,
+        arguments: &'a [Argument],
+        place: Place,
+    ) -> Option<Application> {
         let signature = self.signature(&head);
         let (named, unnamed): (Vec<_>, Vec<_>) =
             arguments.iter().partition(|argument| argument.label.is_some());
@@ -64,13 +92,7 @@ impl<'a> Scope<'a, '_, '_> {
         let attrs = all(named.iter().map(|argument| self.named(name, &signature, argument, place)));
 
         let fixed = unnamed.iter().filter(|argument| !argument.spread).count();
-        let counts = fixed..=if fixed == unnamed.len() { fixed } else { fixed + 3 };
-        if !signature
-            .arities
-            .iter()
-            .cartesian_product(counts)
-            .any(|(arity, count)| arity.allows(count))
-        {
+        if !signature.takes(fixed, fixed < unnamed.len()) {
             let takes = signature.arities.iter().map(Arity::to_string).unique().join(" or ");
             let problem = self.checker.error(span, format!("`{name}` takes {takes}, not {fixed}"));
             let labels = signature.attrs.iter().map(|(name, ..)| format!("`{name}=`")).join(", ");
@@ -86,24 +108,21 @@ impl<'a> Scope<'a, '_, '_> {
             self.checker.once(&twice.text, same.map(|label| &label.span));
             return None;
         }
-        let mut attrs = attrs?;
-        let lacking = signature.attrs.iter().filter(|(name, _, required)| {
-            *required && attrs.iter().all(|(given, _)| given != name)
-        });
-        let lacking = lacking.map(|(name, ..)| format!("`{name}=`")).join(" and ");
+        let attrs = attrs?;
+        let lacking = signature.lacking(&attrs).map(|name| format!("`{name}=`")).join(" and ");
         if !lacking.is_empty() {
             return self.checker.refuse(span, format!("`{name}` needs {lacking}"));
         }
-        attrs.sort_by(|a, b| a.0.cmp(&b.0));
-        let attrs = attrs.into_iter().map(|(name, term)| (name.into(), term)).collect();
-        Some((Term::Apply(Application { head, operands: operands?, attrs }), Sort::Tensor))
+        let attrs = attrs.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
+        let attrs = attrs.map(|(name, term)| (name.into(), term)).collect();
+        Some(Application { head, operands: operands?, attrs })
     }
 
     /// A user's names come first, so that a later release's operators cannot break a pack.
     pub(super) fn head(&self, name: &str) -> Option<Head> {
         let variable = self.slot(name).filter(|&slot| self.variables[slot].sort == Sort::Operator);
         let declared = || self.checker.declaration(name).map(Head::Declared);
-        let built_in = || Op::named(name).filter(|&op| is_nameable(op)).map(Head::Op);
+        let built_in = || nameable().find(|op| op.name() == name).map(Head::Op);
         variable.map(Head::Variable).or_else(declared).or_else(built_in)
     }
 
@@ -214,7 +233,7 @@ impl<'a> Scope<'a, '_, '_> {
         {
             self.term(&argument.value, Some(Sort::Tensor), place);
         }
-        let operators = Op::ALL.iter().filter(|&&op| is_nameable(op)).map(|op| op.name());
+        let operators = nameable().map(|op| op.name());
         let declared =
             self.checker.visible().flat_map(|pack| &pack.operators).map(|d| d.name.as_str());
         let known = operators

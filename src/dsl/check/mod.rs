@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::class::is_nameable;
+use super::class::nameable;
 use super::syntax::{self, File, ItemKind, Name};
 use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, OBJECTIVES, Pack, Rule, Test};
 use crate::diagnostic::{Diagnostic, Span};
@@ -47,8 +47,7 @@ pub(super) fn fill(
             checker.test(test);
         }
     }
-    let docs = file.items.iter().filter(|item| matches!(item.kind, ItemKind::PackDoc));
-    Pack { doc: docs.map(|item| &item.doc).join("\n"), ..checker.pack }
+    Pack { doc: file.doc(), ..checker.pack }
 }
 
 struct Checker<'a> {
@@ -141,17 +140,14 @@ impl Checker<'_> {
         options: &[(&str, T)],
     ) -> Option<T> {
         self.once(keyword, given.iter().map(|name| &name.span));
-        let (name, names) = (given.first()?, options.iter().map(|(name, _)| *name));
-        options.iter().find(|(option, _)| *option == name.text).map(|(_, value)| *value).or_else(
-            || {
-                let problem = self.error(&name.span, format!("unknown {keyword} `{}`", name.text));
-                self.report(
-                    problem
-                        .note(format!("it can be {}", names.clone().join(", ")))
-                        .suggest(&name.text, names),
-                )
-            },
-        )
+        let name = given.first()?;
+        if let Some((_, value)) = options.iter().find(|(option, _)| *option == name.text) {
+            return Some(*value);
+        }
+        let known = options.iter().map(|(option, _)| *option);
+        let problem = self.error(&name.span, format!("unknown {keyword} `{}`", name.text));
+        let problem = problem.note(format!("it can be {}", known.clone().join(", ")));
+        self.report(problem.suggest(&name.text, known))
     }
 
     fn numerics(&mut self, given: &[Name]) -> Numerics {
@@ -161,26 +157,18 @@ impl Checker<'_> {
 
     /// The operators that a union of classes and operators stands for.
     fn members(&mut self, names: &[Name]) -> Option<Vec<Op>> {
+        let classes = self.visible().flat_map(|pack| &pack.classes);
+        let own = classes.map(|class| (class.name.clone(), class.members.clone()));
+        let built_in = BUILT_IN_CLASSES.iter().map(|class| (class.name.into(), class.members()));
+        let single = nameable().map(|op| (op.name().into(), vec![op]));
+        let known = own.chain(built_in).chain(single).collect_vec();
         let resolved = names.iter().map(|Name { text, span }| {
-            let own = self
-                .visible()
-                .flat_map(|pack| &pack.classes)
-                .map(|c| (c.name.clone(), c.members.clone()));
-            let built_in =
-                BUILT_IN_CLASSES.iter().map(|class| (class.name.to_owned(), class.members()));
-            let single = Op::ALL
-                .iter()
-                .filter(|&&op| is_nameable(op))
-                .map(|&op| (op.name().to_owned(), vec![op]));
-            let known = own.chain(built_in).chain(single).collect_vec();
-            known.iter().find(|(name, _)| name == text).map(|(_, members)| members.clone()).or_else(
-                || {
-                    let problem =
-                        self.error(span, format!("unknown class or built-in operator `{text}`"));
-                    let names = known.iter().map(|(name, _)| name.as_str());
-                    self.report_unknown(text, problem.suggest(text, names))
-                },
-            )
+            if let Some((_, members)) = known.iter().find(|(name, _)| name == text) {
+                return Some(members.clone());
+            }
+            let problem = self.error(span, format!("unknown class or built-in operator `{text}`"));
+            let names = known.iter().map(|(name, _)| name.as_str());
+            self.report_unknown(text, problem.suggest(text, names))
         });
         let members: Vec<Vec<Op>> = all(resolved)?;
         Some(members.into_iter().flatten().sorted().dedup().collect())
@@ -196,28 +184,13 @@ impl Checker<'_> {
     }
 
     fn add_rule(&mut self, rule: Rule) {
-        let essence = |rule: &Rule| {
-            let members =
-                rule.variables.iter().map(|variable| variable.members.clone()).collect_vec();
-            let guards = rule.guards.iter().map(|guard| guard.condition.clone()).collect_vec();
-            (rule.left.clone(), rule.right.clone(), guards, members, rule.stage)
-        };
-        match self
-            .pack
-            .rules
-            .iter()
-            .find(|earlier| earlier.left == rule.left && essence(earlier) == essence(&rule))
-        {
+        match self.pack.rules.iter().find(|earlier| is_same_rewrite(earlier, &rule)) {
             // A symmetric rule is its own reverse.
             Some(earlier) if earlier.name == rule.name => {}
             Some(earlier) => {
-                let problem = self
-                    .error(&rule.span, format!("rule `{}` repeats `{}`", rule.name, earlier.name));
-                self.problems.push(problem.label(
-                    &earlier.source,
-                    earlier.span.clone(),
-                    "the same rewrite",
-                ));
+                let message = format!("rule `{}` repeats `{}`", rule.name, earlier.name);
+                let (problem, first) = (self.error(&rule.span, message), earlier.span.clone());
+                self.problems.push(problem.label(&earlier.source, first, "the same rewrite"));
             }
             None => self.pack.rules.push(Arc::new(rule)),
         }
@@ -257,6 +230,13 @@ impl Checker<'_> {
         };
         self.pack.tests.push(checked);
     }
+}
+
+/// Whether two rules differ only in their names, those of their variables, and their numerics.
+fn is_same_rewrite(a: &Rule, b: &Rule) -> bool {
+    (a.stage, &a.left, &a.right) == (b.stage, &b.left, &b.right)
+        && a.guards.iter().map(|g| &g.condition).eq(b.guards.iter().map(|g| &g.condition))
+        && a.variables.iter().map(|v| &v.members).eq(b.variables.iter().map(|v| &v.members))
 }
 
 /// Like collecting into an `Option`, but goes on past a `None` so that every mistake is reported.
