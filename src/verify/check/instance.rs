@@ -53,7 +53,7 @@ impl Instance {
         let (mut whole, found, roots) = least_replicated(rule, &draft, palette)?;
         let first_right = whole.outputs.len();
         whole.outputs = (0..whole.len()).map(NodeId).collect();
-        if elements(&whole) > MAX_ELEMENTS {
+        if elements(&whole) > MAX_ELEMENTS || whole.nodes().any(|(_, node)| is_too_wide(node)) {
             return Err(Obstacle::TooLarge);
         }
         let expanded = set.expand_operators(&whole);
@@ -101,9 +101,18 @@ pub(super) fn elements(graph: &Graph) -> i64 {
     graph.nodes().map(|(_, node)| largest_numel(node)).fold(0, i64::saturating_add)
 }
 
+/// An empty tensor has no elements, but the evaluator still steps along its other dimensions.
+fn is_too_wide(node: &Node) -> bool {
+    let sizes = node.ty.shape().iter().map(|size| largest(size).max(1));
+    sizes.fold(1, i64::saturating_mul) > MAX_ELEMENTS
+}
+
 fn largest_numel(node: &Node) -> i64 {
-    let numel = Int::product(node.ty.shape());
-    numel.values().and_then(|counts| counts.iter().copied().max()).unwrap_or(i64::MAX)
+    largest(&Int::product(node.ty.shape()))
+}
+
+fn largest(count: &Int) -> i64 {
+    count.values().and_then(|counts| counts.iter().copied().max()).unwrap_or(i64::MAX)
 }
 
 /// Both sides, with the left side's nodes as outputs; the match; and the right side's roots.

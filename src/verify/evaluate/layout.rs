@@ -29,7 +29,6 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, Stri
                 Attr::None => before.count() * own,
                 _ => before.filter_map(|&peer| sizes.at(peer)).sum::<i64>() as usize,
             };
-
             x.select(site.dim(), start..start + own).cells
         }
         (Op::ByRank, _) => operands[site.count("pick")].cells.clone(),
