@@ -2,6 +2,10 @@
 
 use super::*;
 
+/// The first is enough for all but the guard against an empty matrix in the 16-bit norm rules, whose
+/// instances are hard to draw.
+const SEEDS: u64 = 8;
+
 #[test]
 fn no_built_in_rule_holds_without_one_of_its_guards() {
     let (set, mut mutants, mut survivors) = (RuleSet::built_in(), 0, vec![]);
@@ -10,7 +14,9 @@ fn no_built_in_rule_holds_without_one_of_its_guards() {
             let mut mutant = rule.clone();
             mutant.guards.remove(index);
             mutants += 1;
-            if !matches!(Search::new(&set, &mutant, 0).run(), Finding::Refuted(_)) {
+            let refutes =
+                |seed| matches!(Search::new(&set, &mutant, seed).run(), Finding::Refuted(_));
+            if !(0..SEEDS).any(refutes) {
                 survivors.push(format!("{} without `{}`", rule.title(), rule.spell(guard)));
             }
         }
