@@ -8,7 +8,6 @@ use super::layout::triangle;
 use super::pointwise::raise;
 use super::reduction::widened;
 use super::value::{Call, Outcome, Stop, Value, supported};
-use crate::format::program::Recorded;
 use crate::ir::{Int, Op};
 
 /// Other names of an operator. Conjugation does nothing to the real numbers that graphs hold.
@@ -116,25 +115,6 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             t.aten("repeat", [x, Value::list(missing.into_iter().chain(repeats).map(Value::Int))])
         }
         _ => Err(Stop::Unknown),
-    }
-}
-
-impl Translator<'_> {
-    /// Translates a call of the ATen operator `name`.
-    pub(super) fn aten<const N: usize>(
-        &mut self,
-        name: &str,
-        arguments: [Value; N],
-    ) -> Outcome<Value> {
-        self.call(&Call {
-            namespace: "aten",
-            name,
-            overload: "default",
-            arguments: arguments.into(),
-            keywords: vec![],
-            recorded: &Recorded::Nothing,
-            picked: None,
-        })
     }
 }
 

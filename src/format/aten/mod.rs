@@ -5,9 +5,11 @@
 //! understands becomes an opaque `call`.
 
 mod activation;
+mod body;
 mod build;
 mod collective;
 mod composite;
+mod dispatch;
 mod factory;
 mod host;
 mod index;
@@ -29,7 +31,6 @@ mod value;
 mod view;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use itertools::Itertools;
 
@@ -37,29 +38,12 @@ use self::build::Builder;
 pub(super) use self::collective::groups_called;
 use self::memory::{Memory, View};
 use self::untyped::Hidden;
-use self::value::{Call, Outcome, Stop, Value, out_of_place, split_target, supported};
+use self::value::{Outcome, Stop, Value, supported};
 use super::job::Job;
-use super::limits::check_nodes;
-use super::program::{Argument, Body, Program, Recorded, Statement};
+use super::program::{Program, Recorded};
 use super::trace::Trace;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Attr, Group, NodeId, Op, TensorType, Type};
-
-type Family = fn(&mut Translator, &Call) -> Outcome<Value>;
-
-const ATEN_FAMILIES: &[Family] = &[
-    view::translate,
-    pointwise::translate,
-    product::translate,
-    reduction::translate,
-    layout::translate,
-    activation::translate,
-    factory::translate,
-    index::translate,
-    network::translate,
-    host::translate,
-    composite::translate,
-];
 
 pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Trace> {
     let mut translator = Translator {
@@ -121,8 +105,6 @@ struct Translator<'a> {
     assumptions: Vec<String>,
 }
 
-type Variables<'a> = HashMap<&'a str, Value>;
-
 impl Translator<'_> {
     /// The input's step, the tensor that covers its storage, and its value in the program.
     fn input(
@@ -159,116 +141,6 @@ impl Translator<'_> {
         Ok(())
     }
 
-    /// Translates the statements of `body` and returns its outputs.
-    fn run(&mut self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
-        let mut variables: Variables = body.inputs.iter().map(|i| &*i.0).zip(arguments).collect();
-        let uses = opaque::Uses::of(body);
-        for statement in &body.statements {
-            let (file, first) = (self.file, self.b.steps.len());
-            let refuse = |stop| match stop {
-                Stop::Invalid(why) => statement.error(file, &why),
-                _ => statement.error(file, "its arguments are not understood"),
-            };
-            let call = resolve_call(statement, &variables, &uses).map_err(refuse)?;
-            let value = match inlined(&call) {
-                Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
-                None => self.statement(statement, &call, &uses).map_err(refuse)?,
-            };
-            self.statements += 1;
-            check_nodes(self.b.steps.len().max(self.statements))
-                .map_err(|why| statement.error(file, &why))?;
-            self.name_steps(statement, first, &value);
-            variables.insert(&statement.name, value);
-        }
-        let outputs = body.outputs.iter().map(|output| resolve(output, &variables));
-        outputs.try_collect().map_err(|why| Error::new(format!("{}: an output: {why}", self.file)))
-    }
-
-    fn statement(
-        &mut self,
-        statement: &Statement,
-        call: &Call,
-        uses: &opaque::Uses,
-    ) -> Outcome<Value> {
-        let translated = self.call(call).and_then(|value| {
-            self.check(&value, call.recorded)?;
-            Ok(value)
-        });
-        let value = match translated {
-            Err(Stop::Unknown) => self.opaque(statement, call, uses, false)?,
-            Err(Stop::Unsupported) => self.opaque(statement, call, uses, true)?,
-            other => return other,
-        };
-        if let (Value::Tensor(tensor), Some(layout)) = (&value, call.recorded.layout()) {
-            self.memory.record(*tensor, layout);
-        }
-        Ok(value)
-    }
-
-    fn call(&mut self, call: &Call) -> Outcome<Value> {
-        let families: &[Family] = match call.namespace {
-            "aten" | "prims" => ATEN_FAMILIES,
-            namespace if collective::NAMESPACES.contains(&namespace) => &[collective::translate],
-            "_operator" | "operator" | "torch" | "profiler" => {
-                return match host::translate_python(call) {
-                    Err(Stop::Unknown) if call.values().any(|v| !v.tensors().is_empty()) => {
-                        python::translate(self, call)
-                    }
-                    outcome => outcome,
-                };
-            }
-            _ => return Err(Stop::Unknown),
-        };
-        if let Some(name) = call.name.strip_prefix("_foreach_") {
-            return self.for_each(&Call { name, ..call.clone() });
-        }
-        if let Some(target) = call.keyword("out") {
-            let keywords =
-                call.keywords.iter().filter(|(name, _)| *name != "out").cloned().collect();
-            let value = self.call(&Call { keywords, ..call.clone() })?;
-            return self.store(target, &value);
-        }
-        if let Some(name) = out_of_place(call.name) {
-            let target = call.arguments.first().or(call.keyword("self")).ok_or(Stop::Unknown)?;
-            let value = self.call(&Call { name, ..call.clone() })?;
-            return match name {
-                "detach" => Ok(target.clone()),
-                _ if view::is_view(name) => {
-                    self.memory.redirect(target.tensor()?, value.tensor()?);
-                    Ok(target.clone())
-                }
-                _ => self.store(target, &value),
-            };
-        }
-        let mut outcomes = families.iter().map(|family| family(self, call));
-        outcomes
-            .find(|outcome| !matches!(outcome, Err(Stop::Unknown)))
-            .unwrap_or(Err(Stop::Unknown))
-    }
-
-    /// Translates `_foreach_NAME` as `NAME` on each tensor of its lists.
-    fn for_each(&mut self, call: &Call) -> Outcome<Value> {
-        let count = call.values().find_map(|value| value.items().ok()).ok_or(Stop::Unknown)?.len();
-        // Here one tensor holds the numbers for all the others.
-        supported(!(call.name.starts_with("addc") && call.overload == "Tensor"))?;
-        let name = if call.name == "norm" { "linalg_vector_norm" } else { call.name };
-        // These take a dtype where the operator on one tensor takes dimensions.
-        supported(!matches!(call.name, "norm" | "powsum") || call.arguments.len() <= 2)?;
-        let results = (0..count).map(|index| {
-            let pick = |value: &Value| match value {
-                Value::List(items) => items.get(index).cloned().unwrap_or(Value::None),
-                _ => value.clone(),
-            };
-            let arguments = call.arguments.iter().map(pick).collect();
-            let keywords = call.keywords.iter().map(|(name, value)| (*name, pick(value))).collect();
-            let result = self.call(&Call { name, arguments, keywords, picked: None, ..*call });
-            result.map_err(
-                |stop| if out_of_place(name).is_some() { stop.midway(index) } else { stop },
-            )
-        });
-        Ok(Value::List(results.try_collect()?))
-    }
-
     /// Writes `value` to `target`, converted to its dtype, and returns `target`.
     fn store(&mut self, target: &Value, value: &Value) -> Outcome<Value> {
         if let (Value::List(targets), Value::List(values)) = (target, value) {
@@ -298,26 +170,6 @@ impl Translator<'_> {
         supported(inferred.dtype == layout.ty.dtype)?;
         self.memory.record(value.tensor()?, layout);
         Ok(())
-    }
-
-    /// Gives the statement's name to its result, and names after it the steps from `first` on.
-    fn name_steps(&mut self, statement: &Statement, first: usize, value: &Value) {
-        for (index, step) in self.b.steps.iter_mut().enumerate().skip(first) {
-            if step.name.is_empty() {
-                step.name =
-                    format!("{}_{}", statement.name.trim_end_matches('_'), step.op.name()).into();
-                (step.source, step.line) = (statement.source.clone(), statement.line);
-                self.provisional.insert(NodeId(index));
-            }
-        }
-        let result = match value {
-            Value::Tensor(tensor) => Some(self.memory.model(*tensor)),
-            Value::Int(_) => (first..self.b.steps.len()).last().map(NodeId),
-            _ => None,
-        };
-        if let Some(result) = result.filter(|result| self.provisional.remove(result)) {
-            self.b.steps[result.0].name = statement.name.clone();
-        }
     }
 
     fn type_of(&self, value: &Value) -> Outcome<TensorType> {
@@ -350,51 +202,4 @@ fn recorded_type(recorded: &Recorded) -> Type {
         Recorded::Integer(size) if size.same_as(size) => Type::Integer,
         _ => Type::Unknown,
     }
-}
-
-/// The subgraph and its arguments, if the call only runs it in a mode that changes no value.
-fn inlined<'a>(call: &'a Call) -> Option<(&'a Arc<Body>, &'a [Value])> {
-    let (position, first_argument) = match (call.namespace, call.name) {
-        ("higher_order", "wrap_with_set_grad_enabled") => (1, 2),
-        ("higher_order", "wrap") => (0, 1),
-        ("higher_order", "invoke_subgraph") => (0, 2),
-        _ => return None,
-    };
-    let (subgraph, arguments) =
-        (call.arguments.get(position)?, call.arguments.get(first_argument..)?);
-    subgraph.subgraph().filter(|body| body.inputs.len() == arguments.len()).zip(Some(arguments))
-}
-
-fn resolve_call<'a>(
-    statement: &'a Statement,
-    variables: &Variables,
-    uses: &'a opaque::Uses,
-) -> Outcome<Call<'a>> {
-    let (namespace, name, overload) = split_target(&statement.target);
-    let arguments = statement.arguments.iter().map(|argument| resolve(argument, variables));
-    let keywords = statement.keywords.iter();
-    let keywords = keywords.map(|(name, value)| resolve(value, variables).map(|v| (&**name, v)));
-    let (arguments, keywords) = (arguments.try_collect()?, keywords.try_collect()?);
-    let (recorded, picked) = (&statement.recorded, uses.only_picks(statement));
-    Ok(Call { namespace, name, overload, arguments, keywords, recorded, picked })
-}
-
-fn resolve(argument: &Argument, variables: &Variables) -> Result<Value, String> {
-    let inner = |item| resolve(item, variables);
-    Ok(match argument {
-        Argument::None => Value::None,
-        Argument::Bool(value) => Value::Bool(*value),
-        Argument::Int(value) => Value::from(*value),
-        Argument::Float(value) => Value::Float(*value),
-        Argument::Variable(name) => {
-            variables.get(&**name).cloned().ok_or_else(|| format!("`{name}` is not defined"))?
-        }
-        Argument::List(items) => Value::List(items.iter().map(inner).try_collect()?),
-        Argument::Slice(bounds) => Value::Slice(bounds.iter().map(inner).try_collect()?),
-        Argument::Dict(entries) => {
-            let entries = entries.iter().map(|(k, v)| Ok::<_, String>((inner(k)?, inner(v)?)));
-            Value::Dict(entries.try_collect()?)
-        }
-        _ => Value::Constant(argument.clone()),
-    })
 }
