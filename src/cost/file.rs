@@ -43,6 +43,6 @@ pub(super) fn count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Erro
 
 fn within<E: Error>(value: f64, range: &RangeInclusive<f64>, what: &str) -> Result<f64, E> {
     let (least, most) = (range.start(), range.end());
-    let outside = || E::custom(format!("{what} must be from {least} to {most:e}, not {value}"));
+    let outside = || E::custom(format!("{what} must be from {least} to {most:e}"));
     range.contains(&value).then_some(value).ok_or_else(outside)
 }
