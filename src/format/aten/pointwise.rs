@@ -157,6 +157,12 @@ fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Ou
         (Op::Mul, DType::Bool) => Op::And,
         _ => op,
     };
+    if matches!(op, Op::Mul | Op::Div | Op::FloorDiv | Op::TruncDiv) && is_wide_scalar(t, b, dtype) {
+        let (a, b) = (t.materialize(a, dtype)?, t.read_as(b, DType::F32)?);
+        let a = t.b.widen(a)?;
+        let result = t.b.binary(op, a, b)?;
+        return t.b.cast(result, dtype);
+    }
     let rounds = matches!(
         op,
         Op::Eq | Op::Ne | Op::Lt | Op::Le | Op::Gt | Op::Ge | Op::Remainder | Op::Fmod
@@ -165,6 +171,15 @@ fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Ou
     let a = if b.tensor().is_ok() { operand(t, a, dtype)? } else { t.materialize(a, dtype)? };
     let b = operand(t, b, dtype)?;
     t.b.binary(op, a, b)
+}
+
+/// Whether `value` is a scalar tensor that a kernel on `dtype` multiplies or divides by in f32, as it
+/// does by a number. One that lies on a GPU is rounded to `dtype` like any other tensor.
+fn is_wide_scalar(t: &Translator, value: &Value, dtype: DType) -> bool {
+    let device = value.tensor().ok().and_then(|tensor| t.memory.layout(tensor)?.device.as_deref());
+    matches!(dtype, DType::BF16 | DType::F16)
+        && device != Some("cuda")
+        && t.type_of(value).is_ok_and(|ty| ty.ndim() == 0 && !dtype.holds(ty.dtype))
 }
 
 /// `a + alpha * b` or `a - alpha * b`.
