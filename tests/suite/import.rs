@@ -18,7 +18,7 @@ fn jobs() -> impl Iterator<Item = (PathBuf, PathBuf, Value)> {
     cases(CASES).into_iter().flat_map(|case| {
         let facts = read_json(&root().join(&case).join("case.json"));
         let forms =
-            ["export", "functional", "fx", "log", "script", "trace"].map(|form| case.join(form));
+            ["dynamo", "export", "functional", "fx", "log", "script", "trace"].map(|form| case.join(form));
         let forms = forms.into_iter().filter(|job| root().join(job).exists());
         forms.map(move |job| (job, case.clone(), facts.clone()))
     })

@@ -24,6 +24,7 @@ mod purity;
 mod python;
 mod reduction;
 mod shape;
+mod subscript;
 mod symmetric;
 mod unsynchronised;
 mod untyped;

@@ -1,15 +1,16 @@
 //! The functions, methods and operators on tensors that Dynamo records before ATen is reached.
 
-use super::Translator;
+use super::{Translator, subscript};
 use super::value::{Call, Outcome, Stop, Value, is_listed, out_of_place};
 use crate::format::program::Argument;
 use crate::ir::DType;
 
 /// These take the arguments of the ATen operator of the same name.
-const AS_IN_ATEN: &str = "abs add addmm amax amin bmm cat chunk clamp clone contiguous copy cos \
-    detach div eq exp flatten ge gelu gt layer_norm le lerp linear log log_softmax lt masked_fill \
-    matmul mean mm mul narrow ne neg pow relu rms_norm rsqrt sigmoid silu sin softmax split sqrt \
-    square squeeze stack sub sum t tanh transpose type_as unsqueeze where";
+const AS_IN_ATEN: &str = "abs add addmm amax amin bitwise_and bitwise_or bitwise_xor bmm cat chunk \
+    clamp clone contiguous copy cos detach div eq exp flatten floor_divide ge gelu gt layer_norm \
+    le lerp linear log log_softmax lt masked_fill matmul mean mm mul narrow ne neg pow relu \
+    remainder rms_norm rsqrt sigmoid silu sin softmax split sqrt square squeeze stack sub sum t \
+    tanh transpose type_as unsqueeze where";
 
 /// These take a list, or its items one by one.
 const TAKE_SIZES: &str = "expand permute repeat reshape view";
@@ -38,7 +39,10 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         ("mod", _) => ("remainder", "default"),
         ("and_", _) => ("bitwise_and", "default"),
         ("or_", _) => ("bitwise_or", "default"),
-        ("getitem", [x, index]) => return indexed(t, x, index).map_err(unknown),
+        ("xor", _) => ("bitwise_xor", "default"),
+        ("invert", _) => ("bitwise_not", "default"),
+        ("getitem", [x, index]) => return subscript::get(t, x, index).map_err(unknown),
+        ("setitem", [x, index, value]) => return subscript::set(t, x, index, value),
         (name, [x, sizes @ ..]) if is_listed(TAKE_SIZES, name) => {
             if let [Value::Int(_), ..] = sizes {
                 call.arguments = vec![x.clone(), Value::list(sizes.to_vec())];
@@ -51,30 +55,6 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     t.call(&call).map_err(unknown)
-}
-
-/// `x[index]`, for integers, slices, `None` and `...`.
-fn indexed(t: &mut Translator, x: &Value, index: &Value) -> Outcome<Value> {
-    let items = index.items().unwrap_or(std::slice::from_ref(index));
-    let named = items.iter().filter(|item| matches!(item, Value::Int(_) | Value::Slice(_))).count();
-    let skipped = t.type_of(x)?.ndim().checked_sub(named).ok_or(Stop::Unknown)?;
-    let (mut view, mut dim) = (t.aten("alias", [x.clone()])?, 0);
-    for item in items {
-        let at = Value::from(dim as i64);
-        (view, dim) = match item {
-            Value::Int(_) => (t.aten("select", [view, at, item.clone()])?, dim),
-            Value::None => (t.aten("unsqueeze", [view, at])?, dim + 1),
-            Value::Slice(bounds) => {
-                let [start, stop, step] = bounds.to_vec().try_into().map_err(|_| Stop::Unknown)?;
-                (t.aten("slice", [view, at, start, stop, step])?, dim + 1)
-            }
-            Value::Constant(Argument::Global(name)) if &**name == "Ellipsis" => {
-                (view, dim + skipped)
-            }
-            _ => return Err(Stop::Unknown),
-        };
-    }
-    Ok(view)
 }
 
 /// An argument that ATen's operator does not take may ask for anything.

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use pest::Parser;
 use pest::pratt_parser::{Assoc, Op, PrattParser};
 
-use crate::format::program::{Layout, Recorded};
+use crate::format::program::{GETITEM, Layout, Recorded};
 use crate::format::sizes::Sizes;
 use crate::ir::{DType, Int, TensorType};
 
@@ -37,7 +37,7 @@ static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
     let left = [Rule::comparison, Rule::logic, Rule::sum, Rule::product];
     left.into_iter()
         .fold(PrattParser::new(), |parser, rule| parser.op(Op::infix(rule, Assoc::Left)))
-        .op(Op::prefix(Rule::negate))
+        .op(Op::prefix(Rule::unary))
         .op(Op::infix(Rule::power, Assoc::Right))
         .op(Op::postfix(Rule::call) | Op::postfix(Rule::index))
 });
@@ -56,21 +56,29 @@ impl<'a> Expression<'a> {
         }
         PRECEDENCE
             .map_primary(|operand| Self::operand(operand, line))
-            .map_prefix(|_, operand| Ok(Self::apply("_operator.neg", [operand?])))
+            .map_prefix(|prefix, operand| match prefix.as_str() {
+                "-" => Ok(Self::apply("_operator.neg", [operand?])),
+                _ => Ok(Self::apply("_operator.invert", [operand?])),
+            })
             .map_infix(|a, infix, b| Ok(Self::apply(function(infix.as_str()), [a?, b?])))
             .map_postfix(|operand, postfix| match (operand?, postfix.as_rule()) {
                 (Self::Path(target), Rule::call) => {
                     Ok(Self::Call(target, Self::arguments(postfix, line)?))
                 }
-                (operand, _) => {
-                    let index = Self::read(contents(postfix), line)?;
-                    Ok(Self::apply("_operator.getitem", [operand, index]))
-                }
+                (operand, _) => Ok(Self::apply(GETITEM, [operand, Self::index(postfix, line)?])),
             })
             .parse(tokens.into_iter())
     }
 
-    fn apply<const N: usize>(function: &'a str, operands: [Self; N]) -> Self {
+    /// What stands in the brackets of `x[...]`. A list becomes the only item of a tuple, since the
+    /// two are not told apart from here on, and `x[[0, 1]]` is not `x[0, 1]`.
+    pub fn index(pair: Pair<'a>, line: &'a str) -> Result<Self, String> {
+        let is_list = contents(pair.clone()).map(|token| token.as_rule()).eq([Rule::list]);
+        let index = Self::read(contents(pair), line)?;
+        Ok(if is_list { Self::List(vec![index]) } else { index })
+    }
+
+    pub fn apply<const N: usize>(function: &'a str, operands: [Self; N]) -> Self {
         Self::Call(function, operands.into_iter().map(|operand| (None, operand)).collect())
     }
 
@@ -235,6 +243,7 @@ fn function(infix: &str) -> &'static str {
         "<" => "_operator.lt",
         ">" => "_operator.gt",
         "&" => "_operator.and_",
+        "^" => "_operator.xor",
         _ => "_operator.or_",
     }
 }

@@ -232,7 +232,7 @@ impl<'a> Reader<'a> {
         Ok(Some(Statement { recorded, ..alias }))
     }
 
-    /// `x += y;  name = x`.
+    /// `x += y;  name = x`, or `x[i] = y;  name = x`.
     fn in_place(
         &mut self,
         pair: Pair<'a>,
@@ -243,16 +243,14 @@ impl<'a> Reader<'a> {
         let [x, operator, y @ .., variable, _] = &*tokens else {
             unreachable!("the grammar has these")
         };
-        let method = match operator.as_str() {
-            "+" => "torch.Tensor.add_",
-            "-" => "torch.Tensor.sub_",
-            "*" => "torch.Tensor.mul_",
-            "/" => "torch.Tensor.div_",
-            other => return Err(format!("`{other}=` is not understood")),
+        let (x, y) = (Expression::Path(text_of(x, line)), Expression::read(y.iter().cloned(), line)?);
+        let call = match operator.as_rule() {
+            Rule::index => {
+                let index = Expression::index(operator.clone(), line)?;
+                Expression::apply("_operator.setitem", [x, index, y])
+            }
+            _ => Expression::apply(augmented(operator.as_str())?, [x, y]),
         };
-        let operands =
-            [Expression::Path(text_of(x, line)), Expression::read(y.iter().cloned(), line)?];
-        let call = Expression::Call(method, operands.map(|operand| (None, operand)).into());
         let (name, recorded) = self.variable(variable.clone(), line)?;
         Ok(Statement { recorded, ..argument::statement(name, call, &module.attributes)? })
     }
@@ -303,4 +301,21 @@ impl<'a> Reader<'a> {
     fn error(&self, line: &Line, why: &str) -> Error {
         Diagnostic::error(why).at(self.source, line.span.clone()).into()
     }
+}
+
+/// What `x += y` and its like call.
+fn augmented(operator: &str) -> Result<&'static str, String> {
+    Ok(match operator {
+        "+" => "torch.Tensor.add_",
+        "-" => "torch.Tensor.sub_",
+        "*" => "torch.Tensor.mul_",
+        "/" => "torch.Tensor.div_",
+        "//" => "torch.Tensor.floor_divide_",
+        "%" => "torch.Tensor.remainder_",
+        "**" => "torch.Tensor.pow_",
+        "&" => "torch.Tensor.bitwise_and_",
+        "|" => "torch.Tensor.bitwise_or_",
+        "^" => "torch.Tensor.bitwise_xor_",
+        other => return Err(format!("`{other}=` is not understood")),
+    })
 }
