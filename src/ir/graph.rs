@@ -1,10 +1,11 @@
 //! A graph, well typed by construction.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::{Attr, Class, Group, Op, Operator, Replication, Type};
 
@@ -45,7 +46,7 @@ pub(crate) struct Graph {
     world_size: usize,
     nodes: Vec<Node>,
     /// Every name in use, with the last suffix that was tried to make it unique.
-    names: HashMap<Arc<str>, usize>,
+    names: FxHashMap<Arc<str>, usize>,
     pub outputs: Vec<NodeId>,
     pub updates: Vec<Update>,
     /// Names for groups. The text format makes up those that are missing.
@@ -61,7 +62,7 @@ impl Graph {
         Self {
             world_size,
             nodes: vec![],
-            names: HashMap::new(),
+            names: FxHashMap::default(),
             outputs: vec![],
             updates: vec![],
             group_names: vec![],

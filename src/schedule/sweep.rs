@@ -152,8 +152,8 @@ impl<'a> Sweep<'a> {
     /// collective itself.
     fn step_toward(&self, collective: TaskId) -> Option<TaskId> {
         let (mut pending, mut way_us) = (BTreeSet::from([collective]), 0.0);
-        for _ in 0..CHOICES {
-            let id = pending.pop_last()?;
+        for looks_left in (0..CHOICES).rev() {
+            let id = pending.pop_last().filter(|&id| self.missing[id] <= looks_left)?;
             if id != collective {
                 way_us += self.time_us(id);
                 let is_blocked = self.work.tasks[id].is_collective() || self.clock.stalls_at(id);
@@ -162,7 +162,7 @@ impl<'a> Sweep<'a> {
                 }
             }
             let needs = self.work.tasks[id].needs.iter().rev();
-            pending.extend(needs.filter(|&&need| !self.done[need]).take(CHOICES));
+            pending.extend(needs.filter(|&&need| !self.done[need]).take(self.missing[id]));
             if pending.is_empty() {
                 return Some(id);
             }
