@@ -9,6 +9,8 @@ mod format;
 mod ir;
 mod lower;
 mod lsp;
+#[cfg(test)]
+mod mutants;
 mod pipeline;
 mod report;
 mod saturate;

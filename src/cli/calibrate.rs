@@ -9,8 +9,8 @@ use itertools::Itertools;
 use super::Outcome;
 use super::cost::load_cluster;
 use super::files::{self, Staged};
-use crate::cost::{Cluster, Collective, Kind, Timing, calibrate};
-use crate::diagnostic::{Diagnostic, Error, Result};
+use crate::cost::{Calibration, Cluster, Collective, Kind, Timing, calibrate};
+use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::format::nccl_tests::{self, Table};
 use crate::report;
 
@@ -31,18 +31,30 @@ pub(super) struct Arguments {
 }
 
 /// A table, with what it timed.
-struct Run {
+pub(super) struct Run {
     collective: Collective,
     table: Table,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let runs = arguments.files.iter().map(|path| read(path, arguments.kind));
+    let runs = arguments.files.iter().map(|path| read(&*files::read_text(path)?, arguments.kind));
     let runs: Vec<Run> = runs.flatten_ok().try_collect()?;
-    let mut base = match &arguments.cluster {
+    let base = match &arguments.cluster {
         Some(name) => load_cluster(name)?,
         None => nearest_preset(runs.iter().find_map(|run| run.table.gpu.as_deref())),
     };
+    let mut calibration = fit(&base, runs);
+    if let Some(path) = &arguments.output {
+        calibration.cluster.name = path.file_stem().unwrap_or_default().display().to_string();
+        let mut staged = Staged::default();
+        staged.add(path, calibration.cluster.to_toml().as_bytes())?;
+        staged.commit()?;
+    }
+    Ok(files::print(&report::residuals(&calibration, &base.name))?)
+}
+
+pub(super) fn fit(base: &Cluster, runs: Vec<Run>) -> Calibration {
+    let mut base = base.clone();
     // A run within one node may have left some of its GPUs idle.
     let filled = runs.iter().map(|run| run.collective.ranks.div_ceil(run.collective.nodes));
     let unseen = runs.iter().all(|run| run.collective.nodes == 1).then_some(base.gpus_per_node);
@@ -56,23 +68,15 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
             repeat_us: row.in_place_us,
         }));
     }
-    let mut calibration = calibrate(&base, &timings);
-
-    if let Some(path) = &arguments.output {
-        calibration.cluster.name = path.file_stem().unwrap_or_default().display().to_string();
-        let mut staged = Staged::default();
-        staged.add(path, calibration.cluster.to_toml().as_bytes())?;
-        staged.commit()?;
-    }
-    Ok(files::print(&report::residuals(&calibration, &base.name))?)
+    calibrate(&base, &timings)
 }
 
-fn read(path: &Path, given: Option<Kind>) -> Result<Vec<Run>> {
-    let name = path.display();
+pub(super) fn read(source: &Source, given: Option<Kind>) -> Result<Vec<Run>> {
+    let name = &source.name;
     let refusal = |message: String, help| Error::from(Diagnostic::error(message).help(help));
     let mut runs = vec![];
-    for table in nccl_tests::parse(&files::read_text(path)?.text) {
-        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    for table in nccl_tests::parse(&source.text) {
+        let file_name = Path::new(name).file_name().unwrap_or_default().to_string_lossy();
         let named = given.or_else(|| kind_named_in(table.program.as_deref().unwrap_or(&file_name)));
         let (ranks, nodes) = (table.hosts.len(), table.hosts.values().unique().count());
         match (named, &table.program) {

@@ -9,6 +9,8 @@ pub mod embedded;
 mod examples;
 mod explain;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod input;
 mod job;
 mod lsp;

@@ -87,8 +87,9 @@ fn comments(text: &str) -> Vec<&str> {
 
 #[test]
 fn mutants_are_refused_or_keep_their_meaning_when_formatted() {
-    let (mut rng, mut formatted) = (Rng::with_seed(1), 0);
-    for seed in SEEDS.iter().cycle().take(1200) {
+    let runs = crate::mutants::seeds(1..1201);
+    let (mut rng, mut formatted) = (Rng::with_seed(runs.start), 0);
+    for seed in SEEDS.iter().cycle().take(runs.count()) {
         let text = mutant(seed, &mut rng);
         let (source, (set, faulty)) = (Source::new("mutant", &*text), analyze(&text));
         let names = parse(&source).0.items.into_iter().filter_map(|item| match item.kind {

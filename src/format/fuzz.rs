@@ -1,15 +1,15 @@
-//! Feeds each reader mutants of real files. `COMMSAT_MUTANTS=0..100000` tries those seeds.
+//! Feeds each reader mutants of real files.
 
+use std::fs;
 use std::io::{Cursor, Read, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs, panic};
 
 use fastrand::Rng;
-use itertools::Itertools;
 
-use super::{Files, Options, Selection, import, json, nccl_tests, saved, text};
+use super::{Files, Options, Selection, import, json, saved, text};
 use crate::diagnostic::{Error, Result};
 use crate::ir::Graph;
+use crate::mutants::{mutant, try_each};
 
 const CASES: &str = "tests/fixtures/cases";
 
@@ -22,6 +22,7 @@ const SAMPLES: &[(&str, Option<usize>)] = &[
     ("logged_opaque/log/rank0.log.gz", Some(2)),
     ("logged_opaque/script/rank0.py.gz", Some(2)),
     ("logged_step/log/rank1.log.gz", Some(2)),
+    ("logged_subscripts/dynamo/rank0.log.gz", Some(1)),
     ("mlp_stored_weights/export/rank0.pt2", Some(2)),
     ("muon_mesh/fx/job.json", None),
     ("operators_aliasing/export/rank0.pt2", Some(1)),
@@ -29,29 +30,11 @@ const SAMPLES: &[(&str, Option<usize>)] = &[
     ("operators_layout/export/rank0.pt2", Some(1)),
     ("operators_network/export/rank0.pt2", Some(1)),
     ("operators_reductions/export/rank0.pt2", Some(1)),
-    ("../../cases/costs/pasted.txt", None),
     ("../../cases/frozen/v1.graph", None),
     ("../../cases/frozen/v1.graph.json", None),
     ("../../cases/graphs/opaque.graph", None),
     ("../../cases/run/collectives.graph", None),
     ("../../cases/run/layouts.graph", None),
-];
-
-const ODD_NUMBERS: &[&str] = &[
-    "0",
-    "1",
-    "-1",
-    "2",
-    "3",
-    "-7",
-    "64",
-    "4294967296",
-    "9223372036854775807",
-    "-9223372036854775808",
-];
-const ODD_TEXT: &[&str] = &[
-    "", "\n", "[]", "()", "(", "]", ",", "\"", "'", "#", "é", "None", "1e999", "0.5", "s0", "?",
-    "\t",
 ];
 
 /// The files of the repository, but for one.
@@ -87,33 +70,8 @@ fn sample(name: &str) -> (PathBuf, Vec<u8>) {
     (path, bytes)
 }
 
-/// `text` with a few words, numbers or lines replaced. Most changes leave its syntax whole.
-fn mutant(text: &str, rng: &mut Rng) -> String {
-    let is_word = |c: char| c.is_alphanumeric() || c == '_';
-    let spans =
-        text.as_bytes().chunk_by(|&a, &b| [a, b].iter().all(|&c| c > 127 || is_word(c.into())));
-    let mut tokens = spans.map(|span| str::from_utf8(span).unwrap()).collect_vec();
-    let is_number = |token: &&str| token.parse::<u64>().is_ok();
-    let numbers = tokens.iter().positions(is_number).collect_vec();
-    // What follows `aten.` or the like names an operator.
-    let operators =
-        (2..tokens.len()).filter(|&at| tokens[at - 2..at] == ["aten", "."]).collect_vec();
-    for _ in 0..rng.usize(1..4) {
-        let (anywhere, other) = (rng.usize(..tokens.len()), rng.usize(..tokens.len()));
-        let operators = rng.choice(&operators).zip(rng.choice(&operators));
-        match (rng.u8(..10), rng.choice(&numbers), operators) {
-            (0..5, Some(&at), _) => tokens[at] = rng.choice(ODD_NUMBERS).unwrap(),
-            (5..7, _, Some((&at, &other))) => tokens[at] = tokens[other],
-            (7, ..) => tokens[anywhere] = rng.choice(ODD_TEXT).unwrap(),
-            (8, ..) => tokens[anywhere..]
-                .iter_mut()
-                .take_while(|t| **t != "\n")
-                .take(60)
-                .for_each(|t| *t = ""),
-            _ => tokens[anywhere] = tokens[other],
-        }
-    }
-    tokens.concat()
+fn change_a_byte(bytes: &mut [u8], rng: &mut Rng) {
+    bytes[rng.usize(..bytes.len())] = rng.u8(..);
 }
 
 fn mutant_archive(bytes: &[u8], rng: &mut Rng) -> Vec<u8> {
@@ -143,11 +101,9 @@ fn try_mutant(seed: u64) -> bool {
         Err(_) => mutant_archive(&bytes, &mut rng),
     };
     if rng.u8(..16) == 0 {
-        let at = rng.usize(..bytes.len());
-        bytes[at] = rng.u8(..);
+        change_a_byte(&mut bytes, &mut rng);
     }
-    nccl_tests::parse(&String::from_utf8_lossy(&bytes));
-    let number = name.contains(".log").then(|| rng.usize(1..4));
+    let number = (name.contains("/log/") || name.contains("/trace/")).then(|| rng.usize(1..4));
     let graph = match read(&path, bytes, world_size, number) {
         Ok(graph) => graph,
         Err(error) => return error.to_string().is_empty(),
@@ -162,15 +118,27 @@ fn try_mutant(seed: u64) -> bool {
 
 #[test]
 fn mutants_are_refused_or_print_and_parse_back() {
-    let seeds = env::var("COMMSAT_MUTANTS").unwrap_or("0..400".to_owned());
-    let (start, end) = seeds.split_once("..").unwrap();
-    let seeds = start.parse().unwrap()..end.parse().unwrap();
-    let outcomes = seeds.map(|seed| panic::catch_unwind(|| try_mutant(seed)).map_err(|_| seed));
-    let (were_read, failed): (Vec<bool>, Vec<u64>) = outcomes.partition_result();
-    assert!(failed.is_empty(), "the mutants of these seeds failed: {failed:?}");
-    let count = were_read.iter().filter(|&&was_read| was_read).count();
-    println!("{count} of {} mutants were read", were_read.len());
-    assert!(count * 10 >= were_read.len(), "only {count} mutants were well formed");
+    try_each(0..400, try_mutant);
+}
+
+#[test]
+fn mutants_of_tensor_files_are_refused_or_read() {
+    try_each(0..400, |seed| {
+        let (path, bytes) = sample("../../cases/frozen/v1.graph.safetensors");
+        let (length, rest) = bytes.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+        let mut rng = Rng::with_seed(seed);
+        let mut bytes = bytes.clone();
+        if rng.bool() {
+            let header = mutant(str::from_utf8(header).unwrap(), &mut rng);
+            bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat();
+        } else {
+            change_a_byte(&mut bytes, &mut rng);
+        }
+        let are_tensors = commsat_runtime::from_safetensors(&bytes).is_ok();
+        let graph = [path.with_extension("")];
+        import(&Mutated(path, bytes), &graph, &Options::default()).is_ok() && are_tensors
+    });
 }
 
 #[test]

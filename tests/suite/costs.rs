@@ -117,14 +117,18 @@ fn a_group_is_priced_by_the_nodes_that_it_spans() {
 }
 
 #[test]
-fn a_cluster_file_of_version_1_keeps_its_meaning() {
+fn files_of_version_1_keep_their_meaning() {
     let desk = Desk::new();
-    desk.write("old.toml", &case("version_1.toml"));
+    desk.write("old.toml", &case("../frozen/v1.cluster.toml"));
     let time = |kind, bytes, ranks| desk.time(kind, bytes, ranks, "--cluster old.toml --nodes 2");
     assert_eq!(time("broadcast", 1, 4), 7.0);
     assert_eq!(time("all_gather", 1500, 4), 45.0);
     // One port of 46 GB/s carries half of the tensor.
     assert_near(time("all_gather", 92_000_000_000, 2), 1e6, 0.01);
+
+    desk.write("costs.toml", &case("../frozen/v1.costs.toml"));
+    let time = |kind| desk.time(kind, 1, 4, "--costs costs.toml");
+    assert_eq!([time("all_gather"), time("broadcast")], [30.0, 100.0]);
 }
 
 #[test]
@@ -156,7 +160,7 @@ fn a_cost_model_of_the_users_changes_the_plan() {
     let graph = fs::read_to_string(root().join("tests/cases/explain/gram.graph")).unwrap();
     let plan = |dear, cluster: &str| optimize_with_costs(&graph, cluster, Dear(dear)).unwrap();
     let (reduced, gathered) =
-        (plan("all_gather", "a100-sxm"), plan("all_reduce", &case("version_1.toml")));
+        (plan("all_gather", "a100-sxm"), plan("all_reduce", &case("../frozen/v1.cluster.toml")));
     assert!(!reduced.graph.contains("all_gather(") && !gathered.graph.contains("all_reduce("));
     assert_near(reduced.before_us, 16e6, 1e-4);
     assert!(reduced.after_us < 1e3);
@@ -171,7 +175,7 @@ fn attention_is_priced_by_its_arithmetic() {
         let call = format!(
             "call(x, target=\"{target}\", args=[{arguments}], result={ty}, purity=\"pure\")"
         );
-        desk.write("gpu.toml", &case("version_1.toml"));
+        desk.write("gpu.toml", &case("../frozen/v1.cluster.toml"));
         desk.graph_time(
             &format!("commsat graph 1\nworld 1\ninput x: {ty}\ny = {call}\noutput y"),
             "--cluster gpu.toml",
@@ -191,7 +195,7 @@ fn attention_is_priced_by_its_arithmetic() {
 #[test]
 fn calibration_recovers_a_cluster_for_sizes_and_groups_that_were_not_timed() {
     let desk = Desk::new();
-    let slow = case("version_1.toml")
+    let slow = case("../frozen/v1.cluster.toml")
         .replace("gpus_per_node = 8", "gpus_per_node = 4")
         .replace("gb_per_s = 46.0", "gb_per_s = 11.0")
         .replace("gb_per_s = 367.0", "gb_per_s = 200.0");
@@ -233,7 +237,7 @@ fn calibration_reads_output_as_it_is_pasted() {
 #[test]
 fn calibration_keeps_what_its_tables_do_not_cover() {
     let desk = Desk::new();
-    desk.write("old.toml", &case("version_1.toml"));
+    desk.write("old.toml", &case("../frozen/v1.cluster.toml"));
     desk.write("all_reduce.txt", &table(4, [(1024, 20.0)]));
     desk.run("calibrate all_reduce.txt --cluster old.toml -o new.toml").succeeded();
     let time =
@@ -244,7 +248,7 @@ fn calibration_keeps_what_its_tables_do_not_cover() {
 
 #[test]
 fn bad_input_is_refused_by_name() {
-    let (desk, sample) = (Desk::new(), case("version_1.toml"));
+    let (desk, sample) = (Desk::new(), case("../frozen/v1.cluster.toml"));
     let cluster = "cost all_reduce --bytes 1 --ranks 2 --cluster";
     let costs = "cost all_reduce --bytes 1 --ranks 2 --costs";
     let calibrate = "calibrate -o out.toml";
