@@ -15,6 +15,7 @@ mod memory;
 mod overlap;
 mod pack;
 mod rebuild;
+mod sites;
 mod sweep;
 #[cfg(test)]
 mod tests;
