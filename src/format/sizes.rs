@@ -66,13 +66,5 @@ pub(crate) fn without_size_inputs(graph: Graph) -> Graph {
         .collect();
     let is_size =
         |id: NodeId| graph[id].op() == Op::Input && graph[id].ty.is_number() && !used.contains(&id);
-    if !graph.inputs().any(|(id, _)| is_size(id)) {
-        return graph;
-    }
-    let (mut kept, mut moved) = (graph.emptied(), vec![NodeId(0); graph.len()]);
-    for (id, node) in graph.nodes().filter(|&(id, _)| !is_size(id)) {
-        moved[id.0] = kept.add_copy(node, node.operands.iter().map(|o| moved[o.0]).collect());
-    }
-    kept.take_results(&graph, |id| moved[id.0]);
-    kept
+    graph.keeping(|id| !is_size(id))
 }

@@ -237,9 +237,14 @@ impl Graph {
 
     /// The graph without its dead nodes. Inputs stay.
     pub fn pruned(&self) -> Self {
-        let (live, mut graph) = (self.liveness(), self.emptied());
-        let mut moved = vec![NodeId(usize::MAX); self.len()];
-        for (id, node) in self.nodes().filter(|(id, node)| live[id.0] || node.op() == Op::Input) {
+        let live = self.liveness();
+        self.keeping(|id| live[id.0] || self[id].op() == Op::Input)
+    }
+
+    /// The graph with only these nodes, which must include the results and their own operands.
+    pub fn keeping(&self, is_kept: impl Fn(NodeId) -> bool) -> Self {
+        let (mut graph, mut moved) = (self.emptied(), vec![NodeId(usize::MAX); self.len()]);
+        for (id, node) in self.nodes().filter(|&(id, _)| is_kept(id)) {
             moved[id.0] = graph.add_copy(node, node.operands.iter().map(|o| moved[o.0]).collect());
         }
         graph.take_results(self, |id| moved[id.0]);

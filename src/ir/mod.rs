@@ -1,7 +1,7 @@
 //! The graph: one typed program for all ranks. Knows nothing of files, rules or costs.
 //!
-//! A value is a tuple of tensors, one per rank. Collectives are pure operators on such tuples;
-//! waits and streams do not exist at this level.
+//! A value is a tuple of tensors, one per rank. Collectives are pure operators on such tuples,
+//! and a `wait` only marks where one has ended.
 
 mod attr;
 mod dtype;

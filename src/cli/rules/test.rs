@@ -62,16 +62,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
             problems.extend(result.failures);
             verdicts.push(verdict);
         }
-        for path in stale_snapshots(&folder, pack) {
-            if arguments.bless {
-                fs::remove_file(&path).map_err(|why| files::failed("remove", &path, &why))?;
-            } else {
-                problems.push(
-                    Diagnostic::error(format!("{} belongs to no test", path.display()))
-                        .help("`--bless` removes it"),
-                );
-            }
-        }
+        problems.extend(clear_stale(&folder, pack, arguments.bless)?);
     }
     let failed = verdicts.iter().filter(|&&verdict| verdict == "FAILED").count();
     files::print(&format!("{} passed, {failed} failed\n", verdicts.len() - failed))?;
@@ -111,6 +102,20 @@ fn bless(path: &Path, pack: &Pack, snapshot: &str) -> Result<()> {
     let mut staged = Staged::default();
     staged.add(path, format!("---\nsource: {}.rules\n---\n{snapshot}", pack.name).as_bytes())?;
     staged.commit()
+}
+
+/// Removes the snapshots that belong to no test, or else objects to them.
+fn clear_stale(folder: &Path, pack: &Pack, may_remove: bool) -> Result<Vec<Diagnostic>> {
+    let mut problems = vec![];
+    for path in stale_snapshots(folder, pack) {
+        if may_remove {
+            fs::remove_file(&path).map_err(|why| files::failed("remove", &path, &why))?;
+        } else {
+            let error = Diagnostic::error(format!("{} belongs to no test", path.display()));
+            problems.push(error.help("`--bless` removes it"));
+        }
+    }
+    Ok(problems)
 }
 
 fn stale_snapshots(folder: &Path, pack: &Pack) -> Vec<PathBuf> {

@@ -92,14 +92,8 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let [x, op, size, group] =
                 call.bind(["input", "reduce_op", "group_size", "group_name"])?;
             let x = t.read(&x)?;
-            launch(
-                t,
-                Op::ReduceScatter,
-                x,
-                vec![reduction(&op, t.b.dtype(x)?)?, dim],
-                &group,
-                &size,
-            )?
+            let attrs = vec![reduction(&op, t.b.dtype(x)?)?, dim];
+            launch(t, Op::ReduceScatter, x, attrs, &group, &size)?
         }
         "broadcast" => {
             let [x, root, group] = call.bind(["input", "src", "group_name"])?;

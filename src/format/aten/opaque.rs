@@ -84,7 +84,8 @@ impl Translator<'_> {
         let returned = returned_argument(call);
         let inferred = self.inferred_type(call).unwrap_or(Type::Unknown);
         let is_wait = call.name.starts_with("wait_tensor") && returned.is_none();
-        let result = match call.arguments.first().filter(|_| is_wait) {
+        let awaited = call.arguments.first().filter(|_| is_wait);
+        let result = match awaited {
             Some(awaited) => Some(self.type_as_is(awaited)),
             None => uses.result(statement, inferred).filter(|_| returned.is_none()),
         };
@@ -108,9 +109,9 @@ impl Translator<'_> {
         let hidden = self.hidden_result(call).ok().filter(|_| result == Some(Type::Unknown));
         let whole = self.b.add(Op::Call, &operands, &attrs)?;
         self.hidden.extend(hidden.map(|hidden| (whole, hidden)));
-        self.b.steps[whole.0].name = statement.name.clone();
-        self.b.steps[whole.0].source = statement.source.clone();
-        self.b.steps[whole.0].line = statement.line;
+        let step = &mut self.b.steps[whole.0];
+        (step.name, step.source) = (statement.name.clone(), statement.source.clone());
+        step.line = statement.line;
 
         for (index, &tensor) in written.iter().enumerate() {
             let value = self.pick(whole, index + usize::from(result.is_some()))?;
@@ -122,16 +123,20 @@ impl Translator<'_> {
             _ if written.is_empty() => self.unpack(whole)?,
             _ => self.pick(whole, 0).and_then(|own| self.unpack(own))?,
         };
-        // Whoever holds a tensor that was awaited sees it complete, so all must use the wait's result.
-        if let Some(awaited) = call.arguments.first().filter(|_| is_wait) {
-            for (tensor, complete) in awaited.tensors().into_iter().zip(value.tensors()) {
-                let complete = self.memory.model(complete);
-                self.memory.write(&mut self.b, tensor, complete)?;
-            }
-            return Ok(awaited.clone());
+        if let Some(awaited) = awaited {
+            return self.complete(awaited, &value);
         }
         self.note_doubts(statement, call, &value);
         Ok(value)
+    }
+
+    /// Whoever holds a tensor that was awaited sees it complete, so all must use the wait's result.
+    fn complete(&mut self, awaited: &Value, result: &Value) -> Outcome<Value> {
+        for (tensor, complete) in awaited.tensors().into_iter().zip(result.tensors()) {
+            let complete = self.memory.model(complete);
+            self.memory.write(&mut self.b, tensor, complete)?;
+        }
+        Ok(awaited.clone())
     }
 
     fn type_as_is(&self, value: &Value) -> Type {
