@@ -1,12 +1,13 @@
 //! `commsat cost`, and the options that say what things cost.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::value_parser;
 
 use super::{Outcome, files};
 use crate::cost::{Cluster, Collective, Kind};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, Result, Source};
 
 #[derive(clap::Args)]
 pub(super) struct Prices {
@@ -22,7 +23,7 @@ impl Prices {
     pub fn load(&self) -> Result<Cluster> {
         let cluster = load_cluster(&self.cluster)?;
         match &self.costs {
-            Some(path) => cluster.with_overrides(&files::read_text(path)?),
+            Some(path) => cluster.with_overrides(&read_toml(path)?),
             None => Ok(cluster),
         }
     }
@@ -33,9 +34,18 @@ pub(super) fn load_cluster(name: &str) -> Result<Cluster> {
     let path = Path::new(name);
     let is_file = path.exists() || path.extension().is_some() || path.components().count() > 1;
     match Cluster::preset(name) {
-        Err(_) if is_file => Cluster::parse(&files::read_text(path)?),
+        Err(_) if is_file => Cluster::parse(&read_toml(path)?),
         preset => preset,
     }
+}
+
+/// An empty file is TOML too, but is more likely what a failed export has left.
+fn read_toml(path: &Path) -> Result<Arc<Source>> {
+    let source = files::read_text(path)?;
+    if source.text.trim().is_empty() {
+        return Err(Error::new(format!("{} is empty", source.name)));
+    }
+    Ok(source)
 }
 
 #[derive(clap::Args)]

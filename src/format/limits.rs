@@ -11,7 +11,7 @@ pub(super) const LINE_BYTES: usize = 8 << 20;
 /// Of one graph, as it is written and once it is translated.
 const NODES: usize = 1_000_000;
 /// Of all the graphs in one log.
-pub(super) const LOG_LINES: usize = 4_000_000;
+pub(super) const LOG_LINES: usize = 2_000_000;
 
 /// The most bytes that a file which starts with `head` may have.
 pub(crate) fn file_limit(head: &[u8]) -> u64 {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::limits::check_nodes;
 use super::sizes::Values;
 use crate::diagnostic::Diagnostic;
 use crate::ir::{DType, Int, TensorType};
@@ -51,6 +52,8 @@ pub(super) struct Body {
     pub inputs: Vec<(Arc<str>, Recorded)>,
     pub statements: Vec<Statement>,
     pub outputs: Vec<Argument>,
+    /// How many statements it has with those of a subgraph at each use, once [`Body::measured`].
+    size: usize,
 }
 
 /// `name = target(arguments, keywords)`.
@@ -112,6 +115,23 @@ pub(super) struct Layout {
 impl Recorded {
     pub fn layout(&self) -> Option<&Arc<Layout>> {
         if let Self::Tensor(layout) = self { Some(layout) } else { None }
+    }
+}
+
+impl Body {
+    /// Refuses a body that is too large to walk. Subgraphs that each call the next one twice make one
+    /// from a few lines.
+    pub fn measured(mut self) -> Result<Self, String> {
+        let mut size = self.statements.len();
+        for statement in &self.statements {
+            statement.walk(&mut |argument| {
+                if let Argument::Subgraph(inner) = argument {
+                    size += inner.size;
+                }
+            });
+        }
+        self.size = size;
+        check_nodes(size).map(|()| self)
     }
 }
 

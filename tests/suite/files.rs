@@ -73,6 +73,12 @@ fn every_kind_of_file_reads_the_same_however_it_is_saved() {
 }
 
 #[test]
+fn an_empty_table_of_costs_is_refused() {
+    let costs = ["cost", "broadcast", "--bytes", "1", "--ranks", "2", "--costs", "/dev/null"];
+    assert_eq!(commsat(costs).failed(2), "error: /dev/null is empty\n");
+}
+
+#[test]
 fn other_lines_may_stand_between_and_before_those_of_a_dump() {
     let text = own_chunk("0", 2, 0);
     let show =
@@ -111,6 +117,12 @@ fn input_past_a_limit_is_refused() {
     archive.start_file("a/models/model.json", options).unwrap();
     (0..257).for_each(|_| archive.write_all(&[b' '; 1 << 20]).unwrap());
     let nested = format!("y = aten.view.default(x, {}2{})", "[".repeat(70), "]".repeat(70));
+    let cut_up = ["y = aten.unbind.int(x)"; 2];
+    let call = "y = torch.ops.higher_order.invoke_subgraph(self.Step, 'step', x)";
+    let doubling = (0..30).fold(dump("f32[2]", &["return (x,)"]), |inner, _| {
+        let inner = inner.lines().map(|line| format!("    {line}\n")).join("");
+        dump("f32[2]", &[call, call, "return (x,)"]) + &inner
+    });
     let refusals = [
         sparse(b"class", 256 << 20),
         sparse(b"PK\x03\x04", 64 << 30),
@@ -118,6 +130,13 @@ fn input_past_a_limit_is_refused() {
         file(archive.finish().unwrap().get_ref()),
         file(dump("f32[2]", &[&"y = x\n     ".repeat(1_000_001)]).as_bytes()),
         file(format!("commsat graph 1\nworld 2\n{}", "y = x\n".repeat(1_000_001)).as_bytes()),
+        file(
+            format!("commsat graph 1\nworld 2\noutput {}x", "neg(x), ".repeat(1_000_001))
+                .as_bytes(),
+        ),
+        file(dump("f32[262144]", &[&cut_up[..], &["return (x,)"]].concat()).as_bytes()),
+        file(doubling.as_bytes()),
+        file(dump("f32[2]", &[&"#\n     ".repeat(2_000_001)]).as_bytes()),
         file(dump("f32[2]", &[&format!("return [{}]", "x,".repeat(5 << 20))]).as_bytes()),
         file(dump("f32[2]", &[&nested, "return (y,)"]).as_bytes()),
         file(dump("f32[4294967296, 4294967296]", &["return (x,)"]).as_bytes()),

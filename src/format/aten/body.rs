@@ -9,7 +9,6 @@ use itertools::Itertools;
 use super::value::{Call, Outcome, Stop, Value, split_target};
 use super::{Translator, opaque};
 use crate::diagnostic::{Error, Result};
-use crate::format::limits::check_nodes;
 use crate::format::program::{Argument, Body, Statement};
 use crate::ir::NodeId;
 
@@ -31,9 +30,6 @@ impl Translator<'_> {
                 Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
                 None => self.statement(statement, &call, &uses).map_err(refuse)?,
             };
-            self.statements += 1;
-            check_nodes(self.b.steps.len().max(self.statements))
-                .map_err(|why| statement.error(file, &why))?;
             self.name_steps(statement, first, &value);
             variables.insert(&statement.name, value);
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::value::{Outcome, Stop};
+use crate::format::limits::check_nodes;
 use crate::format::trace::{Event, Step};
 use crate::ir::{Attr, DType, Int, NodeId, Op, Operator, TensorType, Type};
 
@@ -23,6 +24,7 @@ pub(super) struct Builder {
 
 impl Builder {
     pub fn add(&mut self, op: Op, operands: &[NodeId], attrs: &[(&str, Attr)]) -> Outcome<NodeId> {
+        check_nodes(self.steps.len() + 1)?;
         let types = operands.iter().map(|id| &self.steps[id.0].ty).collect_vec();
         let (operator, ty) = Operator::new(op, attrs, &types)?;
         let id = self.push(op, operator.attrs().to_vec(), operands, ty);

@@ -5,8 +5,8 @@ use itertools::Itertools;
 
 use super::value::{Call, Outcome, Stop, Value, out_of_place, supported};
 use super::{
-    Translator, activation, collective, composite, factory, host, index, layout, network, pointwise,
-    product, python, reduction, view,
+    Translator, activation, collective, composite, factory, host, index, layout, network,
+    pointwise, product, python, reduction, view,
 };
 use crate::format::program::Recorded;
 

@@ -34,6 +34,7 @@ mod view;
 use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use self::build::Builder;
 pub(super) use self::collective::groups_called;
@@ -54,12 +55,12 @@ pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Tra
         b: Builder::default(),
         memory: Memory::default(),
         worlds: HashMap::new(),
-        provisional: HashSet::new(),
+        provisional: FxHashSet::default(),
         symbols: HashSet::new(),
         hidden: HashMap::new(),
-        statements: 0,
-        assumptions: [&program.assumptions[..], &unsynchronised::warnings(&program.body)].concat(),
+        assumptions: program.assumptions.clone(),
     };
+    translator.assumptions.extend(unsynchronised::warning(&program.body));
     let refuse = |place: &str, stop: Stop| {
         let why = if let Stop::Invalid(why) = stop { why } else { "it is no tensor".to_owned() };
         Error::new(format!("{}: {place}: {why}", program.file))
@@ -97,12 +98,10 @@ struct Translator<'a> {
     /// A group of each size that occurs, which stands in for a named one while types are checked.
     worlds: HashMap<usize, Group>,
     /// The steps whose names were made up, and give way to one of PyTorch's.
-    provisional: HashSet<NodeId>,
+    provisional: FxHashSet<NodeId>,
     /// The symbols that `item` steps define.
     symbols: HashSet<String>,
     hidden: HashMap<NodeId, Hidden>,
-    /// How many have been translated, those of a subgraph each time that it is called.
-    statements: usize,
     assumptions: Vec<String>,
 }
 

@@ -157,7 +157,8 @@ fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Ou
         (Op::Mul, DType::Bool) => Op::And,
         _ => op,
     };
-    if matches!(op, Op::Mul | Op::Div | Op::FloorDiv | Op::TruncDiv) && is_wide_scalar(t, b, dtype) {
+    if matches!(op, Op::Mul | Op::Div | Op::FloorDiv | Op::TruncDiv) && is_wide_scalar(t, b, dtype)
+    {
         let (a, b) = (t.materialize(a, dtype)?, t.read_as(b, DType::F32)?);
         let a = t.b.widen(a)?;
         let result = t.b.binary(op, a, b)?;

@@ -1,7 +1,7 @@
 //! The functions, methods and operators on tensors that Dynamo records before ATen is reached.
 
-use super::{Translator, subscript};
 use super::value::{Call, Outcome, Stop, Value, is_listed, out_of_place};
+use super::{Translator, subscript};
 use crate::format::program::Argument;
 use crate::ir::DType;
 

@@ -20,7 +20,9 @@ pub(super) fn set(t: &mut Translator, x: &Value, index: &Value, value: &Value) -
     match write(t, x, index, value) {
         Ok(_) => Ok(x.clone()),
         Err(Stop::Invalid(why)) => Err(why.into()),
-        Err(_) => Err("cannot model this assignment; a post-grad graph spells it out".to_owned().into()),
+        Err(_) => {
+            Err("cannot model this assignment; a post-grad graph spells it out".to_owned().into())
+        }
     }
 }
 

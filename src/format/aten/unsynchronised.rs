@@ -7,18 +7,16 @@ use itertools::Itertools;
 use super::value::split_target;
 use crate::format::program::{Argument, Body, Statement};
 
-/// A warning for each such copy in `body`. Only the order of the statements can make the read safe
+/// A warning if `body` has such copies. Only the order of the statements can make a read safe
 /// there, and a compiler may change that.
-pub(super) fn warnings(body: &Body) -> Vec<String> {
+pub(super) fn warning(body: &Body) -> Option<String> {
     let (mut copy_behind, mut read) = (HashMap::<&str, &str>::new(), vec![]);
     for statement in &body.statements {
         let (name, mut variables) = (split_target(&statement.target).1, vec![]);
         statement.walk(&mut |argument| {
-            variables.extend(if let Argument::Variable(name) = argument {
-                Some(&**name)
-            } else {
-                None
-            });
+            if let Argument::Variable(name) = argument {
+                variables.push(&**name);
+            }
         });
         let device = statement.recorded.layout().and_then(|layout| layout.device.as_deref());
         let copy = variables.iter().find_map(|variable| copy_behind.get(variable)).copied();
@@ -32,12 +30,13 @@ pub(super) fn warnings(body: &Body) -> Vec<String> {
             }
         }
     }
-    let warning = |copy| {
-        format!(
-            "`{copy}` has arrived when the host reads it: a plan waits for that non-blocking copy, but your program does not"
-        )
-    };
-    read.into_iter().unique().map(warning).collect()
+    let mut copies = read.into_iter().unique();
+    let (first, others) = (copies.next()?, copies.count());
+    let others = if others == 0 { String::new() } else { format!(" (and {others} more like it)") };
+    Some(format!(
+        "`{first}`{others} has arrived when the host reads it: a plan waits for that non-blocking \
+         copy, but your program does not"
+    ))
 }
 
 fn is_non_blocking(statement: &Statement) -> bool {

@@ -1,8 +1,9 @@
 //! Finds the graphs in a text that may hold several, of several ranks, among other lines. Knows
 //! nothing of what their statements say.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::line::Line;
 use super::prefix::Prefix;
@@ -58,13 +59,13 @@ struct Stream<'a> {
 #[derive(Default)]
 struct Scanner<'a> {
     graphs: Vec<Printed<'a>>,
-    hints: HashMap<Option<usize>, Arc<Values>>,
+    hints: FxHashMap<Option<usize>, Arc<Values>>,
     kept_lines: usize,
 }
 
 pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
     let (mut scanner, mut end) = (Scanner::default(), 0);
-    let (mut streams, mut plain) = (HashMap::<_, Stream>::new(), Stream::default());
+    let (mut streams, mut plain) = (FxHashMap::<_, Stream>::default(), Stream::default());
     for (index, whole) in source.text.split_inclusive('\n').enumerate() {
         end += whole.len();
         let (mut prefix, text) = Prefix::split(whole);

@@ -135,26 +135,20 @@ impl<'a> Reader<'a> {
                 continue;
             }
             let (pair, text) = (self.parse(line)?, &*line.text);
+            let placed =
+                |found| Statement { source: origin.clone(), line: Some(line.number), ..found };
             let read = match pair.as_rule() {
                 Rule::forward if !begun => {
                     begun = true;
                     self.variables(pair, text).map(|inputs| body.inputs = inputs)
                 }
                 _ if !begun => Err("expected `def forward(self, ...):`".to_owned()),
-                Rule::assignment => {
-                    self.assignment(pair, text, &mut body, &mut module).map(|found| {
-                        let (source, line) = (origin.clone(), Some(line.number));
-                        body.statements.extend(found.map(|found| Statement {
-                            source,
-                            line,
-                            ..found
-                        }));
-                    })
-                }
-                Rule::in_place => self.in_place(pair, text, &module).map(|found| {
-                    let (source, line) = (origin.clone(), Some(line.number));
-                    body.statements.push(Statement { source, line, ..found });
-                }),
+                Rule::assignment => self
+                    .assignment(pair, text, &mut body, &mut module)
+                    .map(|found| body.statements.extend(found.map(placed))),
+                Rule::in_place => self
+                    .in_place(pair, text, &module)
+                    .map(|found| body.statements.push(placed(found))),
                 // Nested arguments are flattened to inputs, whose types the lines before declare.
                 Rule::declarations => self.variables(pair, text).map(|all| body.inputs.extend(all)),
                 Rule::flattening => self.variables(pair, text).map(|leaves| {
@@ -173,7 +167,7 @@ impl<'a> Reader<'a> {
                         break;
                     }
                     argument::type_constants(&mut body);
-                    return Ok(body);
+                    return body.measured().map_err(|why| self.error(line, &why));
                 }
                 _ => Err("expected an assignment or a `return`".to_owned()),
             };
@@ -243,7 +237,8 @@ impl<'a> Reader<'a> {
         let [x, operator, y @ .., variable, _] = &*tokens else {
             unreachable!("the grammar has these")
         };
-        let (x, y) = (Expression::Path(text_of(x, line)), Expression::read(y.iter().cloned(), line)?);
+        let (x, y) =
+            (Expression::Path(text_of(x, line)), Expression::read(y.iter().cloned(), line)?);
         let call = match operator.as_rule() {
             Rule::index => {
                 let index = Expression::index(operator.clone(), line)?;

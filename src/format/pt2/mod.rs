@@ -27,6 +27,7 @@ pub(super) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<Pr
 
 fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, String> {
     let (mut archive, json) = Archive::open(bytes)?;
+    super::limits::check_nodes(String::from_utf8_lossy(&json).matches("\"target\":").count())?;
     let major = archive::parse::<schema::Versioned>("model.json", &json)?.schema_version.major;
     if major != schema::MAJOR_VERSION {
         let known = schema::MAJOR_VERSION;
@@ -119,7 +120,6 @@ fn write_back(
 }
 
 fn body(graph: &schema::Graph, sizes: &Sizes) -> Result<Body, String> {
-    super::limits::check_nodes(graph.nodes.len())?;
     let mut body = Body::default();
     for input in &graph.inputs {
         // An input that export specialized to a constant has no uses.
@@ -133,7 +133,7 @@ fn body(graph: &schema::Graph, sizes: &Sizes) -> Result<Body, String> {
             .map_err(|why| format!("node `{name}`: {why}"))?;
     }
     body.outputs = graph.outputs.iter().map(|given| argument(given, sizes)).try_collect()?;
-    Ok(body)
+    body.measured()
 }
 
 /// Appends the call, and a `getitem` for each result if it has several.

@@ -13,9 +13,14 @@ use crate::format::limits::check_nodes;
 use crate::format::weights::Document;
 use crate::ir::{Attr, Graph, Group, NodeId, Op, Update};
 
+/// Each unknown name is compared with all the known ones, which in a large graph takes a while.
+const MAX_MISTAKES: usize = 50;
+
 pub(crate) fn parse(source: &Arc<Source>) -> Result<Document> {
-    let statements = source.text.lines().filter(|line| line.contains(['=', ':'])).count();
-    check_nodes(statements).map_err(|why| Error::new(format!("{}: {why}", source.name)))?;
+    // A statement may hold many calls, or none.
+    let nodes = |line: &str| line.matches('(').count().max(line.contains(['=', ':']).into());
+    check_nodes(source.text.lines().map(nodes).sum())
+        .map_err(|why| Error::new(format!("{}: {why}", source.name)))?;
     read(source, 0..source.text.len(), Rule::file)
 }
 
@@ -56,6 +61,9 @@ fn read(source: &Arc<Source>, span: Span, rule: Rule) -> Result<Document> {
             && !reader.tainted
         {
             mistakes.push(located(mistake));
+        }
+        if mistakes.len() == MAX_MISTAKES {
+            break;
         }
     }
     if mistakes.is_empty() && reader.document.graph.liveness().iter().all(|live| !live) {
@@ -170,10 +178,11 @@ impl<'a> Reader<'a> {
         match (value.as_rule(), self.values.get(value.as_str())) {
             (Rule::call, _) => self.call(value, name),
             (Rule::name, Some(Some(id))) => Ok(*id),
-            (Rule::name, refused) => {
-                self.tainted |= refused.is_some();
-                Err(unknown_name(value, "value", self.values.keys().copied()))
+            (Rule::name, Some(None)) => {
+                self.tainted = true;
+                Err(mistake(value, "its definition was refused"))
             }
+            (Rule::name, None) => Err(unknown_name(value, "value", self.values.keys().copied())),
             _ => {
                 let number = self.scope.attr(value.clone())?;
                 let refusal = |_| {
