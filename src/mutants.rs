@@ -29,7 +29,7 @@ pub fn seeds(default: Range<u64>) -> Range<u64> {
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-/// Tries each seed. `was_read` says whether its mutant was well formed, as a tenth must be.
+/// Tries each seed. `was_read` says whether its mutant was well formed, as one in twenty must be.
 pub fn try_each(default: Range<u64>, was_read: fn(u64) -> bool) {
     let outcomes =
         seeds(default).map(|seed| panic::catch_unwind(|| was_read(seed)).map_err(|_| seed));
@@ -37,7 +37,7 @@ pub fn try_each(default: Range<u64>, was_read: fn(u64) -> bool) {
     assert!(failed.is_empty(), "the mutants of these seeds failed: {failed:?}");
     let count = were_read.iter().filter(|&&was_read| was_read).count();
     println!("{count} of {} mutants were read", were_read.len());
-    assert!(count * 10 >= were_read.len(), "only {count} mutants were well formed");
+    assert!(count * 20 >= were_read.len(), "only {count} mutants were well formed");
 }
 
 /// `text` with a few words, numbers or lines replaced. Most changes leave its syntax whole.

@@ -14,6 +14,7 @@ use super::program::{
     Argument, Body, GETITEM, Layout, Program, Recorded, Selection, Statement, Stored, source_line,
 };
 use super::sizes::Sizes;
+use super::text::is_name;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Int, TensorType};
 
@@ -149,7 +150,8 @@ fn statements(
     for input in &node.inputs {
         match argument(&input.arg, sizes)? {
             value if input.is_positional() => call.arguments.push(value),
-            value => call.keywords.push((input.name.clone(), value)),
+            value if is_name(&input.name) => call.keywords.push((input.name.clone(), value)),
+            _ => return Err(format!("`{}` is no name for an argument", input.name)),
         }
     }
     let outputs: Vec<Argument> =

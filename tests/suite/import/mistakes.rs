@@ -119,6 +119,10 @@ fn damaged_files_are_named() {
             file(&edited(archive, "weight_1", |data| data[..40].to_vec())),
             replaced("model.json", "\"major\": 8", "\"major\": 9"),
             replaced("model.json", "aten.silu", "aten.sum"),
+            file(&edited("opaque_operators/export/rank0.pt2", "model.json", |json| {
+                let json = String::from_utf8(json).unwrap();
+                json.replace("\"kind\": 1", "\"kind\": 2").replace("\"self\"", "\"a b\"").into()
+            })),
             show_files(&ranks, &["job.json"]),
         ],
     );
