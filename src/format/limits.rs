@@ -9,7 +9,7 @@ const TENSOR_FILE_BYTES: u64 = 64 << 30;
 /// Of one statement of a dump.
 pub(super) const LINE_BYTES: usize = 8 << 20;
 /// Of one graph, as it is written and once it is translated.
-const NODES: usize = 1_000_000;
+const NODES: usize = 500_000;
 /// Of all the graphs in one log.
 pub(super) const LOG_LINES: usize = 2_000_000;
 

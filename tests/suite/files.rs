@@ -117,7 +117,6 @@ fn input_past_a_limit_is_refused() {
     archive.start_file("a/models/model.json", options).unwrap();
     (0..257).for_each(|_| archive.write_all(&[b' '; 1 << 20]).unwrap());
     let nested = format!("y = aten.view.default(x, {}2{})", "[".repeat(70), "]".repeat(70));
-    let cut_up = ["y = aten.unbind.int(x)"; 2];
     let call = "y = torch.ops.higher_order.invoke_subgraph(self.Step, 'step', x)";
     let doubling = (0..30).fold(dump("f32[2]", &["return (x,)"]), |inner, _| {
         let inner = inner.lines().map(|line| format!("    {line}\n")).join("");
@@ -128,13 +127,12 @@ fn input_past_a_limit_is_refused() {
         sparse(b"PK\x03\x04", 64 << 30),
         file(&gzip(&[b' '; 1 << 20]).repeat(257)),
         file(archive.finish().unwrap().get_ref()),
-        file(dump("f32[2]", &[&"y = x\n     ".repeat(1_000_001)]).as_bytes()),
-        file(format!("commsat graph 1\nworld 2\n{}", "y = x\n".repeat(1_000_001)).as_bytes()),
+        file(dump("f32[2]", &[&"y = x\n     ".repeat(500_001)]).as_bytes()),
+        file(format!("commsat graph 1\nworld 2\n{}", "y = x\n".repeat(500_001)).as_bytes()),
         file(
-            format!("commsat graph 1\nworld 2\noutput {}x", "neg(x), ".repeat(1_000_001))
-                .as_bytes(),
+            format!("commsat graph 1\nworld 2\noutput {}x", "neg(x), ".repeat(500_001)).as_bytes(),
         ),
-        file(dump("f32[262144]", &[&cut_up[..], &["return (x,)"]].concat()).as_bytes()),
+        file(dump("f32[262144]", &["y = aten.unbind.int(x)", "return (x,)"]).as_bytes()),
         file(doubling.as_bytes()),
         file(dump("f32[2]", &[&"#\n     ".repeat(2_000_001)]).as_bytes()),
         file(dump("f32[2]", &[&format!("return [{}]", "x,".repeat(5 << 20))]).as_bytes()),
