@@ -24,6 +24,7 @@ import commsat
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo.utils import compilation_time_metrics
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -108,7 +109,8 @@ def compare(name: str, shapes: Shapes, dtype: torch.dtype, folder: Path, rounds:
         forecast = f"{predicted[way] / 1e3:.1f}" if way in predicted else ""
         compiling = f"{first[way] - median:.1f}" if way in steps and way != "eager" else ""
         lines.append(f"{way:28}{median * 1e3:11.1f}{forecast:>14}{compiling:>11}  {error:.3f}")
-    return "\n".join([*lines, f"commsat's plan launches {report['after']['collectives']}"])
+    own, launches = compilation_time_metrics["commsat"][-1], report["after"]["collectives"]
+    return "\n".join([*lines, f"commsat planned {launches} in {own:.2f} s of its compile time"])
 
 
 def main() -> None:

@@ -158,6 +158,35 @@ def test_a_rank_whose_graph_breaks_alone(rank):
 
 
 @on_ranks(2)
+def test_a_rank_whose_graph_alone_stops_breaking(rank):
+    def inner(x, breaks):
+        if breaks:
+            torch._dynamo.graph_break()
+        return gram(x)
+
+    def step(x, breaks):
+        return inner(x, breaks)
+
+    fast = compiled(step)
+    assert launches(fast, step, random(32, 2), True) == PLANNED
+    if rank:
+        with impatient(), pytest.raises(commsat.Error, match="breaks in another place"):
+            fast(random(32, 2), False)
+
+
+@on_ranks(2)
+def test_a_rank_that_alone_sends_as_much_in_another_shape(rank):
+    def step(x):
+        return gram(x)
+
+    fast = compiled(step)
+    assert launches(fast, step, random(32, 2)) == PLANNED
+    if rank:
+        with impatient(), pytest.raises(commsat.Error, match="recompiled `step` alone"):
+            fast(random(16, 4))
+
+
+@on_ranks(2)
 def test_a_rank_that_runs_out_of_recompilations(rank):
     def step(x):
         return gram(x)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.utils import dynamo_timed
 from torch._functorch import config as autograd_config
 from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
@@ -55,10 +56,9 @@ def compile_graph(
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
         return _inductor(module, example_inputs, compile_fx_inner, patches)
 
-    ranks, traced = _ranks(options), TracingContext.get_traced_code()
+    ranks = _ranks(options)
     compilation = Compilation(
-        site=HISTORY.site(traced, ranks),
-        code=traced[0],
+        site=HISTORY.site(TracingContext.get_traced_code(), ranks),
         inputs=Inputs(module, example_inputs),
         request=search,
         objective=options.get("objective", "time"),
@@ -68,7 +68,10 @@ def compile_graph(
 
     def rewrite_and_compile(graph: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
         record_original_output_strides(graph)
-        if not compilation.rewrite(graph, "backward" if flags.get("is_backward") else "forward"):
+        phase = "backward" if flags.get("is_backward") else "forward"
+        with dynamo_timed("commsat"):
+            has_changed = compilation.rewrite(graph, phase)
+        if not has_changed:
             return compile_fx_inner(graph, inputs, **flags)
         with inductor_config.patch(reorder_for_locality=False):
             return compile_fx_inner(graph, inputs, **flags)

@@ -7,6 +7,7 @@ whose collectives could meet are rivals: the ranks must not run them under diffe
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import weakref
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.fx import GraphModule
 
+from commsat import _store
 from commsat._native import Error
 
 from . import nodes
@@ -29,34 +31,35 @@ from .offer import Plans, digest
 _KEPT_CALLS = 4096
 
 
+class Function(NamedTuple):
+    file: str
+    name: str
+
+
 class Message(NamedTuple):
-    """What a collective of the original graph sends. A size that may vary is `None`."""
+    """What a collective of the original graph sends. NCCL and gloo see no more of its shape."""
 
     kind: str
     dtype: str
-    shape: tuple[int | None, ...]
+    elements: int | None
+    """`None` if it may vary."""
 
     def may_meet(self, other: Message) -> bool:
-        sizes = zip(self.shape, other.shape, strict=False)
-        alike = (self.kind, self.dtype, len(self.shape)) == (
-            other.kind,
-            other.dtype,
-            len(other.shape),
-        )
-        return alike and all(a == b or a is None or b is None for a, b in sizes)
+        may_fit = self.elements == other.elements or None in (self.elements, other.elements)
+        return may_fit and (self.kind, self.dtype) == (other.kind, other.dtype)
 
 
 def messages(module: GraphModule) -> set[Message]:
     found = set()
     graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes if nodes.is_collective(node)):
-        kind, results = nodes.name_of(node), nodes.tensors_of(node)
+        kind = re.sub(r"(_coalesced|_out)?_?$", "", nodes.name_of(node))
+        results = nodes.tensors_of(node)
         for x in results:
-            shape = [size if isinstance(size, int) else None for size in x.shape]
-            shape = [None, *shape[1:]] if kind == "all_to_all_single" else shape
-            found.add(Message(kind, str(x.dtype), tuple(shape)))
+            is_fixed = kind != "all_to_all_single" and all(isinstance(n, int) for n in x.shape)
+            found.add(Message(kind, str(x.dtype), math.prod(x.shape) if is_fixed else None))
         if not results:
-            found.add(Message(kind, "", ()))
+            found.add(Message(kind, "", None))
     return found
 
 
@@ -84,15 +87,19 @@ class Site:
 
     store: Any
     key: str
-    name: str
+    root: Function
     calls: int = 0
     agreements: list[Agreement] = field(default_factory=list)
-    functions: set[tuple[str, str]] = field(default_factory=set)
+    functions: set[Function] = field(default_factory=set)
     """The functions that have been traced into it."""
     contested: bool = False
     """Whether it has rivals with different plans."""
     meetings: Counter[str] = field(default_factory=Counter)
     said: set[str] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.root.name
 
     def has_plan(self) -> bool:
         return any(agreement.name for agreement in self.agreements)
@@ -144,27 +151,29 @@ class History:
         if self.world is None or self.world() is not dist.group.WORLD:
             self.world, self.sites = weakref.ref(dist.group.WORLD), {}
             self.generation += 1
-        code, restart = traced[0], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        code = traced[0]
         place = digest(
             [os.path.basename(code.co_filename), code.co_name, code.co_firstlineno, ranks]
         )
-        key = f"commsat/{restart}/{self.generation}/{place}"
-        store = dist.distributed_c10d._get_default_store()
-        site = self.sites.setdefault(key, Site(store, key, function_of(code)[1]))
+        key = _store.key(self.generation, place)
+        site = self.sites.setdefault(key, Site(_store.store(), key, function_of(code)))
         site.functions.update(map(function_of, traced))
         return site
 
-    def planned_elsewhere(self, site: Site, code: CodeType, messages: set[Message]) -> bool:
-        """Whether `code` is part of another site's plan, which a new graph break would cut off."""
+    def planned_elsewhere(self, site: Site, messages: set[Message]) -> bool:
+        """Whether a graph break that came or went may have taken them from another plan."""
         others = (
-            s for s in self.sites.values() if s is not site and function_of(code) in s.functions
+            other
+            for other in self.sites.values()
+            if other is not site and (site.root in other.functions or other.root in site.functions)
         )
         return any(a.name and a.may_meet(messages) for other in others for a in other.agreements)
 
 
-def function_of(code: CodeType) -> tuple[str, str]:
-    """The file and the name, also for what resumes the function after a graph break."""
-    return code.co_filename, re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
+def function_of(code: CodeType) -> Function:
+    """What resumes a function after a graph break counts as that function."""
+    name = re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
+    return Function(code.co_filename, name)
 
 
 HISTORY = History()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from types import CodeType
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,6 @@ class Compilation:
     """One run of the backend: a forward graph, and perhaps its backward."""
 
     site: Site
-    code: CodeType
     inputs: Inputs
     request: Request
     objective: str
@@ -81,7 +79,7 @@ class Compilation:
                 offer=own.identity(),
                 plans=self._reproduce(own, rivals[0]),
             )
-        if not rivals and HISTORY.planned_elsewhere(site, self.code, sent):
+        if not rivals and HISTORY.planned_elsewhere(site, sent):
             raise self._alone("its graph breaks in another place")
         self._say(self.absence)
         return original
