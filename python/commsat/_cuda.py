@@ -11,10 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from commsat import _store
 from commsat._native import Error, Program, RankPlan
 
 _ALIGNMENT = 256
+# In seconds. A socket counts the milliseconds of a wait in 32 bits.
+_LONGEST_TIMEOUT = 2_000_000
 _DTYPES = {
     "bool": torch.bool,
     "f8e4m3fn": torch.float8_e4m3fn,
@@ -28,6 +32,9 @@ _DTYPES = {
 # How many plans each list of ranks has loaded, which gives each plan keys of its own.
 _LOADED: Counter[tuple[int, ...]] = Counter()
 
+# After an error the runtime may still launch kernels on a call's tensors, so they are never freed.
+_ABANDONED: list[Tensor] = []
+
 Types = Mapping[str, tuple[torch.dtype, list[int]]]
 
 
@@ -38,8 +45,8 @@ class Peers:
 
     def __init__(self, ranks: Sequence[int], timeout: float) -> None:
         _LOADED[tuple(ranks)] += 1
-        self.prefix = f"commsat/cuda/{hash(tuple(ranks))}/{_LOADED[tuple(ranks)]}"
-        self.store: Any = dist.distributed_c10d._get_default_store()
+        self.prefix = _store.key("cuda", hash(tuple(ranks)), _LOADED[tuple(ranks)])
+        self.store = _store.store()
         self.ranks, self.timeout, self.round = ranks, timeout, 0
 
     def share(self, message: bytes) -> list[bytes]:
@@ -89,6 +96,7 @@ class CudaStep:
         timeout: float,
     ) -> None:
         ranks = range(dist.get_world_size()) if ranks is None else ranks
+        timeout = min(timeout, _LONGEST_TIMEOUT)
         self._peers = Peers(ranks, timeout)
         with self._peers.told_of_errors():
             plan = RankPlan(program, ranks.index(dist.get_rank()), len(ranks))
@@ -111,11 +119,18 @@ class CudaStep:
         }
         stream = torch.cuda.ExternalStream(self._loaded.stream(), self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
-        with self._peers.told_of_errors():
-            self._loaded.run([x.data_ptr() for x in (*inputs, *outputs.values())])
+        self._run([*inputs, *outputs.values()])
         for name in self._updated:
             given[name].copy_(outputs.pop(name))
         return tuple(outputs.values())
+
+    def _run(self, tensors: list[Tensor]) -> None:
+        try:
+            with self._peers.told_of_errors():
+                self._loaded.run([x.data_ptr() for x in tensors])
+        except Error:
+            _ABANDONED.extend(tensors)
+            raise
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         positions = [name for name in self._inputs if name not in self._stored]
@@ -124,6 +139,7 @@ class CudaStep:
         if len(args) > len(positions) or repeated or given.keys() != self._inputs.keys():
             got = f"{len(args)} by position and {list(kwargs)} by name"
             raise TypeError(f"the plan takes {positions}, but got {got}")
+        given |= {name: x.wait() for name, x in given.items() if type(x) is AsyncCollectiveTensor}
         for name, x in given.items():
             if type(x) not in (Tensor, torch.nn.Parameter):
                 raise TypeError(f"input `{name}` must be a plain tensor, not {type(x).__name__}")

@@ -108,7 +108,7 @@ mod _native {
             seconds: f64,
             share: Py<PyAny>,
         ) -> PyResult<OnCuda> {
-            let timeout = Duration::try_from_secs_f64(seconds.min(u32::MAX.into()))
+            let timeout = Duration::try_from_secs_f64(seconds)
                 .map_err(|_| Error::new_err("`timeout` must not be negative"))?;
             let share = Box::new(move |message: Vec<u8>| {
                 Python::attach(|py| {

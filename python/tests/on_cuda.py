@@ -1,5 +1,6 @@
 """Tests `load(runtime="cuda")` under torchrun. The ranks may share a GPU."""
 
+import math
 import os
 import tempfile
 import time
@@ -29,7 +30,7 @@ def arguments(at=0):
 
 
 def results_agree(graph, folder):
-    ours, theirs = commsat.load(graph, runtime="cuda"), commsat.load(graph)
+    ours, theirs = commsat.load(graph, runtime="cuda", timeout=math.inf), commsat.load(graph)
     for step in range(3):
         x, count, at = arguments()
         # Column-major, and then off the alignment, so that both must be copied.
@@ -81,6 +82,10 @@ def an_absent_rank_is_an_error(graph, folder):
             with pytest.raises(commsat.Error, match=why):
                 step(x)
             assert time.monotonic() - start < 20
+        dist.barrier()
+        if dist.get_rank() == 1:
+            with pytest.raises(commsat.Error):
+                step(x)
         dist.barrier()
 
 

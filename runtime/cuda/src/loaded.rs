@@ -130,10 +130,6 @@ impl<'a> Loaded<'a> {
         }
     }
 
-    pub(crate) fn may_fault(&self) -> bool {
-        self.program.may_fault()
-    }
-
     /// Those that one run launches, counted by kind.
     pub(crate) fn collectives(&self) -> BTreeMap<&'static str, usize> {
         let names = self.program.launches.iter().filter_map(|launch| match launch {
@@ -186,8 +182,9 @@ impl<'a> Loaded<'a> {
     /// Waits for the GPU, and then for the other ranks, which may still need this one's data.
     pub(crate) fn finish(&self, peers: &mut dyn Peers) -> Result<()> {
         self.gpu.synchronize()?;
-        let record = self.gpu.download(&self.arena, self.program.fault.clone())?;
-        let fault = fault::read(&record, self.plan);
+        let download = || self.gpu.download(&self.arena, self.program.fault.clone());
+        let record = self.program.may_fault().then(download).transpose()?;
+        let fault = record.and_then(|record| fault::read(&record, self.plan));
         // A rank with a fault stays as well, or its memory could vanish under its peers' kernels.
         let faults = peers.share(vec![fault.is_some().into()]);
         if faults.as_ref().is_ok_and(|all| all.iter().all(|theirs| **theirs == [0])) {

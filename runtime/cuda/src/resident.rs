@@ -12,8 +12,6 @@ use crate::loaded::Loaded;
 pub struct Resident<'a> {
     loaded: Loaded<'a>,
     plan: &'a Plan,
-    /// Whether a kernel of any rank can record a fault. Only then must the ranks confer after a run.
-    may_fault: bool,
     timeout: Duration,
 }
 
@@ -23,9 +21,8 @@ impl<'a> Resident<'a> {
         plan.meet(peers)?;
         let loaded = Loaded::new(&mut cuda, plan, &[], peers)?;
         loaded.outlive_mappings();
-        let said = peers.share(vec![loaded.may_fault().into()])?;
-        let may_fault = said.iter().any(|theirs| **theirs != [0]);
-        Ok(Self { loaded, plan, may_fault, timeout: cuda.settings.timeout })
+        peers.share(vec![])?;
+        Ok(Self { loaded, plan, timeout: cuda.settings.timeout })
     }
 
     /// The `CUstream` on which a run starts. The caller has it wait for what computes the inputs.
@@ -64,6 +61,7 @@ impl<'a> Resident<'a> {
             let seconds = 2 * self.timeout.as_secs();
             return Err(Error::Failed(format!("the plan did not end within {seconds} s")));
         }
-        if self.may_fault { loaded.finish(peers) } else { Ok(()) }
+        // A rank that gives up lets its NCCL kernels send garbage, which only its word reveals.
+        loaded.finish(peers)
     }
 }

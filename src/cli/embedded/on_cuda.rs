@@ -70,8 +70,9 @@ impl RankPlan {
         let (plan, peers) = (self.plan.clone(), Callback { rank: self.plan.rank, share });
         let settings = Settings { replay: false, peer_memory: true, tune: false, timeout };
         let work = move || {
-            let failure = serve(&plan, (device, settings), peers, &asked, &answer).err();
-            failure.map(|error| answer.send(Err(error)));
+            if let Err(error) = serve(&plan, (device, settings), peers, &asked, &answer) {
+                answer.send(Err(error)).ok();
+            }
         };
         let thread = thread::Builder::new().spawn(work);
         let thread = thread.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?;
@@ -106,9 +107,12 @@ impl OnCuda {
         self.worker.as_ref().map(|_| self.stream).ok_or_else(spent)
     }
 
-    /// Runs the plan to its end, given the address of each input and then of each output.
+    /// Runs the plan to its end, given the address of each input and then of each output. After an
+    /// error, the GPU may still use them.
     pub fn run(&mut self, addresses: Vec<u64>) -> Result<()> {
-        self.worker.iter().for_each(|worker| _ = worker.requests.send(addresses.clone()));
+        if let Some(worker) = &self.worker {
+            worker.requests.send(addresses).ok();
+        }
         self.answer(self.patience).map(drop)
     }
 
@@ -135,7 +139,6 @@ fn spent() -> Error {
     Error::new("the plan has failed before, and must be loaded again")
 }
 
-/// Returns once all work on the GPU has ended, so that after an error the caller may free its tensors.
 fn serve(
     plan: &Plan,
     (device, settings): (usize, Settings),
