@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use serde::{Deserialize, Serialize};
 
 use super::curve::Curve;
-use super::file::{self, count, duration, optional_duration, rate};
+use super::file::{self, count, duration, optional_duration, rate, share};
 use super::overrides::Overrides;
 use crate::diagnostic::{Diagnostic, Result, Source};
 
@@ -32,6 +32,9 @@ pub(crate) struct Cluster {
     pub name: String,
     #[serde(deserialize_with = "count")]
     pub gpus_per_node: usize,
+    /// The share of a collective's time that is lost to the compute that runs beside it.
+    #[serde(default, deserialize_with = "share")]
+    pub interference: f64,
     /// What a collective takes before its first hop.
     pub(super) start_us: ByProtocol,
     pub(super) gpu: Gpu,

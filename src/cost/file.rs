@@ -37,6 +37,14 @@ pub(super) fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> 
     within(f64::deserialize(from)?, &RATES, "a rate")
 }
 
+pub(super) fn share<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    let share = f64::deserialize(from)?;
+    (0.0..=1.0)
+        .contains(&share)
+        .then_some(share)
+        .ok_or(Error::custom("a share must be from 0 to 1"))
+}
+
 pub(super) fn count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
     within(i64::deserialize(from)? as f64, &(1.0..=1e9), "a count").map(|count| count as usize)
 }

@@ -122,7 +122,9 @@ impl<'a> Clock<'a> {
         if task.is_collective() {
             self.drained_us = end;
         }
-        if !matches!(task.role, Role::Collective { wait: Some(_) }) {
+        if let Role::Collective { wait: Some(_) } = task.role {
+            self.now_us += self.work.interference * task.price.time_us;
+        } else {
             self.now_us = end;
         }
         start..end

@@ -53,6 +53,8 @@ pub(super) struct Work {
     pub tasks: Vec<Task>,
     pub temporaries: Vec<Temporary>,
     pub input_bytes: f64,
+    /// As [`Cluster::interference`].
+    pub interference: f64,
 }
 
 impl Work {
@@ -71,7 +73,8 @@ impl Work {
             launch,
         });
         let input_bytes = graph.inputs().map(|(_, node)| bytes(&node.ty)).sum();
-        let mut work = Self { tasks: tasks.collect(), temporaries: vec![], input_bytes };
+        let (tasks, interference) = (tasks.collect(), cluster.interference);
+        let mut work = Self { tasks, temporaries: vec![], input_bytes, interference };
         work.follow_values(graph);
         work.fence_barriers(graph);
         work.chain_pins(graph);

@@ -257,6 +257,7 @@ fn bad_input_is_refused_by_name() {
         (cluster, "negative.toml", sample.replace("= 367.0", "= -367.0")),
         (cluster, "nan.toml", sample.replace("latency_us = 22.0", "latency_us = nan")),
         (cluster, "zero.toml", sample.replace("gpus_per_node = 8", "gpus_per_node = 0")),
+        (cluster, "percent.toml", sample.replace("interference = 0.25", "interference = 25")),
         (cluster, "unknown.toml", sample.replace("[switch]", "[swich]")),
         (cluster, "later.toml", sample.replace("version = 1", "novelty = 1\nversion = 2")),
         (cluster, "unordered.toml", sample.replace("[3000,", "[300,")),

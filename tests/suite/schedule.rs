@@ -96,6 +96,23 @@ fn a_plan_is_priced_in_its_own_order_and_is_not_made_worse() {
 }
 
 #[test]
+fn overlap_gains_what_interference_leaves() {
+    let graph = r#"commsat graph 1
+        world 8
+        input x: bf16[8192, 8192]
+        output all_reduce(x, op="sum", group=world), matmul(x, x)"#;
+    let preset = fs::read_to_string(root().join("clusters/h100-sxm.toml")).unwrap();
+    let saved_us = |share: f64| {
+        let cluster = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
+        fs::write(&cluster, format!("interference = {share:?}\n{preset}")).unwrap();
+        let plan = Plan::of_text(graph, &["--cluster", cluster.path().to_str().unwrap()]);
+        plan.figure("before", "time_us") - plan.figure("after", "time_us")
+    };
+    assert!((saved_us(0.25) / saved_us(0.0) - 0.75).abs() < 0.01);
+    assert_eq!(saved_us(1.0), 0.0);
+}
+
+#[test]
 fn a_pinned_group_stays_together_and_fuses_only_within() {
     assert_eq!(Plan::of("pinned", &[]).order(), "scaled shifted clipped total side total_done out");
     let kept = Plan::of("pinned", &["--pin", "scaled,side"]);
