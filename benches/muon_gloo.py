@@ -32,6 +32,7 @@ SETS = {
     "tall": [(8192, 256)] * 2,
     "square": [(768, 768)] * 2,
     "mixed": [(8192, 256), (2048, 512), (512, 512), (256, 2048), *[(1024, 64)] * 8],
+    "layers": [*[(384, 384)] * 4, (1536, 384), (1536, 384), (384, 1536)] * 2,
 }
 GRAM_PASS = "aten_distributed_optimizations.allow_comms_decompositions"
 RATE, DECAY, MOMENTUM = 0.02, 0.1, 0.95
