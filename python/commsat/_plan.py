@@ -6,7 +6,7 @@ import html
 import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,8 +41,7 @@ class Plan:
         self, path: StrPath, form: Literal["graph", "json", "python", "dot"] | None = None
     ) -> None:
         """Writes the plan, with its weights beside it. The form follows the suffix by default."""
-        by_suffix = {".json": "json", ".py": "python", ".dot": "dot"}
-        self._program.save(path, form or by_suffix.get(Path(path).suffix, "graph"))
+        self._program.save(path, form)
 
     def __repr__(self) -> str:
         return self._outcome.summary().rstrip()
@@ -57,13 +56,24 @@ def optimize(
     input: StrPath | Sequence[StrPath],
     *,
     world_size: int | None = None,
+    graph: int | None = None,
+    sizes: Mapping[str, int] | None = None,
+    own_chunks: bool = False,
     verify: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
-    """Plans as `commsat optimize INPUT --emit python` does. Needs neither PyTorch nor a GPU."""
+    """Plans as `commsat optimize INPUT --dynamic --emit python` does. Needs no PyTorch or GPU."""
     optimizer = request(options).load()
     paths = [input] if isinstance(input, str | os.PathLike) else list(input)
-    return Plan(optimizer.optimize(Program.read(paths, world_size), verify))
+    numbers = {"world-size": world_size, "graph": graph}
+    flags = [f"--{name}={number}" for name, number in numbers.items() if number is not None]
+    flags += [f"--size={symbol}={size}" for symbol, size in (sizes or {}).items()]
+    flags += ["--own-chunks"] if own_chunks else []
+    return Plan(optimizer.optimize(_read(paths, flags), verify))
+
+
+def _read(paths: Sequence[StrPath], flags: Sequence[str] = ()) -> Program:
+    return Program.read([*flags, "--dynamic", "--", *map(os.fspath, paths)])
 
 
 def load(
@@ -84,7 +94,7 @@ def load(
     The `runtime` is PyTorch's operators and collectives, or commsat's own for CUDA. That one uses
     no process groups, and waits `timeout` seconds for another rank.
     """
-    program = plan._program if isinstance(plan, Plan) else Program.read([plan], None)
+    program = plan._program if isinstance(plan, Plan) else _read([plan])
     if runtime == "cuda":
         from commsat._cuda import CudaStep
 

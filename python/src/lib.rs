@@ -49,8 +49,8 @@ mod _native {
     #[pymethods]
     impl Program {
         #[staticmethod]
-        fn read(py: Python<'_>, paths: Vec<PathBuf>, world_size: Option<usize>) -> PyResult<Self> {
-            detached(py, || embedded::Program::read(&paths, world_size).map(Self))
+        fn read(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<Self> {
+            detached(py, || embedded::Program::read(&arguments).map(Self))
         }
 
         #[staticmethod]
@@ -70,7 +70,7 @@ mod _native {
             detached(py, || self.0.python(only_rank))
         }
 
-        fn save(&self, py: Python<'_>, path: PathBuf, form: &str) -> PyResult<()> {
+        fn save(&self, py: Python<'_>, path: PathBuf, form: Option<&str>) -> PyResult<()> {
             detached(py, || self.0.save(&path, form))
         }
 

@@ -46,6 +46,14 @@ def test_the_command_is_installed_and_agrees_with_the_function(tmp_path):
     assert subprocess.run([COMMAND, "show", tmp_path / "none"], capture_output=True).returncode == 2
 
 
+def test_a_logs_graph_and_sizes_can_be_chosen():
+    log = ROOT / "tests/fixtures/cases/logged_dynamic/log/rank0.log.gz"
+    (symbol,) = set(re.findall(r"<(s\d+)>", commsat.optimize(log, world_size=2).graph))
+    assert "f32[50, 4]" in commsat.optimize(log, world_size=2, sizes={symbol: 50}).graph
+    with pytest.raises(commsat.Error, match="has no graph 99"):
+        commsat.optimize(log, world_size=2, graph=99)
+
+
 def test_a_notebook_gets_the_page_in_a_frame():
     frame = commsat.optimize(GRAM, verify=True)._repr_html_()
     page = re.fullmatch(

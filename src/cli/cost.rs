@@ -53,8 +53,8 @@ pub(super) struct Arguments {
     /// The collective
     #[arg(value_enum)]
     kind: Kind,
-    /// The size of the whole tensor, as in the size column of nccl-tests
-    #[arg(long, value_name = "N")]
+    /// The size of the whole tensor, as in the size column of nccl-tests, or such as 16MiB
+    #[arg(long, value_name = "N", value_parser = super::search::size)]
     bytes: u64,
     /// The number of ranks in the group
     #[arg(long, value_name = "W", value_parser = value_parser!(u32).range(1..))]

@@ -14,6 +14,9 @@ pub(super) struct Arguments {
     /// Instead, check that the kernels of this job's rank 0 compile. Needs NVRTC, but no GPU
     #[arg(long, value_name = "INPUT")]
     compile: Option<PathBuf>,
+    /// The number of ranks, for a graph file that comes without a job.json
+    #[arg(long, value_name = "N", requires = "compile")]
+    world_size: Option<usize>,
     /// The architecture to compile for, as in 90 for sm_90
     #[arg(long, value_name = "N", default_value_t = 90, requires = "compile")]
     sm: u32,
@@ -21,7 +24,8 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let Some(path) = &arguments.compile else { return survey() };
-    let (graph, sm) = (format::load(&Disk, std::slice::from_ref(path), None)?, arguments.sm);
+    let Arguments { world_size, sm, .. } = *arguments;
+    let graph = format::load(&Disk, std::slice::from_ref(path), world_size)?;
     let code = commsat_cuda::compile(&Executable::new(&graph)?.plan(0)?, sm)?;
     Ok(files::print(&format!("compiled {} bytes of code for sm_{sm}\n", code.len()))?)
 }

@@ -2,7 +2,8 @@
 
 pub(super) const GENERAL: &str = "\
 Examples:
-  TORCH_LOGS=post_grad_graphs torchrun --nproc-per-node 8 train.py 2> train.log
+  export TORCH_LOGS=post_grad_graphs TORCHINDUCTOR_FORCE_DISABLE_CACHES=1
+  torchrun --nproc-per-node 8 train.py 2> train.log
   commsat optimize train.log --world-size 8 -o plan.graph
 
 Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input.";

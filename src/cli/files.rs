@@ -13,7 +13,7 @@ pub(super) struct Disk;
 
 impl Files for Disk {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        let bytes = match path == Path::new("-") {
+        let bytes = match is_dash(path) {
             true => read_within_limit(io::stdin(), 0),
             false => fs::File::open(path)
                 .and_then(|file| read_within_limit(&file, file.metadata()?.len())),
@@ -24,6 +24,16 @@ impl Files for Disk {
     fn is_folder(&self, path: &Path) -> bool {
         path.is_dir()
     }
+
+    fn exists(&self, path: &Path) -> bool {
+        // Reading it will tell what is wrong.
+        path.try_exists().unwrap_or(true)
+    }
+}
+
+/// Whether `path` stands for standard input or output.
+pub(super) fn is_dash(path: &Path) -> bool {
+    path == Path::new("-")
 }
 
 /// `length` is what the file is said to have, which for a pipe or a device is 0.

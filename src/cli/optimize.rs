@@ -6,7 +6,7 @@ use super::files::{self, Staged};
 use super::input::Input;
 use super::search::Search;
 use super::{Failure, Outcome};
-use crate::diagnostic::Result;
+use crate::diagnostic::{Error, Result};
 use crate::format::{json, python, text, weights};
 use crate::ir::Graph;
 use crate::pipeline::{self, Verdict};
@@ -16,12 +16,12 @@ use crate::report;
 pub(super) struct Arguments {
     #[command(flatten)]
     input: Input,
-    /// Write the plan to this file
+    /// Write the plan to this file; `-` is standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The form of the plan
-    #[arg(long, value_enum, default_value_t, requires = "output")]
-    emit: Form,
+    /// The form of the plan [default: as the file's suffix says, or else graph]
+    #[arg(long, value_enum, requires = "output")]
+    emit: Option<Form>,
     /// Write the figures to this file, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -38,10 +38,9 @@ pub(super) struct Arguments {
     search: Search,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Form {
     /// The .graph text format
-    #[default]
     Graph,
     /// The same graph as JSON
     Json,
@@ -51,9 +50,22 @@ pub(super) enum Form {
     Dot,
 }
 
+impl Form {
+    pub fn of(path: &Path) -> Self {
+        match path.extension().and_then(|suffix| suffix.to_str()) {
+            Some("json") => Self::Json,
+            Some("py") => Self::Python,
+            Some("dot") => Self::Dot,
+            _ => Self::Graph,
+        }
+    }
+}
+
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let (rules, mut options) = arguments.search.load()?;
-    options.cluster.is_nccl_only = arguments.emit == Form::Python;
+    let output = arguments.output.as_ref();
+    let output = output.map(|path| (path, arguments.emit.unwrap_or_else(|| Form::of(path))));
+    options.cluster.is_nccl_only = output.is_some_and(|(_, form)| form == Form::Python);
     let imported = arguments.input.import()?;
     let mut optimized = pipeline::optimize(&imported.graph, &rules, &options)?;
     let bolder = imported.with_own_chunks.map(|graph| pipeline::optimize(&graph, &rules, &options));
@@ -68,8 +80,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     };
 
     let mut staged = Staged::default();
-    if let Some(path) = &arguments.output {
-        stage_plan(&mut staged, &optimized.plan, path, arguments.emit)?;
+    if let Some((path, form)) = output {
+        stage_plan(&mut staged, &optimized.plan, path, form)?;
     }
     if let Some(path) = &arguments.report {
         staged.add(
@@ -84,11 +96,20 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         staged.add(path, report::trace(&optimized, &options).to_string().as_bytes())?;
     }
     staged.commit()?;
-    Ok(files::print(&report::summary(&optimized, &options, verification))?)
+    let summary = report::summary(&optimized, &options, verification);
+    let Arguments { output, report, html, trace, .. } = arguments;
+    match [output, report, html, trace].into_iter().flatten().any(|path| files::is_dash(path)) {
+        true => eprint!("{summary}"),
+        false => files::print(&summary)?,
+    }
+    Ok(())
 }
 
 pub(super) fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {
     let has_weights = !plan.stored.is_empty() && form != Form::Dot;
+    if has_weights && files::is_dash(path) {
+        return Err(Error::new("the plan has stored weights, so it must be written to a file"));
+    }
     let weights_file = has_weights
         .then(|| format!("{}.safetensors", path.file_name().unwrap_or_default().display()));
     if let Some(name) = &weights_file {

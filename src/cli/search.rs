@@ -67,7 +67,7 @@ impl Search {
     }
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+pub(super) fn size(text: &str) -> Result<u64, &'static str> {
     let size = text.parse::<ByteSize>().map(|size| size.as_u64());
     size.map_err(|_| "expected a number of bytes, or a size such as 512MiB or 60GB")
 }

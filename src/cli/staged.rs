@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tempfile::NamedTempFile;
 
-use super::files::failed;
+use super::files::{failed, is_dash};
 use crate::diagnostic::Result;
 
 /// Every temporary file that has been made. While this is locked, no signal ends the process.
@@ -33,6 +33,9 @@ impl Staged {
     }
 
     fn stage(&mut self, path: &Path, contents: &[u8]) -> io::Result<()> {
+        if is_dash(path) {
+            return io::stdout().write_all(contents).and_then(|()| io::stdout().flush());
+        }
         let existing = fs::metadata(path).ok();
         // A device or a pipe must be written, not replaced; a folder fails here.
         if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {

@@ -48,6 +48,10 @@ impl Files for Mutated {
         fs::read(path).map_err(|why| Error::new(why.to_string()))
     }
 
+    fn exists(&self, _: &Path) -> bool {
+        true
+    }
+
     fn is_folder(&self, _: &Path) -> bool {
         false
     }

@@ -17,6 +17,7 @@ pub(crate) trait Files: Sync {
     /// The error names the path and the cause.
     fn read(&self, path: &Path) -> Result<Vec<u8>>;
     fn is_folder(&self, path: &Path) -> bool;
+    fn exists(&self, path: &Path) -> bool;
 }
 
 /// What the user says of an input.
@@ -62,7 +63,7 @@ pub(crate) fn load(
 /// As [`load`], with all that the user may say and be told.
 pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) -> Result<Imported> {
     let (path, others) = paths.split_first().ok_or_else(|| Error::new("no input was given"))?;
-    let path = if files.is_folder(path) { path.join("job.json") } else { path.clone() };
+    let path = if files.is_folder(path) { job_in(files, path)? } else { path.clone() };
     let imported = match read(files, &path)? {
         Content::Ranks(first) => import_bare(files, paths, &first, options)?,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
@@ -85,6 +86,14 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
         }
         None => Ok(imported),
     }
+}
+
+fn job_in(files: &dyn Files, folder: &Path) -> Result<PathBuf> {
+    let path = folder.join("job.json");
+    files.exists(&path).then_some(path).ok_or_else(|| {
+        let help = format!("to read the ranks' files in it, give `{}`", folder.join("*").display());
+        Diagnostic::error(format!("{} has no job.json", folder.display())).help(help).into()
+    })
 }
 
 fn import_job(files: &dyn Files, job: &Job, options: &Options) -> Result<Imported> {
@@ -191,9 +200,10 @@ fn read(files: &dyn Files, path: &Path) -> Result<Content> {
     Ok(match source.text.trim_start() {
         "" => return Err(Error::new(format!("{name} is empty"))),
         start if json::is_graph(start) => Content::Graph(json::parse(&source)?.into()),
-        start if start.starts_with(['{', '[']) => {
+        start if start.starts_with('{') => {
             Content::Job(Job::parse(&source, path.parent().unwrap_or(path))?)
         }
-        _ => Content::Graph(text::parse(&source)?.into()),
+        start if text::resembles_graph(start) => Content::Graph(text::parse(&source)?.into()),
+        _ => return Err(fx::no_graph(&name)),
     })
 }

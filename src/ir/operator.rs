@@ -49,7 +49,7 @@ impl Operator {
             return Err(format!("`{name}` gives {ty}, which has a negative size"));
         }
         if ty.shape().iter().all(Int::is_static) && !fits_in_memory(&ty) {
-            return Err(format!("`{name}` gives {ty}, which has too many elements to address"));
+            return Err(format!("`{name}` gives {ty}, which has 2^57 elements or more"));
         }
         Ok(ty)
     }

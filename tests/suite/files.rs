@@ -104,6 +104,17 @@ fn a_dash_is_standard_input() {
 }
 
 #[test]
+fn a_plan_takes_the_form_of_its_suffix_or_goes_to_standard_output() {
+    let (folder, job) = (tempfile::tempdir().unwrap(), root().join("examples/muon"));
+    let optimize = |to| commsat_in(folder.path(), ["optimize", job.to_str().unwrap(), "-o", to]);
+    let written = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    let (summary, piped) = (optimize("plan").succeeded(), optimize("-"));
+    assert_eq!((piped.stdout, piped.stderr), (written("plan"), summary));
+    optimize("plan.py").succeeded();
+    assert!(written("plan.py").contains("def build("));
+}
+
+#[test]
 fn input_past_a_limit_is_refused() {
     let file = |bytes: &[u8]| show_files(&[("a", bytes)], &["a", "--world-size", "2"]);
     let folder = TempDir::new().unwrap();

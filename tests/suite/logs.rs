@@ -36,11 +36,15 @@ fn ranks_interleaved_in_one_log_are_told_apart() {
     let apart = show(&[&first, &second], "--world-size 2").succeeded();
     assert_has(&apart, "= shard(");
     assert_eq!(show(&[&second, &first], "--world-size 2").succeeded(), apart);
-    let launchers: [fn(usize, &str) -> String; 5] = [
+    let launchers: [fn(usize, &str) -> String; 9] = [
         |_, line| line.to_owned(),
         |_, line| format!("[default0]:{line}"),
         |rank, line| format!(" {rank}: {}", line.split_once(':').unwrap().1),
         |rank, line| format!("[1,{rank}]<stderr>:{}", line.split_once(':').unwrap().1),
+        |_, line| format!("[node07] {line}"),
+        |_, line| format!("10.0.0.1: {line}"),
+        |rank, line| format!("trainer-{}  | {line}", 5 - rank),
+        |_, line| format!("{}{line}", ["", "\r 10%|█   | 1/10 [00:01<00:09]"][line.len() % 2]),
         |rank, line| format!("2026-01-31T12:00:0{}Z (Worker pid=7{rank}) {line}", line.len() % 10),
     ];
     for label in launchers {
@@ -239,6 +243,9 @@ fn logs_that_leave_a_doubt_are_refused() {
     let refusals = [
         show(&[&until(&first, "all_gather_into_tensor: ")], "--world-size 2"),
         show(&[&(until(&second, "TRACED GRAPH") + "\n" + &first)], "--world-size 2"),
+        show(&[&(until(&first, " =====\n") + " =====\n")], "--world-size 2"),
+        show(&[&(until(&first, "copy_") + &second)], "--world-size 2"),
+        show(&["[rank0]: step 1, loss 2.5"], "--world-size 2"),
         show(&[&until(&script, "    buf1 =")], "--world-size 2"),
         show(&[first.lines().next().unwrap()], "--world-size 2"),
         show(&[&first], "--world-size 2 --graph 4"),

@@ -12,7 +12,8 @@ use std::{env, io};
 use clap::{Parser, ValueEnum};
 
 pub use self::on_cuda::{OnCuda, RankPlan, TensorType};
-use super::files::{Disk, Staged};
+use super::files::Staged;
+use super::input::Input;
 use super::optimize::{Form, stage_plan};
 use super::search::Search;
 use super::{Arguments, Failure, dispatch};
@@ -36,6 +37,12 @@ pub(super) fn program() -> io::Result<PathBuf> {
     INTERPRETER.get().cloned().map_or_else(env::current_exe, Ok)
 }
 
+fn misused(why: clap::Error) -> Error {
+    let why = why.to_string();
+    let cause = why.split("\n\nUsage").next().unwrap_or_default();
+    Error::new(cause.trim_start_matches("error: ").trim_end().to_owned())
+}
+
 /// A job or a plan.
 pub struct Program(Graph);
 
@@ -50,12 +57,22 @@ impl Files for InMemory {
     fn is_folder(&self, _: &Path) -> bool {
         false
     }
+
+    fn exists(&self, path: &Path) -> bool {
+        self.0.contains_key(path)
+    }
 }
 
 impl Program {
-    /// Reads an INPUT of the command. Symbolic sizes stay so.
-    pub fn read(paths: &[PathBuf], world_size: Option<usize>) -> Result<Self> {
-        format::load(&Disk, paths, world_size).map(Self)
+    /// Reads an INPUT, given with its options as on the command line.
+    pub fn read(arguments: &[OsString]) -> Result<Self> {
+        #[derive(Parser)]
+        #[command(no_binary_name = true, disable_help_flag = true)]
+        struct Given {
+            #[command(flatten)]
+            input: Input,
+        }
+        Given::try_parse_from(arguments).map_err(misused)?.input.load().map(Self)
     }
 
     /// Reads the INPUT `entry` from `files`, which are texts by their names.
@@ -77,9 +94,10 @@ impl Program {
     }
 
     /// Writes what `optimize --emit FORM -o PATH` would.
-    pub fn save(&self, path: &Path, form: &str) -> Result<()> {
+    pub fn save(&self, path: &Path, form: Option<&str>) -> Result<()> {
+        let form = form.map_or(Ok(Form::of(path)), |form| Form::from_str(form, false));
         let mut staged = Staged::default();
-        stage_plan(&mut staged, &self.0, path, Form::from_str(form, false).map_err(Error::new)?)?;
+        stage_plan(&mut staged, &self.0, path, form.map_err(Error::new)?)?;
         staged.commit()
     }
 
@@ -101,11 +119,7 @@ pub struct Request {
 impl Request {
     /// Checks options that are spelled as on the command line.
     pub fn new(arguments: &[String]) -> Result<Self> {
-        Self::try_parse_from(arguments).map_err(|why| {
-            let why = why.to_string();
-            let cause = why.split("\n\nUsage").next().unwrap_or_default();
-            Error::new(cause.trim_start_matches("error: ").trim_end().to_owned())
-        })
+        Self::try_parse_from(arguments).map_err(misused)
     }
 
     /// Reads the rules and the cluster, and checks the user's rules.

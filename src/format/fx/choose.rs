@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::log::Printed;
+use super::log::{Printed, is_post_grad};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 
 pub(super) struct Choice<'a> {
@@ -92,11 +92,9 @@ fn differ_in_number((a, b): &(&Vec<Printed>, &Vec<Printed>)) -> bool {
 
 /// The later of two graphs of equal merit wins.
 fn merit(graph: &Printed) -> impl Ord + use<> {
-    let stage = graph.stage.to_lowercase().replace('_', " ");
     let has = |text: &str| graph.lines.iter().any(|l| !l.is_comment() && l.text.contains(text));
-    let is_post_grad = stage.contains("post grad") && !stage.contains("before");
     let is_typed = graph.is_script || has(": \"");
-    (collectives(graph) > 0, is_typed, is_post_grad, has("torch.ops.aten."))
+    (collectives(graph) > 0, is_typed, is_post_grad(graph.stage), has("torch.ops.aten."))
 }
 
 fn collectives(graph: &Printed) -> usize {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::line::Line;
@@ -54,6 +55,8 @@ struct Stream<'a> {
     /// What the latest heading says of the next graph.
     stage: &'a str,
     rank: Option<usize>,
+    /// The number and the end of its latest line.
+    last: (usize, usize),
 }
 
 #[derive(Default)]
@@ -72,6 +75,12 @@ pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
         if text.trim_start().is_empty() {
             continue;
         }
+        let failed = |why| Error::new(format!("{}:{}: {why}", source.name, index + 1));
+        if is_torn(&prefix, text) {
+            let why =
+                "two processes wrote into this line, as happens in a pipe; log with `2> FILE`";
+            return Err(failed(why.to_owned()));
+        }
         // A record of `TORCH_TRACE` is a heading for the lines below it, which have no prefix.
         let is_record = !prefix.logger.is_empty() && text.starts_with(" {\"");
         if is_record {
@@ -81,15 +90,43 @@ pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
         let stream = if is_plain { &mut plain } else { streams.entry(prefix).or_default() };
         if is_record {
             scanner.record(stream, text);
-            continue;
+        } else {
+            scanner.take(stream, &prefix, text, index + 1, end).map_err(failed)?;
         }
-        let taken = scanner.take(stream, &prefix, text, index + 1, end);
-        taken.map_err(|why| Error::new(format!("{}:{}: {why}", source.name, index + 1)))?;
+        stream.last = (index + 1, end - (whole.len() - whole.trim_end().len()));
     }
     // Logs quote the user's own `forward` too.
     let is_printed = |line: &Line| line.is_class() || line.text.contains("torch.ops.");
     scanner.graphs.retain(|graph| graph.is_complete() || graph.lines.iter().any(is_printed));
+    streams.insert(Prefix::default(), plain);
+    let missing = streams.iter().filter_map(|(prefix, stream)| stream.announced(prefix));
+    scanner.graphs.extend(missing.sorted_by_key(|graph| graph.lines[0].number));
     Ok(scanner.graphs)
+}
+
+/// Whether one record of the log begins inside another, and one of them may be of a graph.
+fn is_torn(prefix: &Prefix, text: &str) -> bool {
+    let inner = (!prefix.logger.is_empty()).then(|| Prefix::split(text).0);
+    inner.is_some_and(|inner| {
+        !inner.logger.is_empty() && !(prefix.artifact.is_empty() && inner.artifact.is_empty())
+    })
+}
+
+pub(super) fn is_post_grad(stage: &str) -> bool {
+    let stage = stage.to_lowercase().replace('_', " ");
+    stage.contains("post grad") && !stage.contains("before")
+}
+
+impl<'a> Stream<'a> {
+    /// The graph that is cut off right after its heading, if the stream has ended so.
+    fn announced(&self, prefix: &Prefix) -> Option<Printed<'a>> {
+        is_post_grad(self.stage).then(|| Printed {
+            rank: self.rank.or(prefix.rank),
+            stage: self.stage,
+            lines: vec![Line::new("", self.last.0, self.last.1)],
+            ..Printed::default()
+        })
+    }
 }
 
 impl<'a> Scanner<'a> {

@@ -42,7 +42,7 @@ pub(super) fn read(
     Ok(Recording { programs, listing: choice.listing })
 }
 
-fn no_graph(file: &str) -> Error {
+pub(super) fn no_graph(file: &str) -> Error {
     let help = "with `TORCH_LOGS=post_grad_graphs TORCHINDUCTOR_FORCE_DISABLE_CACHES=1`, PyTorch \
         logs each graph that it compiles";
     Diagnostic::error(format!("{file} holds no graph")).help(help).into()

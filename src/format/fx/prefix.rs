@@ -14,16 +14,21 @@ pub(super) struct Prefix<'a> {
 
 impl<'a> Prefix<'a> {
     /// The prefix of `line`, and the rest of it with its indentation.
-    pub fn split(mut line: &'a str) -> (Self, &'a str) {
+    pub fn split(line: &'a str) -> (Self, &'a str) {
+        let Some((before, logger, mut line)) = glog(line) else { return Self::labels(line) };
+        // Anything may precede PyTorch's own label, such as a host's name or a progress bar.
+        let (mut prefix, _) = Self::labels(&before[before.rfind("[rank").unwrap_or(0)..]);
+        prefix.logger = logger;
+        while let Some((tag, rest)) = tag(line) {
+            (prefix.artifact, line) = (tag.strip_prefix("__").unwrap_or_default(), rest);
+        }
+        (prefix, line)
+    }
+
+    fn labels(mut line: &'a str) -> (Self, &'a str) {
         let mut prefix = Self::default();
         while let Some(rest) = prefix.launcher(line).or_else(|| after_time(line)) {
             line = rest;
-        }
-        if let Some((logger, rest)) = glog(line) {
-            (prefix.logger, line) = (logger, rest);
-            while let Some((tag, rest)) = tag(line) {
-                (prefix.artifact, line) = (tag.strip_prefix("__").unwrap_or_default(), rest);
-            }
         }
         (prefix, line)
     }
@@ -66,12 +71,18 @@ fn after_time(line: &str) -> Option<&str> {
     (end == ']' || after == b'T').then(|| date.split_once(end).map_or("", |(_, rest)| rest))
 }
 
-/// The process and place in `V0131 12:00:00.123000 456 torch/file.py:78]`, and what follows.
-fn glog(line: &str) -> Option<(&str, &str)> {
-    let line = line.strip_prefix(' ').unwrap_or(line);
-    let (day, rest) = line.strip_prefix(['V', 'I', 'W', 'E', 'C'])?.split_at_checked(4)?;
-    let (time, rest) = rest.strip_prefix(' ')?.split_once(' ')?;
-    (starts_with_digit(day) && starts_with_digit(time)).then(|| rest.split_once(']'))?
+/// What precedes `V0131 12:00:00.123000 456 torch/file.py:78]`, its process and place, and the rest.
+fn glog(line: &str) -> Option<(&str, &str, &str)> {
+    const TIME: &str = "0000 00:00:00";
+    let fits = |(&own, wanted): (&u8, u8)| own == wanted || own.is_ascii_digit() && wanted == b'0';
+    let is_start = |w: &[u8]| {
+        matches!(w[0], b'V' | b'I' | b'W' | b'E' | b'C')
+            && w[1..].iter().zip(TIME.bytes()).all(fits)
+    };
+    let (before, header) =
+        line.split_at(line.as_bytes().windows(1 + TIME.len()).position(is_start)?);
+    let (logger, rest) = header[TIME.len()..].split_once(' ')?.1.split_once(']')?;
+    Some((before, logger, rest))
 }
 
 /// The inside of ` [0/0]` or ` [__graph_code]`, and what follows.

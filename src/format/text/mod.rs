@@ -24,6 +24,12 @@ pub(super) fn is_graph(text: &str) -> bool {
     text.starts_with("commsat graph") || text.contains("\ncommsat graph")
 }
 
+/// Whether `text` is meant as a graph, however wrong it is.
+pub(super) fn resembles_graph(text: &str) -> bool {
+    let first_words = text.lines().filter_map(|line| line.split_whitespace().next());
+    first_words.take(1000).any(|word| matches!(word, "commsat" | "world" | "input" | "output"))
+}
+
 pub(super) fn check_version(version: u64) -> Result<(), String> {
     let refusal = || format!("this commsat reads graphs of version {VERSION}, not {version}");
     (version == VERSION).then_some(()).ok_or_else(refusal)
