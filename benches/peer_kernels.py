@@ -27,6 +27,8 @@ RANKS = 8
 EPS = 1e-5
 LIMITS = {"i8": 127, "f8e4m3fn": 448}
 
+Named = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -102,22 +104,28 @@ class Norm:
         return sums, values
 
 
-def check(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -> bool:
+def run(binary: str, graph: str, inputs: list[Named], options: list[str]) -> list[Named]:
+    """Each rank's outputs."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, files = Path(name), [f"rank{rank}.safetensors" for rank in range(len(inputs))]
+        (folder / "job.graph").write_text(graph)
+        for file, tensors in zip(files, inputs, strict=True):
+            save_file(tensors, folder / file)
+        command = [binary, "run", "job.graph", "--inputs", ".", "--outputs", "out"]
+        subprocess.run([*command, "--backend", "cuda", *options], cwd=folder, check=True)
+        return [load_file(folder / "out" / file) for file in files]
+
+
+def check_norm(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -> bool:
     """The residual must have PyTorch's bits, and all ranks the same bits of everything."""
     inputs = norm.inputs("cuda")
     sums, values = (total.cpu() for total in norm.totals(steps, *inputs))
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        graph = norm.graph(stepping=True).replace("shots=2", f"shots={shots}")
-        (folder / "job.graph").write_text(graph)
-        shared = dict(zip(("residual", "weight", "bias", "smooth"), inputs[1:], strict=True))
-        shared |= {"sums": torch.zeros_like(sums), "values": torch.zeros_like(values)}
-        for rank, x in enumerate(inputs[0]):
-            save_file(shared | {"x": x}, folder / f"rank{rank}.safetensors")
-        command = [binary, "run", "job.graph", "--inputs", ".", "--outputs", "out"]
-        command += ["--backend", "cuda"]
-        subprocess.run([*command, "--steps", str(steps), *options], cwd=folder, check=True)
-        ranks = [load_file(folder / f"out/rank{rank}.safetensors") for rank in range(RANKS)]
+    graph = norm.graph(stepping=True).replace("shots=2", f"shots={shots}")
+    shared = dict(zip(("residual", "weight", "bias", "smooth"), inputs[1:], strict=True))
+    shared |= {"sums": torch.zeros_like(sums), "values": torch.zeros_like(values)}
+    ranks = run(
+        binary, graph, [shared | {"x": x} for x in inputs[0]], [f"--steps={steps}", *options]
+    )
     same = all(
         torch.equal(rank[key], ranks[0][key]) for rank in ranks for key in ("sums", "values")
     )
@@ -129,14 +137,40 @@ def check(binary: str, norm: Norm, shots: int, steps: int, options: list[str]) -
     return same and exact and error < 0.1
 
 
+def check_exchange(binary: str, ranks: int, options: list[str]) -> bool:
+    """Rows go to random ranks, and each rank sends none to one of them."""
+    rows, capacity = 256, 256 * ranks
+    graph = f"""commsat graph 1
+world {ranks}
+input x: bf16[{rows}, 7168]
+input send: i64[{ranks}]
+receive = all_to_all(send, split_dim=0, concat_dim=0, group=world, shots=1)
+output receive, all_to_all_vdev(x, send, receive, capacity={capacity}, group=world)
+"""
+    xs = torch.randn(ranks, rows, 7168).bfloat16()
+    targets = (torch.randint(ranks - 1, (ranks, rows)) + torch.randint(ranks, (ranks, 1))) % ranks
+    splits = torch.stack([each.bincount(minlength=ranks) for each in targets])
+    inputs = [{"x": x, "send": send} for x, send in zip(xs, splits, strict=True)]
+    parts = [x.split(send.tolist()) for x, send in zip(xs, splits, strict=True)]
+    exact = True
+    for rank, outputs in enumerate(run(binary, graph, inputs, options)):
+        arrived = torch.cat([sent[rank] for sent in parts])
+        padded = torch.nn.functional.pad(arrived, (0, 0, 0, capacity - len(arrived)))
+        exact &= outputs["out0"].equal(splits[:, rank]) and outputs["out1"].equal(padded)
+    print(f"exchanges among {ranks} ranks {options}: {'exact' if exact else 'WRONG'}", flush=True)
+    return exact
+
+
 def check_all(binary: str, options: list[str], replays: int) -> bool:
     print("| output | shots | steps | options | ranks agree | residual exact | error of a row |")
-    runs = [
+    ways = [
         (2, 1, options),
         (1, replays, [*options, "--replay"]),
         (2, replays, [*options, "--replay"]),
     ]
-    passed = [check(binary, Norm(128, output), *run) for output in (None, *LIMITS) for run in runs]
+    norms = [Norm(128, output) for output in (None, *LIMITS)]
+    passed = [check_norm(binary, norm, *way) for norm in norms for way in ways]
+    passed += [check_exchange(binary, ranks, options) for ranks in (2, 4, 8)]
     return all(passed)
 
 
