@@ -210,6 +210,13 @@ impl<'a> Reader<'a> {
             (Recorded::Nothing, _) if CONSTANTS.iter().any(|kind| attribute.starts_with(kind)) => {
                 Recorded::Foreign
             }
+            (Recorded::Nothing, _) if attribute.starts_with("_torchbind_obj") => {
+                return Err(format!(
+                    "`{path}` is an object that a dump does not record, such as the group or the \
+                     reduction of `dist.all_reduce`; use functional collectives, `torch.export` or \
+                     a post-grad graph"
+                ));
+            }
             (Recorded::Nothing, _) => {
                 return Err(format!("`{path}` is not in the file; is it cut off?"));
             }

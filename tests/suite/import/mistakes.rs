@@ -58,6 +58,7 @@ fn mistakes_in_a_dump_are_named() {
             node("y = aten.mm.default(x, x)"),
             node("y = aten.sum.dim_IntList(x, [2])"),
             node("y = self.true_graph_0"),
+            node("y = self._torchbind_obj0"),
             two(dump("f16[2]", &["return (x,)"])),
             two(dump("f32[2]", &["return (x, x)"])),
         ],
