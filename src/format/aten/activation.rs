@@ -3,6 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::Translator;
+use super::build::ZERO;
 use super::pointwise::{clamp, fused, scaled};
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::ir::{NodeId, Op};
@@ -45,6 +46,30 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
                 t.b.add(Op::Where, &[linear, x, curve], &[])
             })?
         }
+        "log_sigmoid" => fused(t, &call.bind(["self"])?, |t, [x]| {
+            let (floor, excess) = (t.b.with(Op::Minimum, x, 0i64)?, soft_excess(t, x)?);
+            t.b.binary(Op::Sub, floor, excess)
+        })?,
+        "logaddexp" => fused(t, &call.bind(["self", "other"])?, |t, [a, b]| {
+            // The gap between equal infinities is 0.
+            let (differ, gap) = (t.b.binary(Op::Ne, a, b)?, t.b.binary(Op::Sub, a, b)?);
+            let gap = t.b.keep(differ, gap, 0i64)?;
+            let (peak, excess) = (t.b.binary(Op::Maximum, a, b)?, soft_excess(t, gap)?);
+            t.b.binary(Op::Add, peak, excess)
+        })?,
+        "glu" => {
+            let [x, dim] = call.bind(["self", "dim"])?;
+            fused(t, &[x], |t, [x]| {
+                let dim = dim.or(-1).dim(t.b.ndim(x))?;
+                let half = t.b.size(x, dim)?.floor_div(&2i64.into());
+                let end = &half + &half;
+                supported(!end.differs_from(&t.b.size(x, dim)?))?;
+                let (value, gate) =
+                    (t.b.slice(x, dim, &ZERO, &half)?, t.b.slice(x, dim, &half, &end)?);
+                let gate = t.b.unary(Op::Sigmoid, gate)?;
+                t.b.binary(Op::Mul, value, gate)
+            })?
+        }
         "hardtanh" => {
             let [x, low, high] = call.bind(["self", "min_val", "max_val"])?;
             clamp(t, [x, low.or(-1), high.or(1)])?
@@ -68,6 +93,11 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
+}
+
+/// `log(1 + exp(-|x|))`, which cannot overflow.
+fn soft_excess(t: &mut Translator, x: NodeId) -> Outcome<NodeId> {
+    [Op::Abs, Op::Neg, Op::Exp, Op::Log1p].into_iter().try_fold(x, |x, op| t.b.unary(op, x))
 }
 
 fn gelu(t: &mut Translator, x: NodeId, by_tanh: bool) -> Outcome<NodeId> {

@@ -8,7 +8,10 @@ use super::layout::triangle;
 use super::pointwise::raise;
 use super::reduction::widened;
 use super::value::{Call, Outcome, Stop, Value, supported};
-use crate::ir::{Int, Op};
+use crate::ir::{DType, Int, Op};
+
+/// A `diff` of a higher order is better left as one call.
+const MAX_DIFFERENCES: i64 = 64;
 
 /// Other names of an operator. Conjugation does nothing to the real numbers that graphs hold.
 const SYNONYMS: &[(&str, &str)] = &[
@@ -28,6 +31,7 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("negative", "neg"),
     ("not_equal", "ne"),
     ("real", "alias"),
+    ("row_stack", "vstack"),
     ("sgn", "sign"),
     ("special_expit", "sigmoid"),
     ("special_logsumexp", "logsumexp"),
@@ -114,8 +118,36 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let missing = vec![ONE; t.type_of(&x)?.ndim().saturating_sub(repeats.len())];
             t.aten("repeat", [x, Value::list(missing.into_iter().chain(repeats).map(Value::Int))])
         }
+        "vstack" | "hstack" => {
+            let least: usize = if call.name == "vstack" { 2 } else { 1 };
+            let [parts] = call.bind(["tensors"])?;
+            let raised = parts.items()?.iter().map(|part| {
+                let missing = least.saturating_sub(t.type_of(part)?.ndim());
+                (0..missing).try_fold(part.clone(), |part, _| t.aten("unsqueeze", [part, 0.into()]))
+            });
+            let parts: Vec<Value> = raised.try_collect()?;
+            let ndim = t.type_of(parts.first().ok_or(Stop::Unsupported)?)?.ndim();
+            t.aten("cat", [Value::list(parts), i64::from(call.name == "hstack" && ndim > 1).into()])
+        }
+        "diff" => diff(t, call.bind(["self", "n", "dim", "prepend", "append"])?),
         _ => Err(Stop::Unknown),
     }
+}
+
+fn diff(t: &mut Translator, [x, order, dim, before, after]: [Value; 5]) -> Outcome<Value> {
+    let (order, dim) = (order.or(1).constant()?, dim.or(-1));
+    supported((0..=MAX_DIFFERENCES).contains(&order))?;
+    if order == 0 {
+        return t.aten("clone", [x]);
+    }
+    let parts = Value::list([before, x, after].into_iter().filter(|part| !part.is_none()));
+    let joined = t.aten("cat", [parts, dim.clone()])?;
+    let subtract = if t.type_of(&joined)?.dtype == DType::Bool { "logical_xor" } else { "sub" };
+    (0..order).try_fold(joined, |x, _| {
+        let later = t.aten("slice", [x.clone(), dim.clone(), 1.into()])?;
+        let earlier = t.aten("slice", [x, dim.clone(), 0.into(), (-1).into()])?;
+        t.aten(subtract, [later, earlier])
+    })
 }
 
 /// By repeated squaring, as PyTorch does.

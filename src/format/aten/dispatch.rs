@@ -5,8 +5,8 @@ use itertools::Itertools;
 
 use super::value::{Call, Outcome, Stop, Value, out_of_place, supported};
 use super::{
-    Translator, activation, collective, composite, factory, host, index, layout, network,
-    pointwise, product, python, reduction, view,
+    Translator, activation, channel_norm, collective, composite, einsum, factory, host, index,
+    layout, loss, network, pointwise, product, python, reduction, view,
 };
 use crate::format::program::Recorded;
 
@@ -22,6 +22,9 @@ const ATEN_FAMILIES: &[Family] = &[
     factory::translate,
     index::translate,
     network::translate,
+    channel_norm::translate,
+    loss::translate,
+    einsum::translate,
     host::translate,
     composite::translate,
 ];

@@ -7,13 +7,16 @@
 mod activation;
 mod body;
 mod build;
+mod channel_norm;
 mod collective;
 mod composite;
 mod dispatch;
+mod einsum;
 mod factory;
 mod host;
 mod index;
 mod layout;
+mod loss;
 mod memory;
 mod network;
 mod opaque;

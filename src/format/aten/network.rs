@@ -1,11 +1,10 @@
-//! The composite operators of neural networks: softmax, normalization, losses and attention.
+//! The composite operators of neural networks: softmax, layer norms and attention.
 
 use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, computed_in};
 use super::layout::{replicate, triangle};
-use super::pointwise::fused;
 use super::reduction::{finite_peak, widened};
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::ir::{DType, NodeId, Op};
@@ -23,16 +22,6 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             softmax(t, x, &dim.dims(t.b.ndim(x))?, call.name.contains("log"))?
         }
         "rms_norm" | "layer_norm" | "native_layer_norm" => return normalize(t, call),
-        "cross_entropy_loss" | "nll_loss" | "nll_loss_nd" => class_loss(t, call)?,
-        "mse_loss" => {
-            let [x, target, reduction] = call.bind(["self", "target", "reduction"])?;
-            fused(t, &[x, target], |t, [x, target]| {
-                let error = t.b.binary(Op::Sub, x, target)?;
-                let losses = t.b.binary(Op::Mul, error, error)?;
-                let count = t.b.literal(t.b.ty(losses)?.numel())?;
-                reduce_losses(t, losses, &reduction, count)
-            })?
-        }
         "_scaled_dot_product_flash_attention_for_cpu" => {
             let [q, k, v, dropout, causal, mask, scale] = call.bind([
                 "query",
@@ -68,7 +57,12 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     Ok(t.fresh(result))
 }
 
-fn softmax(t: &mut Translator, x: NodeId, dims: &[usize], logarithm: bool) -> Outcome<NodeId> {
+pub(super) fn softmax(
+    t: &mut Translator,
+    x: NodeId,
+    dims: &[usize],
+    logarithm: bool,
+) -> Outcome<NodeId> {
     widened(t, x, |t, x| {
         let peak = t.b.reduce(Op::Amax, x, dims)?;
         let shifted = t.b.binary(Op::Sub, x, peak)?;
@@ -121,63 +115,6 @@ fn normalize(t: &mut Translator, call: &Call) -> Outcome<Value> {
     // The dtype of the statistics depends on the device.
     supported(wide == ty.dtype)?;
     Ok(Value::list([result, mean, factor].map(|result| t.fresh(result))))
-}
-
-/// The negative log-likelihood of classes that are given by index.
-fn class_loss(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
-    let [x, target, weight, reduction, ignored, smoothing] =
-        call.bind(["self", "target", "weight", "reduction", "ignore_index", "label_smoothing"])?;
-    let (mut x, target) = (t.read(&x)?, t.read(&target)?);
-    supported(t.b.dtype(target)? == DType::I64 && t.b.ndim(x) > 0)?;
-    let (dim, smoothing) = (usize::from(t.b.ndim(x) > 1), smoothing.or(0).float()?);
-    supported(weight.is_none() || smoothing == 0.0)?;
-    if call.name == "cross_entropy_loss" {
-        x = softmax(t, x, &[dim], true)?;
-    }
-    widened(t, x, |t, x| {
-        let ty = t.b.ty(x)?;
-        let column = t.b.reshape(target, &ty.with_size(dim, ONE).shape)?;
-        let counted = t.b.with(Op::Ne, column, ignored.or(-100).int()?)?;
-        let class = t.b.keep(counted, column, 0i64)?;
-        let mut likelihood = t.b.along(Op::TakeAlong, &[x, class], dim)?;
-        let mut weights = t.b.cast(counted, ty.dtype)?;
-        if smoothing != 0.0 {
-            let uniform = t.b.mean(x, &[dim])?;
-            let uniform = t.b.with(Op::Mul, uniform, smoothing)?;
-            let sharp = t.b.with(Op::Mul, likelihood, 1.0 - smoothing)?;
-            likelihood = t.b.binary(Op::Add, sharp, uniform)?;
-        } else if !weight.is_none() {
-            let (table, classes) = (t.read_as(&weight, ty.dtype)?, t.b.flatten(class)?);
-            let chosen = t.b.along(Op::IndexSelect, &[table, classes], 0)?;
-            let chosen = t.b.reshape(chosen, &t.b.shape(class))?;
-            weights = t.b.keep(counted, chosen, 0i64)?;
-            likelihood = t.b.binary(Op::Mul, likelihood, chosen)?;
-        }
-        let losses = t.b.unary(Op::Neg, likelihood)?;
-        let losses = t.b.keep(counted, losses, 0i64)?;
-        let (losses, count) = (t.b.squeeze(losses, &[dim])?, total(t, weights)?);
-        reduce_losses(t, losses, &reduction, count)
-    })
-}
-
-fn total(t: &mut Translator, x: NodeId) -> Outcome<NodeId> {
-    let sum = t.b.reduce(Op::Sum, x, &(0..t.b.ndim(x)).collect_vec())?;
-    t.b.reshape(sum, &[])
-}
-
-/// `reduction` is 0 for none, 1 for the mean over `count` and 2 for the sum.
-fn reduce_losses(
-    t: &mut Translator,
-    losses: NodeId,
-    reduction: &Value,
-    count: NodeId,
-) -> Outcome<NodeId> {
-    match reduction.or(1).constant()? {
-        0 => Ok(losses),
-        1 => total(t, losses).and_then(|sum| t.b.binary(Op::Div, sum, count)),
-        2 => total(t, losses),
-        _ => Err(Stop::Unsupported),
-    }
 }
 
 /// The result, and each query's log-sum-exp. A query whose keys are all masked gives zeros.

@@ -32,6 +32,14 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let log = t.b.unary(Op::Log, x)?;
             t.b.with(Op::Div, log, if call.name == "log2" { LN_2 } else { LN_10 })
         })?,
+        "xlogy" if call.values().all(|value| value.tensor().is_ok()) => {
+            fused(t, &call.bind(["self", "other"])?, |t, [x, y]| {
+                let (nonzero, is_nan) = (t.b.with(Op::Ne, x, 0i64)?, t.b.binary(Op::Ne, y, y)?);
+                let (counts, log) = (t.b.binary(Op::Or, nonzero, is_nan)?, t.b.unary(Op::Log, y)?);
+                let product = t.b.binary(Op::Mul, x, log)?;
+                t.b.keep(counts, product, 0i64)
+            })?
+        }
         "add" | "sub" | "subtract" | "rsub" => {
             let [a, b, alpha] = call.bind(["self", "other", "alpha"])?;
             let (a, b) = if call.name == "rsub" { (b, a) } else { (a, b) };

@@ -6,7 +6,10 @@ use super::Translator;
 use super::build::{Builder, ONE};
 use super::pointwise::scaled;
 use super::value::{Call, Outcome, Stop, Value, supported};
-use crate::ir::{Int, NodeId, Op};
+use crate::ir::{NodeId, Op};
+
+/// More factors than any product has. Ordering them takes cubic time.
+const MAX_FACTORS: usize = 64;
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     let result = match call.name {
@@ -47,18 +50,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
                 None => builder.binary(Op::Matmul, x, weight),
             })?
         }
-        "einsum" => {
-            let [equation, operands, _] = call.bind(["equation", "tensors", "path"])?;
-            let equation = with_output(&equation.text()?.replace(' ', ""));
-            let [a, b] = match operands.items()? {
-                [x] => return einsum_of_one(t, &equation, x),
-                [a, b] => [a, b],
-                _ => return Err(Stop::Unsupported),
-            };
-            let dtype = t.promoted(&[a, b])?;
-            let operands = [t.read_as(a, dtype)?, t.read_as(b, dtype)?];
-            einsum(&mut t.b, &equation, operands)?
-        }
+        "linalg_multi_dot" => multi_dot(t, call.bind(["tensors"])?[0].items()?)?,
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
@@ -111,71 +103,54 @@ fn addmm(
     }
 }
 
-/// An equation with no `->` keeps the letters that occur once, in alphabetical order.
-fn with_output(equation: &str) -> String {
-    if equation.contains("->") {
-        return equation.to_owned();
-    }
-    let once = equation.chars().filter(|&c| c != ',' && equation.matches(c).count() == 1);
-    format!("{equation}->{}", String::from_iter(once.sorted()))
+fn multi_dot(t: &mut Translator, factors: &[Value]) -> Outcome<NodeId> {
+    supported((2..=MAX_FACTORS).contains(&factors.len()))?;
+    let mut factors: Vec<NodeId> = factors.iter().map(|factor| t.read(factor)).try_collect()?;
+    let last = factors.len() - 1;
+    on_matrices(&mut t.b, factors[0], factors[last], |builder, left, right| {
+        (factors[0], factors[last]) = (left, right);
+        supported(factors.iter().all(|&factor| builder.ndim(factor) == 2))?;
+        if last == 1 {
+            return builder.binary(Op::Matmul, left, right);
+        }
+        let edges = factors.iter().map(|&factor| (factor, 0)).chain([(right, 1)]);
+        let sizes = edges.map(|(factor, dim)| Some(builder.shape(factor)[dim].as_const()?.into()));
+        let sizes: Vec<i128> = sizes.collect::<Option<_>>().ok_or(Stop::Unsupported)?;
+        multiply(builder, &factors, &cheapest_splits(&sizes), 0, last)
+    })
 }
 
-/// Takes the diagonal for a letter that is repeated, and sums over those that the output lacks.
-fn einsum_of_one(t: &mut Translator, equation: &str, x: &Value) -> Outcome<Value> {
-    let (letters, output) = equation.split_once("->").ok_or(Stop::Unsupported)?;
-    let (mut letters, mut y) = (letters.chars().collect_vec(), x.clone());
-    let ty = t.type_of(x)?;
-    supported(letters.len() == ty.ndim() && letters.iter().all(char::is_ascii_alphabetic))?;
-    while let Some((a, b)) =
-        (0..letters.len()).tuple_combinations().find(|&(a, b)| letters[a] == letters[b])
-    {
-        y = t.aten("diagonal", [y, 0.into(), (a as i64).into(), (b as i64).into()])?;
-        letters.remove(b);
-        letters[a..].rotate_left(1);
+/// Where PyTorch splits the product of factors `i..=j`, at `[i][j]`, if factor `i` has `sizes[i]`
+/// rows. Another order would round differently.
+fn cheapest_splits(sizes: &[i128]) -> Vec<Vec<usize>> {
+    let count = sizes.len() - 1;
+    let mut costs = vec![vec![0i128; count]; count];
+    let mut splits = vec![vec![0; count]; count];
+    for i in (0..count).rev() {
+        for j in i + 1..count {
+            let options = (i..j).map(|k| {
+                let own = (sizes[i] * sizes[k + 1]).saturating_mul(sizes[j + 1]);
+                (own.saturating_add(costs[i][k]).saturating_add(costs[k + 1][j]), k)
+            });
+            // A tie goes to the last split among three factors, and else to the first.
+            let best = options.min_by_key(|&(cost, k)| (cost, if count == 3 { j - k } else { k }));
+            (costs[i][j], splits[i][j]) = best.unwrap_or_default();
+        }
     }
-    let summed = letters.iter().positions(|&letter| !output.contains(letter)).collect_vec();
-    if !summed.is_empty() {
-        supported(ty.dtype.is_float())?;
-        y = t.aten("sum", [y, Value::list(summed.iter().map(|&dim| (dim as i64).into()))])?;
-    }
-    letters.retain(|&letter| output.contains(letter));
-    let place = |letter| letters.iter().position(|&l| l == letter).map(|dim| (dim as i64).into());
-    let order: Option<Vec<Value>> = output.chars().map(place).collect();
-    t.aten("permute", [y, Value::list(order.ok_or(Stop::Unsupported)?)])
+    splits
 }
 
-/// A contraction of two operands whose equation gives each dimension its own letter.
-fn einsum(builder: &mut Builder, equation: &str, [a, b]: [NodeId; 2]) -> Outcome<NodeId> {
-    let (inputs, output) = equation.split_once("->").ok_or(Stop::Unsupported)?;
-    let (left, right) = inputs.split_once(',').ok_or(Stop::Unsupported)?;
-    for (letters, ndim) in
-        [(left, builder.ndim(a)), (right, builder.ndim(b)), (output, output.len())]
-    {
-        let plain = letters.chars().all(|letter| letter.is_ascii_alphabetic());
-        supported(plain && letters.len() == ndim && letters.chars().all_unique())?;
+fn multiply(
+    builder: &mut Builder,
+    factors: &[NodeId],
+    splits: &[Vec<usize>],
+    first: usize,
+    last: usize,
+) -> Outcome<NodeId> {
+    if first == last {
+        return Ok(factors[first]);
     }
-    let sizes = left.chars().zip(builder.shape(a)).chain(right.chars().zip(builder.shape(b)));
-    let sizes = sizes.unique().collect_vec();
-    supported(sizes.iter().map(|(letter, _)| letter).all_unique())?;
-    let letters_in = |places: [bool; 3]| {
-        let fits =
-            |letter: &char| [left, right, output].map(|term| term.contains(*letter)) == places;
-        sizes.iter().filter(|(letter, _)| fits(letter)).cloned().collect_vec()
-    };
-    let (batch, inner) = (letters_in([true, true, true]), letters_in([true, true, false]));
-    let (rows, columns) = (letters_in([true, false, true]), letters_in([false, true, true]));
-    let result = [&*batch, &rows, &columns].concat();
-    supported(result.len() + inner.len() == sizes.len() && result.len() == output.len())?;
-
-    let mut matrix = |x, term: &str, sides: [&Vec<(char, Int)>; 2]| {
-        let order = batch.iter().chain(sides.into_iter().flatten());
-        let x = builder.transpose(x, &order.filter_map(|(l, _)| term.find(*l)).collect_vec())?;
-        let sides = sides.map(|side| Int::product(side.iter().map(|(_, size)| size)));
-        builder.reshape(x, &batch.iter().map(|(_, size)| size.clone()).chain(sides).collect_vec())
-    };
-    let (a, b) = (matrix(a, left, [&rows, &inner])?, matrix(b, right, [&inner, &columns])?);
-    let product = builder.binary(Op::Matmul, a, b)?;
-    let (letters, shape): (String, Vec<Int>) = result.into_iter().unzip();
-    let product = builder.reshape(product, &shape)?;
-    builder.transpose(product, &output.chars().filter_map(|l| letters.find(l)).collect_vec())
+    let left = multiply(builder, factors, splits, first, splits[first][last])?;
+    let right = multiply(builder, factors, splits, splits[first][last] + 1, last)?;
+    builder.binary(Op::Matmul, left, right)
 }

@@ -55,3 +55,22 @@ fn a_scalar_tensor_on_a_gpu_is_rounded_before_it_scales() {
     assert_has(&show("cuda:0"), "y: bf16[2] = mul(x, ");
     assert_has(&show("cpu"), "y: bf16[2] = cast(");
 }
+
+fn show_alone(x: &str, lines: &[&str]) -> String {
+    show_job(json!({"world_size": 1}), &[dump(x, lines)]).succeeded()
+}
+
+#[test]
+fn what_depends_on_an_unknown_size_or_device_stays_opaque() {
+    let chain = "y: \"f32[s0, s0]\" = aten.linalg_multi_dot.default([x, x, x])";
+    assert_has(&show_alone("f32[s0, s0]", &[chain, "return (y,)"]), "= call(");
+    let norm = |x: &str, pick: &str| {
+        let call =
+            "all = aten.native_batch_norm.default(x, None, None, None, None, True, 0.1, 0.1)";
+        show_alone(x, &[call, pick, "return (y,)"]).contains("= call(")
+    };
+    assert!(norm("bf16[4, 2]", "y = all[1]"));
+    assert!(!norm("bf16[4, 2]", "y: \"f32[2]\" = all[1]"));
+    assert!(!norm("bf16[4, 2]", "y = all[0]"));
+    assert!(!norm("f32[4, 2]", "y = all[1]"));
+}
