@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::value::{Call, Outcome, Stop, Value, split_target};
-use super::{Translator, opaque};
+use super::{Translator, checked, opaque};
 use crate::diagnostic::{Error, Result};
 use crate::format::program::{Argument, Body, Statement};
 use crate::ir::NodeId;
@@ -19,13 +19,22 @@ impl Translator<'_> {
     pub(super) fn run(&mut self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
         let mut variables: Variables = body.inputs.iter().map(|i| &*i.0).zip(arguments).collect();
         let uses = opaque::Uses::of(body);
-        for statement in &body.statements {
+        let rejoined = checked::pairs(body, &uses);
+        for (position, statement) in body.statements.iter().enumerate() {
             let (file, first) = (self.file, self.b.steps.len());
             let refuse = |stop| match stop {
                 Stop::Invalid(why) => statement.error(file, &why),
                 _ => statement.error(file, "its arguments are not understood"),
             };
-            let call = resolve_call(statement, &variables, &uses).map_err(refuse)?;
+            let mut call = resolve_call(statement, &variables, &uses).map_err(refuse)?;
+            if rejoined.contains(&position) {
+                if &*statement.target == checked::CHECK {
+                    variables.insert(&statement.name, Value::None);
+                    continue;
+                }
+                call.keywords.retain(|(name, _)| *name != "check_errors");
+                call.keywords.push(("check_errors", Value::Bool(true)));
+            }
             let value = match inlined(&call) {
                 Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
                 None => self.statement(statement, &call, &uses).map_err(refuse)?,

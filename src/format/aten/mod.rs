@@ -8,6 +8,7 @@ mod activation;
 mod body;
 mod build;
 mod channel_norm;
+mod checked;
 mod collective;
 mod composite;
 mod dispatch;

@@ -43,6 +43,10 @@ impl<'a> Uses<'a> {
         Self { used, picks }
     }
 
+    pub fn is_used(&self, variable: &str) -> bool {
+        self.used.contains(variable)
+    }
+
     /// The picks of a statement's results, if it has several and they are used in no other way.
     pub fn only_picks(&self, statement: &Statement) -> Option<&[(usize, &'a Statement)]> {
         let picks = self.picks.get(&*statement.name)?;

@@ -61,6 +61,29 @@ fn show_alone(x: &str, lines: &[&str]) -> String {
 }
 
 #[test]
+fn a_factorization_takes_over_the_check_that_follows_it() {
+    let show = |between: &str, result: &str| {
+        let lines = [
+            "both = aten.linalg_cholesky_ex.default(x, upper = True)",
+            "factor: \"f32[2, 2]\" = both[0]",
+            "info: \"i32[]\" = both[1]",
+            between,
+            "check = aten._linalg_check_errors.default(info, 'linalg.cholesky', is_matrix = True)",
+            result,
+        ];
+        show_alone("f32[2, 2]", &lines)
+    };
+    let joined = show("# nothing", "return (factor,)");
+    assert_has(&joined, "args=[$0, upper=true, check_errors=true]");
+    assert!(!joined.contains("_linalg_check_errors"), "{joined}");
+    assert_has(&show("# nothing", "return (x,)"), "_linalg_check_errors");
+    assert_has(
+        &show("reset = aten.zero_.default(info)", "return (factor,)"),
+        "_linalg_check_errors",
+    );
+}
+
+#[test]
 fn what_depends_on_an_unknown_size_or_device_stays_opaque() {
     let chain = "y: \"f32[s0, s0]\" = aten.linalg_multi_dot.default([x, x, x])";
     assert_has(&show_alone("f32[s0, s0]", &[chain, "return (y,)"]), "= call(");
