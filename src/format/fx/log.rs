@@ -106,10 +106,11 @@ pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
 
 /// Whether one record of the log begins inside another, and one of them may be of a graph.
 fn is_torn(prefix: &Prefix, text: &str) -> bool {
-    let inner = (!prefix.logger.is_empty()).then(|| Prefix::split(text).0);
-    inner.is_some_and(|inner| {
-        !inner.logger.is_empty() && !(prefix.artifact.is_empty() && inner.artifact.is_empty())
-    })
+    if prefix.logger.is_empty() {
+        return false;
+    }
+    let (inner, _) = Prefix::split(text);
+    !inner.logger.is_empty() && [prefix, &inner].iter().any(|each| !each.artifact.is_empty())
 }
 
 pub(super) fn is_post_grad(stage: &str) -> bool {
