@@ -73,7 +73,7 @@ def optimize(
 
 
 def _read(paths: Sequence[StrPath], flags: Sequence[str] = ()) -> Program:
-    return Program.read([*flags, "--dynamic", "--", *map(os.fspath, paths)])
+    return Program.read([*flags, "--dynamic", "--", *(os.fspath(path) for path in paths)])
 
 
 def load(
