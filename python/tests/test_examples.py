@@ -2,15 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
-import pytest
 from ranks import PATIENCE_SECONDS, ROOT
 
 
-def torchrun(ranks, script, *arguments, **environment):
+def torchrun(ranks, script, *arguments):
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [
         sys.executable,
@@ -20,7 +18,7 @@ def torchrun(ranks, script, *arguments, **environment):
         ROOT / script,
         *arguments,
     ]
-    environment = {**os.environ, "NCCL_SOCKET_IFNAME": "lo", **environment}
+    environment = {**os.environ, "NCCL_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as launched:
         try:
             output, _ = launched.communicate(timeout=PATIENCE_SECONDS)
@@ -32,24 +30,16 @@ def torchrun(ranks, script, *arguments, **environment):
 
 
 def test_the_muon_example_learns_and_gathers_nothing():
-    output = torchrun(2, "examples/torchrun/muon.py", "--steps=21", CUDA_VISIBLE_DEVICES="")
+    output = torchrun(2, "examples/torchrun/muon.py", "--steps=21")
     first, last, collectives = output.splitlines()
     assert float(last.split()[-1]) < float(first.split()[-1]) - 0.5
     assert "gloo:all_reduce" in collectives and "gather" not in collectives
 
 
 def test_the_tensor_parallel_example_reduces_less_often():
-    output = torchrun(2, "examples/torchrun/tensor_parallel.py", CUDA_VISIBLE_DEVICES="")
+    output = torchrun(2, "examples/torchrun/tensor_parallel.py")
     before, after = map(int, re.findall(r"{'gloo:all_reduce': (\d+)}", output))
     assert after <= before / 2
-
-
-@pytest.fixture
-def gpu():
-    # Asking in this process would leave the ranks that it forks unable to use CUDA.
-    probe = "import torch; exit(not torch.cuda.is_available())"
-    if not shutil.which("nvidia-smi") or subprocess.run([sys.executable, "-c", probe]).returncode:
-        pytest.skip("nothing was run on CUDA and NCCL: there is no GPU")
 
 
 def test_the_backend_is_right_on_four_nccl_ranks(gpu):

@@ -1,0 +1,22 @@
+"""Hides the GPUs from the gloo ranks, which are forked and so cannot start CUDA."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Shows them again to the processes that the test starts."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if VISIBLE is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
+    probe = "import torch; exit(not torch.cuda.is_available())"
+    if not shutil.which("nvidia-smi") or subprocess.run([sys.executable, "-c", probe]).returncode:
+        pytest.skip("nothing was run on CUDA and NCCL: there is no GPU")
