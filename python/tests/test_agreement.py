@@ -48,6 +48,15 @@ def impatient():
     return mock.patch.object(meeting.Meeting, "_await", short)
 
 
+def raises_alone(rank, step, agreed, lone, why):
+    """All ranks call `step` with the `agreed` arguments, and then rank 1 with the `lone` ones."""
+    fast = compiled(step)
+    assert launches(fast, step, *agreed) == PLANNED
+    if rank:
+        with impatient(), pytest.raises(commsat.Error, match=why):
+            fast(*lone)
+
+
 @on_ranks(2)
 def test_a_rank_that_cannot_read_its_rules(rank, tmp_path):
     rules = [tmp_path / "missing.rules"] * rank
@@ -150,11 +159,8 @@ def test_a_rank_whose_graph_breaks_alone(rank):
             torch._dynamo.graph_break()
         return gram(x)
 
-    fast = compiled(step)
-    assert launches(fast, step, random(32, 2), False) == PLANNED
-    if rank:
-        with impatient(), pytest.raises(commsat.Error, match="breaks in another place"):
-            fast(random(32, 2), True)
+    x = random(32, 2)
+    raises_alone(rank, step, (x, False), (x, True), "breaks in another place")
 
 
 @on_ranks(2)
@@ -167,11 +173,8 @@ def test_a_rank_whose_graph_alone_stops_breaking(rank):
     def step(x, breaks):
         return inner(x, breaks)
 
-    fast = compiled(step)
-    assert launches(fast, step, random(32, 2), True) == PLANNED
-    if rank:
-        with impatient(), pytest.raises(commsat.Error, match="breaks in another place"):
-            fast(random(32, 2), False)
+    x = random(32, 2)
+    raises_alone(rank, step, (x, True), (x, False), "breaks in another place")
 
 
 @on_ranks(2)
@@ -179,11 +182,7 @@ def test_a_rank_that_alone_sends_as_much_in_another_shape(rank):
     def step(x):
         return gram(x)
 
-    fast = compiled(step)
-    assert launches(fast, step, random(32, 2)) == PLANNED
-    if rank:
-        with impatient(), pytest.raises(commsat.Error, match="recompiled `step` alone"):
-            fast(random(16, 4))
+    raises_alone(rank, step, [random(32, 2)], [random(16, 4)], "recompiled `step` alone")
 
 
 @on_ranks(2)
