@@ -70,7 +70,11 @@ pub(super) fn failed(verb: &str, path: &Path, why: &io::Error) -> Error {
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
 pub(super) fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+    print_bytes(text.as_bytes())
+}
+
+pub(super) fn print_bytes(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(why) if why.kind() != io::ErrorKind::BrokenPipe => {
             Err(failed("write", Path::new("the output"), &why))
         }

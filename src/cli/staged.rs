@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tempfile::NamedTempFile;
 
-use super::files::{failed, is_dash};
+use super::files::{failed, is_dash, print_bytes};
 use crate::diagnostic::Result;
 
 /// Every temporary file that has been made. While this is locked, no signal ends the process.
@@ -21,6 +21,9 @@ pub(super) struct Staged(Vec<(NamedTempFile, PathBuf)>);
 
 impl Staged {
     pub fn add(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
+        if is_dash(path) {
+            return print_bytes(contents);
+        }
         self.stage(path, contents).map_err(|why| failed("write", path, &why))
     }
 
@@ -33,9 +36,6 @@ impl Staged {
     }
 
     fn stage(&mut self, path: &Path, contents: &[u8]) -> io::Result<()> {
-        if is_dash(path) {
-            return io::stdout().write_all(contents).and_then(|()| io::stdout().flush());
-        }
         let existing = fs::metadata(path).ok();
         // A device or a pipe must be written, not replaced; a folder fails here.
         if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
