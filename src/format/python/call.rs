@@ -166,7 +166,7 @@ fn laid_out(tensor: String, target: &str) -> String {
     }
 }
 
-fn function(target: &str) -> Written {
+pub(super) fn function(target: &str) -> Written {
     let path = target.strip_prefix("torch.ops.").unwrap_or(target).split('.').collect_vec();
     let is_public = |word: &&str| {
         let dunder = word.strip_prefix("__").map(|rest| rest.trim_end_matches("__"));

@@ -51,7 +51,7 @@ def _takes(
                 # A collective of the caller's may still be writing it. Subclasses see to that.
                 if type(given[name]) is Tensor:
                     _c10d.wait_tensor(given[name])
-            with torch.no_grad():
+            with torch.no_grad(), torch._C._DisableAutocast():
                 return body(*(given[name] for name in inputs))
 
         return step
@@ -65,6 +65,89 @@ def _check(name: str, x: object, dtype: torch.dtype, shape: list[int | None]) ->
     fits = (size is None or size == own for size, own in zip(shape, x.shape, strict=True))
     if x.dtype != dtype or x.ndim != len(shape) or not all(fits):
         raise ValueError(f"input `{name}` must be {dtype} {shape}, not {x.dtype} {list(x.shape)}")
+
+
+class _Refused(ValueError):
+    """A call whose results would not be those of the original program."""
+
+
+def _check_overlap(inputs: Mapping[str, Any], updated: Sequence[str]) -> None:
+    """A graph has values, so it cannot pass a write on to another input in the same memory."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.numel()}
+    earlier: list[tuple[int, str]] = []
+    for start, end, name in sorted((*_extent(x), name) for name, x in tensors.items()):
+        earlier = [(reach, other) for reach, other in earlier if reach > start > 0]
+        for _, other in earlier:
+            if (name in updated or other in updated) and _overlap(tensors[other], tensors[name]):
+                raise _Refused(
+                    f"the inputs `{other}` and `{name}` share memory, and the plan writes one of "
+                    "them; pass only the tensor that holds both, and take the views in the step"
+                )
+        earlier.append((end, name))
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    """The address of the first byte, and the one after the last."""
+    start, size = x.data_ptr(), x.numel()
+    if not x.is_contiguous():
+        size = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return start, start + size * x.element_size()
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Tensors whose extents overlap may still interleave, as the columns of a matrix do."""
+    if first.device != second.device or (first.is_contiguous() and second.is_contiguous()):
+        return first.device == second.device
+    start, end = first.data_ptr(), max(_extent(first)[1], _extent(second)[1])
+    unit = math.gcd(first.element_size(), second.element_size(), second.data_ptr() - start)
+    taken = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
+
+    def cells(x: Tensor) -> Tensor:
+        width, offset = x.element_size() // unit, (x.data_ptr() - start) // unit
+        return taken.as_strided([*x.shape, width], [*(n * width for n in x.stride()), 1], offset)
+
+    cells(first).fill_(True)
+    return bool(cells(second).any())
+
+
+def _check_reads(function: Any, read: Sequence[int | str]) -> None:
+    """The graph takes these arguments of a custom operator, by position or name, to be only read."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    schema = getattr(function, "default", function)._schema
+    for position, argument in enumerate(schema.arguments):
+        if argument.is_write and (position in read or argument.name in read):
+            raise _Refused(
+                f"`{schema.name}` writes `{argument.name}`, which its graph did not record; use "
+                f'`commsat.capture`, or add `"schemas": ["{schema}"]` to job.json'
+            )
+
+
+def _finish(
+    inputs: Sequence[Any], updates: Sequence[tuple[Tensor, Tensor]], outputs: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Writes the updates, and returns the outputs, each in memory of its own."""
+    held = {_storage(x) for x in inputs if isinstance(x, Tensor)}
+    overwritten = {_storage(target) for target, _ in updates}
+
+    def own(x: Tensor) -> Tensor:
+        is_expanded = type(x) is Tensor and 0 in x.stride()
+        x = x.clone() if is_expanded or _storage(x) in held else x
+        held.add(_storage(x))
+        return x
+
+    results = tuple(own(x) if isinstance(x, Tensor) else x for x in outputs)
+    values = [x.clone() if _storage(x) in overwritten else x for _, x in updates]
+    for (target, _), value in zip(updates, values, strict=True):
+        target.copy_(value)
+    return results
+
+
+def _storage(x: Tensor) -> int:
+    """Dynamo cannot tell storages apart, so under it all tensors count as sharing one."""
+    return 0 if torch.compiler.is_dynamo_compiling() else int(x.untyped_storage()._cdata)
 
 
 def _stored(

@@ -2,6 +2,7 @@
 //! node, in the graph's order. No text from the graph can become code.
 
 mod call;
+mod memory;
 mod module;
 mod number;
 mod operator;
@@ -78,6 +79,7 @@ impl Writer<'_> {
 
     fn body(&mut self) -> std::result::Result<(), String> {
         let graph = self.graph;
+        self.check_memory();
         graph.inputs().for_each(|(id, _)| self.read_symbols(id));
         for (id, input) in graph.inputs().filter(|(_, input)| input.ty == Type::Integer) {
             self.symbols.entry(input.name.to_string()).or_insert(self.variables[id.0].clone());
@@ -107,28 +109,6 @@ impl Writer<'_> {
             }
         }
         self.finish().map_err(|why| format!("the results: {why}"))
-    }
-
-    /// Writes the updates back and returns the outputs.
-    fn finish(&mut self) -> std::result::Result<(), String> {
-        let (graph, exposed) = (self.graph, exposed_to_writes(self.graph));
-        let mut copies = HashMap::new();
-        for id in graph.results().unique() {
-            if exposed[id.0] && graph[id].ty.tensor().is_some() {
-                let copy = self.names.claim(&graph[id].name);
-                self.lines.push(format!("{copy} = {}.clone()", self.variables[id.0]));
-                copies.insert(id, copy);
-            }
-        }
-        let result = |id: &NodeId| copies.get(id).cloned().map_or_else(|| self.value(*id), Ok);
-        let updates = graph.updates.iter().map(|update| {
-            result(&update.value).map(|x| format!("{}.copy_({x})", self.variables[update.input.0]))
-        });
-        let updates: Vec<_> = updates.try_collect()?;
-        let outputs: Vec<_> = graph.outputs.iter().map(result).try_collect()?;
-        self.lines.extend(updates);
-        self.lines.push(format!("return {}", spelling::tuple(&outputs)));
-        Ok(())
     }
 
     fn group(&mut self, group: &Group) -> String {
@@ -208,23 +188,4 @@ fn dying_after(graph: &Graph) -> HashMap<NodeId, Vec<NodeId>> {
     let temporaries =
         graph.nodes().filter(|(_, node)| node.op() != Op::Input && !node.ty.is_number());
     temporaries.filter_map(|(id, _)| Some((last_user[id.0]?, id))).into_group_map()
-}
-
-/// For each node, whether it may share memory with an input that is updated or stored.
-fn exposed_to_writes(graph: &Graph) -> Vec<bool> {
-    let mut exposed = Vec::with_capacity(graph.len());
-    let updated: HashSet<_> = graph.updates.iter().map(|update| update.input).collect();
-    for (id, node) in graph.nodes() {
-        let inherits = || node.operands.iter().any(|operand| exposed[operand.0]);
-        exposed.push(match node.op() {
-            Op::Input => updated.contains(&id) || graph.stored.contains_key(&*node.name),
-            Op::Cast => graph[node.operands[0]].ty == node.ty && inherits(),
-            Op::Wait | Op::Call | Op::Get => inherits(),
-            op if op.is(Class::Collective) => {
-                node.operator.group().parts().iter().any(|part| part.len() == 1) && inherits()
-            }
-            op => op.is(Class::View) && inherits(),
-        });
-    }
-    exposed
 }
