@@ -19,6 +19,7 @@ from .stretches import Stretch
 class Dump:
     text: str
     inputs: dict[str, Node]
+    members: dict[str, Node]
 
 
 def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Node], str]) -> Dump:
@@ -59,7 +60,7 @@ def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Nod
         names[node] = fresh(nodes.name_of(node).strip("_") or "getitem")
         lines.append(f"    {names[node]}{_annotation(node)} = {value}")
     lines.append(f"    return {spell(stretch.outputs)}")
-    return Dump("\n".join(lines) + "\n", inputs)
+    return Dump("\n".join(lines) + "\n", inputs, {names[node]: node for node in stretch.members})
 
 
 def _annotation(node: Node) -> str:

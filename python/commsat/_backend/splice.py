@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from commsat._native import Error, Program
 from commsat._plan import builder
 
-from . import nodes
+from . import nodes, provenance
 from .dump import Dump
 from .stretches import Stretch
 
@@ -46,7 +46,7 @@ class Replacement:
 
 
 def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Replacement:
-    source = Program.parse("plan", {"plan": plan}).python(None)
+    source = provenance.marked(Program.parse("plan", {"plan": plan}).python(None))
     groups = [nodes.process_group(node) for node in stretch.collectives()]
     device = nodes.tensors_of(stretch.collectives()[0])[0].device
     step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)
@@ -62,6 +62,8 @@ def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Repl
     with mode, enable_python_dispatcher():
         graph = make_fx(run, select_decomp_table())(*values).graph
     graph.eliminate_dead_code()
+    for node in graph.nodes:
+        provenance.inherit(node, dump.members)
     if graph.find_nodes(op="get_attr"):
         raise Error("the plan needs a constant tensor")
     return Replacement(stretch, list(dump.inputs.values()), graph)
