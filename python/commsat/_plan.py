@@ -38,10 +38,15 @@ class Plan:
         return self._program.text()
 
     def save(
-        self, path: StrPath, form: Literal["graph", "json", "python", "dot"] | None = None
+        self,
+        path: StrPath,
+        form: Literal["graph", "json", "python", "dot"] | None = None,
+        *,
+        accept_guesses: bool = False,
     ) -> None:
         """Writes the plan, with its weights beside it. The form follows the suffix by default."""
-        self._program.save(path, form)
+        program = self._program.with_guesses_accepted() if accept_guesses else self._program
+        program.save(path, form)
 
     def __repr__(self) -> str:
         return self._outcome.summary().rstrip()
@@ -59,6 +64,7 @@ def optimize(
     graph: int | None = None,
     sizes: Mapping[str, int] | None = None,
     own_chunks: bool = False,
+    accept_guesses: bool = False,
     verify: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
@@ -69,6 +75,7 @@ def optimize(
     flags = [f"--{name}={number}" for name, number in numbers.items() if number is not None]
     flags += [f"--size={symbol}={size}" for symbol, size in (sizes or {}).items()]
     flags += ["--own-chunks"] if own_chunks else []
+    flags += ["--accept-guesses"] if accept_guesses else []
     return Plan(optimizer.optimize(_read(paths, flags), verify))
 
 
@@ -84,6 +91,7 @@ def load(
     groups: Sequence[ProcessGroup] | None = None,
     runtime: Literal["torch", "cuda"] = "torch",
     timeout: float = 300,
+    accept_guesses: bool = False,
 ) -> Step:
     """A function on this rank's tensors that runs `plan`, or any INPUT.
 
@@ -93,8 +101,12 @@ def load(
 
     The `runtime` is PyTorch's operators and collectives, or commsat's own for CUDA. That one uses
     no process groups, and waits `timeout` seconds for another rank.
+
+    A plan that rests on a guess, such as a rank without a graph, needs `accept_guesses`.
     """
     program = plan._program if isinstance(plan, Plan) else _read([plan])
+    if accept_guesses:
+        program = program.with_guesses_accepted()
     if runtime == "cuda":
         from commsat._cuda import CudaStep
 

@@ -62,6 +62,10 @@ mod _native {
             detached(py, || embedded::Program::parse(entry, files).map(Self))
         }
 
+        fn with_guesses_accepted(&self) -> Self {
+            Self(self.0.with_guesses_accepted())
+        }
+
         fn text(&self) -> String {
             self.0.text()
         }

@@ -69,6 +69,10 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
             pipeline::optimize(&original, &rules, &options)?.plan
         }
     };
+    // A rank alone has no peer to hang, and only its time is reported.
+    if !arguments.compute_only && !arguments.input.accept_guesses {
+        [&original, &plan].into_iter().try_for_each(format::refuse_guesses)?;
+    }
     let ranks = original.world_size();
     if plan.world_size() != ranks {
         let planned = plan.world_size();

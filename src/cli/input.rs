@@ -29,6 +29,9 @@ pub(super) struct Input {
     /// Where the only rank given keeps the chunk at its own position, take every rank to do so
     #[arg(long)]
     own_chunks: bool,
+    /// Confirm what import guesses, such as a rank without a graph, so that the graph can run
+    #[arg(long)]
+    pub accept_guesses: bool,
 }
 
 impl Input {
@@ -42,7 +45,9 @@ impl Input {
 
     /// The graph for a run, which takes its sizes from the tensors that it is given.
     pub fn load_to_run(&self) -> Result<Graph> {
-        Ok(format::without_size_inputs(self.read(false)?.graph))
+        let graph = self.read(false)?.graph;
+        format::refuse_guesses(&graph)?;
+        Ok(format::without_size_inputs(graph))
     }
 
     fn read(&self, uses_hints: bool) -> Result<Imported> {
@@ -53,7 +58,10 @@ impl Input {
         };
         let options =
             Options { world_size: self.world_size, selection, own_chunks: self.own_chunks };
-        let imported = format::import(&Disk, &self.paths, &options)?;
+        let mut imported = format::import(&Disk, &self.paths, &options)?;
+        if self.accept_guesses {
+            format::accept_guesses(&mut imported.graph);
+        }
         imported.listing.iter().for_each(|listing| eprintln!("note: {listing}"));
         Ok(imported)
     }

@@ -7,7 +7,7 @@ use super::input::Input;
 use super::search::Search;
 use super::{Failure, Outcome};
 use crate::diagnostic::{Error, Result};
-use crate::format::{json, python, text, weights};
+use crate::format::{self, json, python, text, weights};
 use crate::ir::Graph;
 use crate::pipeline::{self, Verdict};
 use crate::report;
@@ -106,6 +106,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 }
 
 pub(super) fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: Form) -> Result<()> {
+    if form == Form::Python {
+        format::refuse_guesses(plan)?;
+    }
     let has_weights = !plan.stored.is_empty() && form != Form::Dot;
     if has_weights && files::is_dash(path) {
         return Err(Error::new("the plan has stored weights, so it must be written to a file"));

@@ -26,7 +26,7 @@ pub(super) struct Job {
     /// The groups of an inferred mesh that no graph names.
     pub unnamed_groups: Vec<Vec<usize>>,
     pub replicated: BTreeMap<String, Group>,
-    pub assumptions: Vec<String>,
+    pub guesses: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -71,6 +71,10 @@ impl Job {
         let fields =
             Fields { version: None, world_size, graphs: graphs.collect(), groups, replicated };
         Self::new(fields, Path::new("")).map_err(Error::new)
+    }
+
+    pub fn has_all_graphs(&self) -> bool {
+        self.graphs.len() == self.world_size
     }
 
     /// How many ranks the group `name`, which `rank` calls, has.
@@ -122,8 +126,8 @@ impl Job {
             sets.map_err(|why| format!("`replicated`: `{name}`: {why}")).map(|sets| (name, sets))
         });
         let replicated = replicated.try_collect()?;
-        let (unnamed_groups, assumptions) = Default::default();
-        Ok(Self { file: None, world_size, graphs, groups, unnamed_groups, replicated, assumptions })
+        let (unnamed_groups, guesses) = Default::default();
+        Ok(Self { file: None, world_size, graphs, groups, unnamed_groups, replicated, guesses })
     }
 }
 

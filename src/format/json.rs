@@ -25,6 +25,8 @@ struct File {
     weights: Option<String>,
     #[serde(default)]
     assumptions: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    guesses: Vec<String>,
     inputs: Vec<Input>,
     nodes: Vec<Definition>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -65,6 +67,24 @@ pub(crate) fn is_graph(text: &str) -> bool {
     text.trim_start().starts_with('{') && text.contains(&format!("\"{FORMAT}\""))
 }
 
+/// Refuses a JSON object that has a comment on a line of its own, which the standard forbids.
+pub(super) fn refuse_comments(source: &Source) -> Result<()> {
+    let is_comment = |line: &str| ["//", "/*", "#"].iter().any(|mark| line.starts_with(mark));
+    let lines = source.text.lines().map(str::trim_start).zip(1..);
+    let mut code = lines.clone().filter(|(line, _)| !line.is_empty() && !is_comment(line));
+    let is_json = match source.text.trim_start().starts_with("/*") {
+        true => source.text.split_once("*/").is_some_and(|(_, rest)| rest.trim().starts_with('{')),
+        false => code.next().is_some_and(|(line, _)| line.starts_with('{')),
+    };
+    match lines.take_while(|_| is_json).find(|(line, _)| is_comment(line)) {
+        Some((_, number)) => Err(Error::new(format!(
+            "{}:{number}: JSON has no comments; remove this one",
+            source.name
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
     let groups = GroupNames::of(graph);
     let reference = |id: NodeId| match graph[id].op() {
@@ -97,6 +117,7 @@ pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
         groups: groups.0.iter().map(|(name, group)| (name.clone(), json!(group.parts()))).collect(),
         weights: weights_file.map(str::to_owned),
         assumptions: graph.assumptions.clone(),
+        guesses: graph.guesses.clone(),
         inputs: graph.inputs().map(|(_, node)| input(node)).collect(),
         nodes: computed.map(|(_, node)| definition(node)).collect(),
         pins: graph
@@ -150,7 +171,10 @@ impl Reader {
         text::check_world_size(size)?;
         let mut reader =
             Self { graph: Graph::new(size), scope: Scope::new(size), values: HashMap::new() };
-        reader.graph.assumptions = file.assumptions;
+        (reader.graph.assumptions, reader.graph.guesses) = (file.assumptions, file.guesses);
+        if file.version == 1 {
+            super::guess::find_in_version_1(&mut reader.graph);
+        }
         for (name, parts) in file.groups {
             let parts = serde_json::from_value(parts).map_err(|why| why.to_string());
             let group = parts.and_then(|parts| Group::new(size, parts));

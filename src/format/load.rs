@@ -99,10 +99,11 @@ fn job_in(files: &dyn Files, folder: &Path) -> Result<PathBuf> {
 fn import_job(files: &dyn Files, job: &Job, options: &Options) -> Result<Imported> {
     let ranks = parallel::map(&job.graphs, |(rank, path)| {
         let recording = read_ranks(files, path)?.read(&options.selection, Some(*rank))?;
-        Ok((aten::translate(&recording.programs[0].1, *rank, job)?, recording.listing))
+        let program = &recording.programs[0].1;
+        Ok((aten::translate(program, *rank, job)?, program.guesses.clone(), recording.listing))
     })?;
-    let (traces, listings): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-    merged(job, &traces, options, listings.into_iter().flatten().next())
+    let (traces, guesses, listings): (Vec<_>, Vec<_>, Vec<_>) = ranks.into_iter().multiunzip();
+    merged(job, &traces, guesses.concat(), options, listings.into_iter().flatten().next())
 }
 
 fn import_bare(
@@ -123,8 +124,8 @@ fn import_bare(
     let calls = programs.iter().map(|(_, program)| aten::groups_called(&program.body));
     mesh::infer(&mut job, &calls.collect_vec())?;
     let traces = parallel::map(&programs, |(rank, program)| aten::translate(program, *rank, &job))?;
-    drop(programs);
-    merged(&job, &traces, options, listing)
+    let guesses = programs.into_iter().flat_map(|(_, program)| program.guesses).collect();
+    merged(&job, &traces, guesses, options, listing)
 }
 
 /// The programs in rank order. Each is of the rank that its log names, or else of its place.
@@ -143,11 +144,13 @@ fn ranked(
 fn merged(
     job: &Job,
     traces: &[super::trace::Trace],
+    guesses: Vec<String>,
     options: &Options,
     listing: Option<String>,
 ) -> Result<Imported> {
     let chunks = if options.own_chunks { Chunks::Own } else { Chunks::Same };
-    let (graph, is_in_doubt) = merge::merge(job, traces, chunks)?;
+    let (mut graph, is_in_doubt) = merge::merge(job, traces, chunks)?;
+    graph.guesses.extend(guesses.into_iter().unique());
     let other =
         (is_in_doubt && !options.own_chunks).then(|| merge::merge(job, traces, Chunks::Own));
     Ok(Imported {
@@ -190,13 +193,15 @@ fn read(files: &dyn Files, path: &Path) -> Result<Content> {
     if pt2::is_archive(&bytes) {
         return Ok(Content::Ranks(Unread::Archive(name, bytes)));
     }
-    let text = saved::decoded(bytes);
+    let text = saved::decoded(&bytes);
+    drop(bytes);
     let text = text
         .map_err(|why| Error::new(format!("{name} is neither text nor a .pt2 archive: {why}")))?;
     if fx::is_dump(&text) && !text::is_graph(&text) && !json::is_graph(&text) {
         return Ok(Content::Ranks(Unread::Dump(Source::new(name, text))));
     }
     let source = Source::new(&name, saved::unfenced(&name, text)?);
+    json::refuse_comments(&source)?;
     Ok(match source.text.trim_start() {
         "" => return Err(Error::new(format!("{name} is empty"))),
         start if json::is_graph(start) => Content::Graph(json::parse(&source)?.into()),

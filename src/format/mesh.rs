@@ -1,5 +1,5 @@
-//! Infers the groups of a job that has no `job.json`, from the sizes that its calls tell. Takes them
-//! to be laid out as PyTorch's `DeviceMesh` lays them out.
+//! Infers the groups of a job that has no `job.json`, from who calls them and the sizes that the calls
+//! tell. Where that leaves a doubt, guesses that they lie as PyTorch's `DeviceMesh` lays them out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -31,13 +31,56 @@ impl Axis {
 
 /// Lists in `job` the groups of `calls`, which has an entry for each of its graphs.
 pub(super) fn infer(job: &mut Job, calls: &[Calls]) -> Result<()> {
+    let Some(groups) = job.has_all_graphs().then(|| callers(calls)).flatten() else {
+        return guess_mesh(job, calls);
+    };
+    // Several groups can share a name, so callers are one group only if there are as many as it has.
+    for (name, members) in &groups {
+        if members.len() > 1 && !is_told(calls, name) {
+            job.guesses.push(guess(name, &format!("has the {} ranks that call it", members.len())));
+        }
+    }
+    job.groups.extend(groups);
+    Ok(())
+}
+
+/// The ranks that call each group, unless a call tells another size. All ranks have `calls`.
+fn callers(calls: &[Calls]) -> Option<BTreeMap<String, Vec<usize>>> {
+    let world = calls.len();
+    let all = calls.iter().enumerate().flat_map(|(rank, own)| own.iter().map(move |c| (rank, c)));
+    let mut groups = BTreeMap::<String, Vec<usize>>::new();
+    all.clone()
+        .for_each(|(rank, (name, _))| groups.entry(name.to_string()).or_default().push(rank));
+    for (_, (name, size)) in all {
+        let members = groups.get_mut(&**name)?;
+        match size.or((&**name == WORLD).then_some(world)) {
+            // A rank that leaves out a call on the world is at fault, as merging will say.
+            Some(size) if size == world && members.len() < world => *members = (0..world).collect(),
+            Some(size) if size != members.len() => return None,
+            _ => {}
+        }
+    }
+    Some(groups)
+}
+
+/// Whether the size of the group `name` is known.
+fn is_told(calls: &[Calls], name: &str) -> bool {
+    name == WORLD || calls.iter().flatten().any(|(own, size)| &**own == name && size.is_some())
+}
+
+fn guess(group: &str, claim: &str) -> String {
+    format!("group '{group}' {claim}; `groups` in a job.json can list its ranks")
+}
+
+fn guess_mesh(job: &mut Job, calls: &[Calls]) -> Result<()> {
     let world = job.world_size;
-    let sized: Vec<_> = calls.iter().map(|calls| sized(calls, world)).try_collect()?;
+    let sized: Vec<_> = calls.iter().map(|own| sized(own, calls, world)).try_collect()?;
     let (whole, parts): (Vec<Vec<_>>, Vec<Vec<_>>) =
         sized.into_iter().map(|all| all.into_iter().partition(|&(_, size)| size == world)).unzip();
     for name in whole.into_iter().flatten().map(|(name, _)| name).unique() {
-        if job.groups.insert(name.to_owned(), (0..world).collect()).is_none() {
-            job.assumptions.push(format!("group '{name}' is the world, in rank order"));
+        job.groups.insert(name.to_owned(), (0..world).collect());
+        if !is_told(calls, name) {
+            job.guesses.push(guess(name, "is the world"));
         }
     }
     let sizes = |groups: &[(&str, usize)]| groups.iter().map(|&(_, size)| size).collect_vec();
@@ -55,12 +98,16 @@ pub(super) fn infer(job: &mut Job, calls: &[Calls]) -> Result<()> {
     let (groups, axes) = layouts.next().ok_or_else(|| {
         unknown("the groups that the ranks call are not the axes of a mesh in rank order")
     })?;
-    for (&(name, size), axis) in parts[0].iter().zip(axes).filter(|((_, size), _)| *size > 1) {
+    for (&(name, size), axis) in parts[0].iter().zip(axes) {
+        if size == 1 {
+            job.guesses.extend((!is_told(calls, name)).then(|| guess(name, "has one rank")));
+            continue;
+        }
         let spacing = match axis.stride {
             1 => "next to one another".to_owned(),
             stride => format!("{stride} apart"),
         };
-        job.assumptions.push(format!("group '{name}' has {size} ranks that are {spacing}"));
+        job.guesses.push(guess(name, &format!("has {size} ranks that are {spacing}")));
         job.unnamed_groups.extend(
             (0..world)
                 .step_by(size * axis.stride)
@@ -72,8 +119,8 @@ pub(super) fn infer(job: &mut Job, calls: &[Calls]) -> Result<()> {
 }
 
 /// `calls` with a size for each group. One that tells none is the axis that the others leave over,
-/// or else the world.
-fn sized(calls: &Calls, world: usize) -> Result<Vec<(&str, usize)>> {
+/// or else the world. `others` are the calls of all given ranks.
+fn sized<'a>(calls: &'a Calls, others: &[Calls], world: usize) -> Result<Vec<(&'a str, usize)>> {
     let told = calls.iter().filter_map(|(name, size)| Some((name, (*size)?)));
     if let Some((name, size)) = told.clone().find(|&(_, size)| !world.is_multiple_of(size)) {
         let why =
@@ -84,10 +131,20 @@ fn sized(calls: &Calls, world: usize) -> Result<Vec<(&str, usize)>> {
     if let (Some(((a, _), (b, _))), 2..) = (untold.clone().next_tuple(), world) {
         return Err(unknown(&format!("no call tells the size of group '{a}' or '{b}'")).into());
     }
-    let parts = told.map(|(_, size)| size).filter(|&size| size < world);
+    let parts = told.clone().map(|(_, size)| size).filter(|&size| size < world);
     let covered = parts.fold(1, usize::saturating_mul);
-    let left_over =
-        if covered < world && world.is_multiple_of(covered) { world / covered } else { world };
+    let is_shared = |name| others.iter().all(|calls| calls.iter().any(|(own, _)| own == name));
+    let left_over = match untold.map(|(name, _)| name).next() {
+        _ if 1 < covered && covered < world && world.is_multiple_of(covered) => world / covered,
+        // The world has one name on all ranks.
+        Some(name) if !is_shared(name) => {
+            if covered != world && told.clone().all(|(_, size)| size != world) {
+                return Err(unknown(&format!("no call tells the size of group '{name}'")).into());
+            }
+            1
+        }
+        _ => world,
+    };
     let size = |name: &str| if name == WORLD { world } else { left_over };
     let all = calls.iter().map(|(name, told)| (&**name, told.unwrap_or(size(name)))).collect_vec();
     // The default group is the world, unless a tracer's stand-in for a mesh has taken its name.

@@ -4,6 +4,7 @@ mod aten;
 #[cfg(test)]
 mod fuzz;
 mod fx;
+mod guess;
 mod job;
 pub(crate) mod json;
 mod limits;
@@ -21,6 +22,7 @@ pub(crate) mod text;
 mod trace;
 pub(crate) mod weights;
 
+pub(crate) use guess::{accept_guesses, refuse_guesses};
 pub(crate) use limits::{file_limit, more_than};
 pub(crate) use load::{Files, Imported, Options, import, load};
 pub(crate) use program::Selection;

@@ -37,6 +37,8 @@ pub(super) struct Program {
     pub stored: BTreeMap<Arc<str>, Stored>,
     /// What the reader had to take on trust, in words for the user.
     pub assumptions: Vec<String>,
+    /// As [`crate::ir::Graph::guesses`].
+    pub guesses: Vec<String>,
 }
 
 #[derive(Clone)]

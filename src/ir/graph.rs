@@ -55,6 +55,8 @@ pub(crate) struct Graph {
     pub stored: BTreeMap<String, Vec<Arc<[u8]>>>,
     /// What import had to take on trust, in words for the user.
     pub assumptions: Vec<String>,
+    /// What import made up, and the results depend on. Each may end in `; ` and what would settle it.
+    pub guesses: Vec<String>,
 }
 
 impl Graph {
@@ -68,6 +70,7 @@ impl Graph {
             group_names: vec![],
             stored: BTreeMap::new(),
             assumptions: vec![],
+            guesses: vec![],
         }
     }
 
@@ -77,6 +80,7 @@ impl Graph {
             group_names: self.group_names.clone(),
             stored: self.stored.clone(),
             assumptions: self.assumptions.clone(),
+            guesses: self.guesses.clone(),
             ..Self::new(self.world_size)
         }
     }

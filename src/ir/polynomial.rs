@@ -92,9 +92,20 @@ impl Polynomial {
         terms.fold(Int::Const(0), |total, term| &total + &term)
     }
 
-    /// The value when every symbol is `guess`.
+    /// The value when every name is `guess`.
     pub fn estimate(&self, guess: f64) -> f64 {
-        let term = |symbols: &[Symbol], n: i64| symbols.iter().fold(n as f64, |x, _| x * guess);
+        let value = |symbol: &Symbol| {
+            let Some((name, arguments)) = symbol.call.as_deref() else { return guess };
+            let [a, b] = arguments.each_ref().map(|argument| argument.estimate(guess));
+            let quotient = if b == 0.0 { 0.0 } else { (a / b).floor() };
+            match *name {
+                "div" => quotient,
+                "mod" => a - quotient * b,
+                "min" => a.min(b),
+                _ => a.max(b),
+            }
+        };
+        let term = |symbols: &[Symbol], n: i64| symbols.iter().fold(n as f64, |x, s| x * value(s));
         self.0.iter().map(|(symbols, &n)| term(symbols, n)).sum()
     }
 

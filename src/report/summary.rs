@@ -48,6 +48,9 @@ pub(crate) fn summary(
     let mut text = table(rows, 1);
     text += &format!("\npredicted speedup on {}: {speedup}\n", options.cluster.name);
     text += &format!("rounding: {rounding}\n{}\n", wrapped("rules used:", &rules));
+    for guess in &optimized.given.guesses {
+        text += &format!("guessed: {guess}\n");
+    }
     for assumption in &optimized.assumptions {
         text += &format!("assumed: {assumption}\n");
     }
@@ -100,6 +103,7 @@ pub(crate) fn json(
     options: &Options,
     verification: Option<Verification>,
 ) -> Value {
+    let guesses = &optimized.given.guesses;
     json!({
         "version": REPORT_VERSION,
         "cluster": options.cluster.name,
@@ -108,7 +112,8 @@ pub(crate) fn json(
         "rules": optimized.rule_counts(),
         "numerics": optimized.numerics().name(),
         "unfinished_regions": optimized.unfinished_regions,
-        "assumptions": optimized.assumptions,
+        "assumptions": guesses.iter().chain(&optimized.assumptions).collect_vec(),
+        "guesses": guesses,
         "verification": verification,
     })
 }

@@ -25,7 +25,6 @@ fn saved(text: &str) -> Vec<Vec<u8>> {
         text.replace('\n', "\r"),
         text.trim_end().to_owned(),
         text.replace("    ", "\t"),
-        text.replace("  ", "\u{a0} "),
         text.lines()
             .map(|line| format!("\x1b[2m{}\x1b[0m \n", line.replace('(', "\x1b[33m(")))
             .join(""),
@@ -35,7 +34,6 @@ fn saved(text: &str) -> Vec<Vec<u8>> {
     let encoded = [
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(text, u16::to_le_bytes),
         gzip(marked.as_bytes()),
     ];
     texts.into_iter().map(String::into_bytes).chain(encoded).collect()
@@ -70,6 +68,40 @@ fn every_kind_of_file_reads_the_same_however_it_is_saved() {
             assert_eq!(run(bytes), clean, "variation {index} of:\n{text}");
         }
     }
+}
+
+#[test]
+fn reading_leaves_a_string_as_it_is() {
+    let string = "\"a\u{a0}b\u{200b}c\u{feff}d\u{fffd}é\"";
+    let call =
+        format!("call(x, target=\"my.op\", args=[{string}], result=f32[4], purity=\"pure\")");
+    let graph = format!("commsat graph 1\nworld\u{a0}1\ninput x: f32[4]\noutput {call}\n");
+    let dumps = [string, r"'a\xa0b\u200bc\ufeffd\U0000fffdé'"].map(|string| {
+        dump("f32[4]", &[&format!("y = torch.ops.my.op({string})"), "return (y,)"])
+            .replace("  ", "\u{a0} ")
+    });
+    for text in dumps.into_iter().chain([graph]) {
+        for bytes in saved(&text) {
+            let shown = show_files(&[("a", &bytes)], &["a", "--world-size", "1"]).succeeded();
+            assert!(shown.contains(&format!("args=[{string}]")), "{shown}");
+        }
+    }
+}
+
+#[test]
+fn a_text_that_is_not_read_is_told_why() {
+    let file = |bytes: &[u8]| show_files(&[("a", bytes)], &["a"]);
+    let job = "{\"world_size\": 2, \"graphs\": {}}";
+    let unmarked = Vec::from_iter(job.encode_utf16().flat_map(u16::to_le_bytes));
+    let refusals = [
+        file(b"commsat graph 1\n// Jos\xe9\n"),
+        file(&unmarked),
+        file(&[b"\xff\xfe", &unmarked[..5]].concat()),
+        file(format!("// Two ranks.\n{job}").as_bytes()),
+        file(format!("\n/* Two\n ranks. */ {job}").as_bytes()),
+        file(job.replace(", ", ",\n  # None yet.\n").as_bytes()),
+    ];
+    snapshot_errors("unread_texts", refusals);
 }
 
 #[test]

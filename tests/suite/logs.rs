@@ -78,6 +78,49 @@ fn several_graphs_are_listed_and_any_can_be_picked() {
     assert_has(&show(&[&(log + &local)], "--world-size 2").succeeded(), "graph 9 of 10 is meant");
 }
 
+/// A record of `TORCH_TRACE`.
+fn record(fields: &str, payload: &str) -> String {
+    let payload = payload.lines().map(|line| format!("\t{line}\n")).join("");
+    format!("V0131 12:00:00.000000 7 torch/a.py:1] {{{fields}, \"rank\": 0}}\n{payload}")
+}
+
+#[test]
+fn a_whole_trace_is_read_and_one_that_ends_in_a_compilation_is_not() {
+    let [graphs, _] = logs("trace");
+    let quoted = serde_json::json!({"components": [own_chunk("0", 2, 0)]});
+    let records = [
+        record("\"dynamo_start\": {}", ""),
+        record("\"chromium_event\": {}", &format!("{quoted:#}")),
+        record("\"artifact\": {\"name\": \"key\", \"encoding\": \"string\"}", &quoted.to_string()),
+        graphs.clone(),
+        record("\"compilation_metrics\": {}", ""),
+    ];
+    let (whole, options) = (records.concat(), "--world-size 2");
+    assert_eq!(show(&[&whole], options).succeeded(), show(&[&graphs], options).succeeded());
+    let skipped = whole.clone() + &records[0] + &records[4];
+    show(&[&skipped], options).succeeded();
+
+    let [log, _] = logs("log");
+    let heading = log.rfind("TRACED GRAPH\n").unwrap() + "TRACED GRAPH\n".len();
+    for cut in [whole + &records[..3].concat(), log[..heading].to_owned()] {
+        assert_has(&show(&[&cut], options).failed(2), "ends here while a graph is being compiled");
+        show(&[&cut], "--world-size 2 --graph 1").succeeded();
+    }
+}
+
+#[test]
+fn a_script_may_have_an_empty_class_for_a_subgraph() {
+    let script = unzipped("logged_step/script/rank0.py.gz");
+    let stub = "class Stub(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+    def forward(self, *args, **kwargs):
+        pass
+class Repro";
+    let shown = |text: &str| show(&[text], "--world-size 2").succeeded();
+    assert_eq!(shown(&script.replacen("class Repro", stub, 1)), shown(&script));
+}
+
 #[test]
 fn dynamos_graph_computes_what_pytorch_did() {
     let folder = tempfile::tempdir().unwrap();

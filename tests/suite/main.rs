@@ -7,6 +7,7 @@ mod field;
 mod files;
 mod gpu;
 mod graphs;
+mod guesses;
 mod import;
 mod jobs;
 mod language;

@@ -80,6 +80,13 @@ impl Program {
         format::load(&InMemory(files), &[entry], None).map(Self)
     }
 
+    /// The same, with the user's word for what import guessed.
+    pub fn with_guesses_accepted(&self) -> Self {
+        let mut graph = self.0.clone();
+        format::accept_guesses(&mut graph);
+        Self(graph)
+    }
+
     /// The `.graph` text, in which stored inputs are plain ones.
     pub fn text(&self) -> String {
         text::print(&self.0, None)
@@ -90,6 +97,7 @@ impl Program {
         if let Some(rank) = only_rank.filter(|&rank| rank >= self.0.world_size()) {
             return Err(Error::new(format!("the graph has no rank {rank}")));
         }
+        format::refuse_guesses(&self.0)?;
         python::print(&self.0, None, only_rank)
     }
 

@@ -14,6 +14,7 @@ use commsat_runtime::{self as runtime, Message, Peers, Tensors};
 
 use super::Program;
 use crate::diagnostic::{Error, Result};
+use crate::format;
 use crate::pipeline::Executable;
 
 /// How much longer than a run loading may take, for compiling kernels and starting NCCL.
@@ -40,6 +41,7 @@ impl RankPlan {
             let why = format!("the plan is for {planned} ranks, but the job has {world_size}");
             return Err(Error::new(why));
         }
+        format::refuse_guesses(graph)?;
         let (executable, mut stored) = (Executable::new(graph)?, Tensors::new());
         executable.add_stored(rank, &mut stored)?;
         let updated = graph.updates.iter().map(|u| graph[u.input].name.to_string()).collect();

@@ -13,6 +13,8 @@ pub(super) struct Choice<'a> {
     /// The graphs that there were to choose from, if there were several and none was asked for.
     pub listing: Option<String>,
     pub assumption: Option<String>,
+    /// Takes the place of `assumption` if the graphs are of several programs.
+    pub guess: Option<String>,
 }
 
 /// `number` counts a rank's graphs from 1. With a `rank`, the other ranks of the file are left out.
@@ -23,7 +25,7 @@ pub(super) fn choose<'a>(
     rank: Option<usize>,
 ) -> Result<Choice<'a>> {
     let ranks = by_rank(&source.name, graphs, rank)?;
-    let mut choice = Choice { graphs: vec![], listing: None, assumption: None };
+    let mut choice = Choice { graphs: vec![], listing: None, assumption: None, guess: None };
     if let (None, Some((a, b))) = (number, ranks.iter().tuple_windows().find(differ_in_number)) {
         let has = |all: &[Printed]| format!("rank {} has {}", all[0].rank.unwrap_or(0), all.len());
         let why = format!("the ranks have different numbers of graphs: {}, and {}", has(a), has(b));
@@ -42,20 +44,25 @@ pub(super) fn choose<'a>(
                 .unwrap_or(0),
         };
         if !all[index].is_complete() {
-            let last = all[index].lines.last().map_or(0..0, |line| line.span.clone());
-            let error = Diagnostic::error(super::UNFINISHED).at(source, last);
+            let last = all[index].lines.last().filter(|line| !line.text.is_empty());
+            let why = if last.is_some() { super::UNFINISHED } else { UNLOGGED };
+            let end = all[index].lines.last().map_or(0..0, |line| line.span.clone());
+            let error = Diagnostic::error(why).at(source, end);
             return Err(if all.len() > 1 { refusal(error, &all) } else { error.into() });
         }
         if number.is_none() && all.len() > 1 && choice.listing.is_none() {
             let (chosen, count) = (index + 1, all.len());
             choice.listing = Some(format!("{} holds these graphs:\n{}", source.name, list(&all)));
-            choice.assumption = Some(format!("graph {chosen} of {count} is meant; {HELP}"));
+            let is_one_program = all.iter().map(stage_of_any_program).all_unique();
+            let claim = if is_one_program { &mut choice.assumption } else { &mut choice.guess };
+            *claim = Some(format!("graph {chosen} of {count} is meant; {HELP}"));
         }
         choice.graphs.push(all.swap_remove(index));
     }
     Ok(choice)
 }
 
+const UNLOGGED: &str = "the log ends here while a graph is being compiled; is it cut off?";
 const HELP: &str = "`--graph N` picks one";
 
 fn by_rank<'a>(
@@ -84,6 +91,11 @@ fn by_rank<'a>(
         return Err(super::no_graph(file));
     }
     Ok(ranks)
+}
+
+/// Its stage without the number of its compilation. One program passes each stage once.
+fn stage_of_any_program<'a>(graph: &Printed<'a>) -> &'a str {
+    graph.stage.split(|c: char| c.is_ascii_digit()).next().unwrap_or_default()
 }
 
 fn differ_in_number((a, b): &(&Vec<Printed>, &Vec<Printed>)) -> bool {

@@ -146,6 +146,7 @@ impl<'a> Expression<'a> {
             ("sub", [a, b]) => a - b,
             ("pow" | "Pow", [a, Int::Const(n @ 0..=8)]) => Int::product((0..*n).map(|_| a)),
             ("floordiv" | "FloorDiv" | "CleanDiv", [a, b]) => a.floor_div(b),
+            ("CeilDiv", [a, b]) => (&(a + b) - &Int::Const(1)).floor_div(b),
             ("mod" | "Mod" | "PythonMod", [a, b]) => a.modulo(b),
             ("Max" | "max", [first, rest @ ..]) => {
                 rest.iter().fold(first.clone(), |a, b| a.larger(b))
@@ -248,18 +249,31 @@ fn function(infix: &str) -> &'static str {
     }
 }
 
+/// The string that Python's `repr` wrote as `literal`.
 fn unquote(literal: &str) -> String {
-    let (mut text, mut rest) = (String::new(), literal[1..literal.len() - 1].chars());
-    while let Some(c) = rest.next() {
-        match if c == '\\' { rest.next() } else { None } {
-            None => text.push(c),
-            Some('n') => text.push('\n'),
-            Some('t') => text.push('\t'),
-            Some(quoted @ ('\\' | '\'' | '"')) => text.push(quoted),
-            Some(other) => text.extend([c, other]),
-        }
+    let (mut text, mut rest) = (String::new(), &literal[1..literal.len() - 1]);
+    while let Some((plain, escaped)) = rest.split_once('\\') {
+        let (character, length) = unescape(escaped).unwrap_or(('\\', 0));
+        text.extend(plain.chars().chain([character]));
+        rest = &escaped[length..];
     }
-    text
+    text + rest
+}
+
+/// The character that `text` spells after a backslash, and in how many bytes.
+fn unescape(text: &str) -> Option<(char, usize)> {
+    let digits = match text.chars().next()? {
+        'n' => return Some(('\n', 1)),
+        'r' => return Some(('\r', 1)),
+        't' => return Some(('\t', 1)),
+        quoted @ ('\\' | '\'' | '"') => return Some((quoted, 1)),
+        'x' => 2,
+        'u' => 4,
+        'U' => 8,
+        _ => return None,
+    };
+    let code = u32::from_str_radix(text.get(1..=digits)?, 16).ok()?;
+    Some((char::from_u32(code)?, 1 + digits))
 }
 
 /// What a syntax error calls a grammar rule.

@@ -24,11 +24,11 @@ impl<'a> Line<'a> {
     pub fn new(text: &'a str, number: usize, end: usize) -> Self {
         let (blank, text) = text.split_at(text.len() - text.trim_start().len());
         let widen = |width: usize, c| match c {
-            b'\t' => (width + 1).next_multiple_of(TAB_WIDTH),
+            '\t' => (width + 1).next_multiple_of(TAB_WIDTH),
             _ => width + 1,
         };
         let (start, text) = (end - text.len(), text.trim_end());
-        let indent = blank.bytes().fold(0, widen);
+        let indent = blank.chars().fold(0, widen);
         Self { text: text.into(), number, span: start..start + text.len(), indent }
     }
 

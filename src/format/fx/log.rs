@@ -40,6 +40,8 @@ enum Part {
     Class,
     Body,
     Returned,
+    /// After a class that computes nothing, which the next class replaces.
+    Stub,
     Loader,
     /// In the string with which `load_args` comments out the items of a list.
     Quoted,
@@ -57,12 +59,23 @@ struct Stream<'a> {
     rank: Option<usize>,
     /// The number and the end of its latest line.
     last: (usize, usize),
+    /// Whether its lines are the JSON of a record, whose strings may quote a graph.
+    is_data: bool,
+}
+
+/// How far a rank of a whole `TORCH_TRACE` log has come.
+struct Progress {
+    /// Whether it has begun to compile a graph, and has neither logged the result nor given up.
+    is_compiling: bool,
+    /// The number and the end of the line of its latest record.
+    last: (usize, usize),
 }
 
 #[derive(Default)]
 struct Scanner<'a> {
     graphs: Vec<Printed<'a>>,
     hints: FxHashMap<Option<usize>, Arc<Values>>,
+    progress: FxHashMap<Option<usize>, Progress>,
     kept_lines: usize,
 }
 
@@ -88,19 +101,25 @@ pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
         }
         let is_plain = prefix == Prefix::default();
         let stream = if is_plain { &mut plain } else { streams.entry(prefix).or_default() };
+        let place = (index + 1, end - (whole.len() - whole.trim_end().len()));
         if is_record {
-            scanner.record(stream, text);
-        } else {
+            scanner.record(stream, text, place);
+        } else if !(stream.is_data && whole.starts_with('\t')) {
             scanner.take(stream, &prefix, text, index + 1, end).map_err(failed)?;
         }
-        stream.last = (index + 1, end - (whole.len() - whole.trim_end().len()));
+        stream.last = place;
     }
     // Logs quote the user's own `forward` too.
     let is_printed = |line: &Line| line.is_class() || line.text.contains("torch.ops.");
     scanner.graphs.retain(|graph| graph.is_complete() || graph.lines.iter().any(is_printed));
     streams.insert(Prefix::default(), plain);
-    let missing = streams.iter().filter_map(|(prefix, stream)| stream.announced(prefix));
-    scanner.graphs.extend(missing.sorted_by_key(|graph| graph.lines[0].number));
+    let announced = streams.iter().filter_map(|(prefix, stream)| stream.announced(prefix));
+    let compiling = scanner.progress.iter().filter(|(_, progress)| progress.is_compiling);
+    let missing = announced.chain(compiling.map(|(&rank, at)| Printed::missing(rank, "", at.last)));
+    let missing = missing.sorted_by_key(|graph| graph.lines[0].number);
+    let has_cut = |rank| scanner.graphs.iter().any(|g| g.rank == rank && !g.is_complete());
+    let missing = missing.filter(|graph| !has_cut(graph.rank)).unique_by(|graph| graph.rank);
+    scanner.graphs.extend(missing.collect_vec());
     Ok(scanner.graphs)
 }
 
@@ -121,17 +140,13 @@ pub(super) fn is_post_grad(stage: &str) -> bool {
 impl<'a> Stream<'a> {
     /// The graph that is cut off right after its heading, if the stream has ended so.
     fn announced(&self, prefix: &Prefix) -> Option<Printed<'a>> {
-        is_post_grad(self.stage).then(|| Printed {
-            rank: self.rank.or(prefix.rank),
-            stage: self.stage,
-            lines: vec![Line::new("", self.last.0, self.last.1)],
-            ..Printed::default()
-        })
+        let rank = self.rank.or(prefix.rank);
+        is_post_grad(self.stage).then(|| Printed::missing(rank, self.stage, self.last))
     }
 }
 
 impl<'a> Scanner<'a> {
-    fn record(&mut self, stream: &mut Stream<'a>, json: &'a str) {
+    fn record(&mut self, stream: &mut Stream<'a>, json: &'a str, place: (usize, usize)) {
         let field = |name: &str| {
             let value = json.split_once(&format!("\"{name}\": "))?.1;
             value.trim_start_matches('"').split(['"', ',', '}']).next()
@@ -139,7 +154,16 @@ impl<'a> Scanner<'a> {
         let kind = json.split('"').nth(1).unwrap_or_default();
         let stage = if kind == "artifact" { field("name").unwrap_or(kind) } else { kind };
         let rank = field("rank").and_then(|rank| rank.parse().ok());
-        *stream = Stream { stage, rank, ..Stream::default() };
+        let is_data = kind == "chromium_event" || field("encoding") == Some("json");
+        *stream = Stream { stage, rank, is_data, ..Stream::default() };
+        if kind == "dynamo_start" {
+            self.progress.insert(rank, Progress { is_compiling: true, last: place });
+        } else if let Some(progress) = self.progress.get_mut(&rank) {
+            // A backward graph is compiled later, without Dynamo.
+            progress.is_compiling |= stage == "fx_graph_runnable";
+            progress.is_compiling &= !is_post_grad(stage) && !kind.ends_with("compilation_metrics");
+            progress.last = place;
+        }
         if let ("create_symbol", Some(name), Some(value)) = (kind, field("symbol"), field("val")) {
             self.hint(rank, name, value);
         }
@@ -163,10 +187,11 @@ impl<'a> Scanner<'a> {
         let start = match trimmed.ends_with(MODULE) {
             _ if trimmed.starts_with('#') => None,
             true => text.rfind("class "),
-            false => text.find(FORWARD),
+            // A string that quotes a graph has all its lines in one.
+            false => text.find(FORWARD).filter(|&at| !text[at..].contains("\\n")),
         };
         let Some(start) = start else {
-            self.note(stream, rank, trimmed);
+            self.note(stream, prefix, trimmed);
             return Ok(());
         };
         let margin = text[..start].trim_end();
@@ -191,9 +216,12 @@ impl<'a> Scanner<'a> {
     }
 
     /// Reads a line outside the graphs.
-    fn note(&mut self, stream: &mut Stream<'a>, rank: Option<usize>, text: &'a str) {
+    fn note(&mut self, stream: &mut Stream<'a>, prefix: &Prefix<'a>, text: &'a str) {
+        let rank = stream.rank.or(prefix.rank);
         if let Some(title) = text.strip_suffix(" =====").and_then(|t| t.rsplit_once("===== ")) {
             stream.stage = title.1;
+        } else if text.ends_with("TRACED GRAPH") {
+            stream.stage = prefix.artifact;
         } else if let Some((name, rest)) =
             text.trim_start_matches("create_symbol ").split_once(" = ")
         {
@@ -232,8 +260,13 @@ fn after_margin<'a>(text: &'a str, margin: &str) -> Option<&'a str> {
 }
 
 impl<'a> Printed<'a> {
+    /// A graph of which the file has no line, since it ends at the number and end in `place`.
+    fn missing(rank: Option<usize>, stage: &'a str, (number, end): (usize, usize)) -> Self {
+        Self { rank, stage, lines: vec![Line::new("", number, end)], ..Self::default() }
+    }
+
     pub fn is_complete(&self) -> bool {
-        !matches!(self.part, Part::Class | Part::Body) && self.open_brackets == 0
+        !matches!(self.part, Part::Class | Part::Body | Part::Stub) && self.open_brackets == 0
     }
 
     /// Adds `line` if it belongs to this graph.
@@ -252,6 +285,12 @@ impl<'a> Printed<'a> {
                 return true;
             }
             Part::Class => line.is_forward() || self.is_script && is_inside,
+            // A script may have an empty class in the place of a subgraph that it cannot print.
+            Part::Body if line.text == "pass" && self.is_script && self.ends_with_forward() => {
+                self.part = Part::Stub;
+                return true;
+            }
+            Part::Stub => line.is_class(),
             Part::Body if line.is_forward() || line.is_class() => false,
             // A line that stands further out is another program's, unless it shows itself to be ours.
             Part::Body => {
@@ -275,6 +314,10 @@ impl<'a> Printed<'a> {
         belongs
     }
 
+    fn ends_with_forward(&self) -> bool {
+        self.lines.last().is_some_and(Line::is_forward)
+    }
+
     /// The indentation of the outermost `def`, which the classes of subgraphs share.
     fn outer_indent(&self) -> usize {
         let forward = self.lines.iter().find(|line| line.is_forward());
@@ -282,6 +325,9 @@ impl<'a> Printed<'a> {
     }
 
     fn push(&mut self, line: Line<'a>) {
+        if self.part == Part::Stub {
+            self.lines.truncate(self.lines.iter().rposition(Line::is_class).unwrap_or(0));
+        }
         if line.is_class() {
             self.part = Part::Class;
         } else if line.is_forward() {

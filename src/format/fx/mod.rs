@@ -37,6 +37,7 @@ pub(super) fn read(
     let programs = parallel::map(&choice.graphs, |graph| {
         let mut program = reader::read(source, graph, selection)?;
         program.assumptions.splice(..0, choice.assumption.clone());
+        program.guesses.splice(..0, choice.guess.clone());
         Ok((graph.rank, program))
     })?;
     Ok(Recording { programs, listing: choice.listing })

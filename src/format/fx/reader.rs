@@ -16,6 +16,7 @@ use super::script::{self, Loader};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, syntax_error};
 use crate::format::program::{Argument, Body, Program, Recorded, Selection, Statement};
 use crate::format::sizes::Sizes;
+use crate::ir::Int;
 
 const MAX_CLASS_DEPTH: usize = 32;
 
@@ -28,8 +29,10 @@ pub(super) fn read(
     selection: &Selection,
 ) -> Result<Program> {
     let head = graph.lines.iter().take_while(|line| !line.text.contains(" = torch."));
-    let inputs = head.chain(&graph.loader).map(|line| &*line.text);
-    let sizes = Sizes::new(selection, &graph.hints, inputs);
+    let inputs = head.chain(&graph.loader).flat_map(|line| line.text.split('"'));
+    let (shapes, integers): (Vec<_>, Vec<_>) =
+        inputs.partition(|text| text.contains('[') || text.contains("reader.tensor("));
+    let sizes = Sizes::new(selection, &graph.hints, &shapes, &integers);
     let mut reader = Reader {
         source,
         sizes: sizes.map_err(|why| Error::new(format!("{}: {why}", source.name)))?,
@@ -40,7 +43,8 @@ pub(super) fn read(
     let body =
         if graph.is_script { reader.script(graph)? } else { reader.class(&graph.lines, 0)? };
     let assumptions = [reader.sizes.assumptions, reader.assumptions].concat();
-    Ok(Program { file: source.name.as_str().into(), body, stored: BTreeMap::new(), assumptions })
+    let (file, guesses) = (source.name.as_str().into(), reader.sizes.guesses);
+    Ok(Program { file, body, stored: BTreeMap::new(), assumptions, guesses })
 }
 
 struct Reader<'a> {
@@ -120,7 +124,26 @@ impl<'a> Reader<'a> {
             self.assumptions.push("inputs that lie in one storage do not overlap".to_owned());
         }
         body.inputs.iter_mut().zip(loader.inputs).for_each(|(input, given)| input.1 = given);
+        let counts = loader.examples.iter().map(|&(_, value)| value).counts();
+        for (index, value) in loader.examples {
+            let Some((name, recorded)) = body.inputs.get_mut(index) else { continue };
+            *recorded = Recorded::Integer(self.integer(name, value, counts[&value] == 1));
+        }
         Ok(body)
+    }
+
+    /// An integer input of which a script tells only the value that it was traced with. Each symbol
+    /// in the sizes is such an input, so a value that only one input has tells the symbol.
+    fn integer(&mut self, name: &str, traced: i64, is_unique: bool) -> Int {
+        match self.sizes.traced_with(traced).filter(|_| is_unique) {
+            Some(size) => size,
+            None if self.sizes.is_as_traced => {
+                let remedy = "`--dynamic` lets it vary";
+                self.sizes.guesses.push(format!("`{name}` is {traced}, as when traced; {remedy}"));
+                traced.into()
+            }
+            None => Int::symbol(name),
+        }
     }
 
     fn class_name(&mut self, line: &'a Line) -> Result<&'a str> {

@@ -17,6 +17,8 @@ type Arguments<'a> = [(Option<&'a str>, Expression<'a>)];
 #[derive(Default)]
 pub(super) struct Loader {
     pub inputs: Vec<Recorded>,
+    /// The integer inputs that come with an example and no symbol, by their position.
+    pub examples: Vec<(usize, i64)>,
     /// The device of each storage, and how many inputs lie in it.
     storages: HashMap<String, (Arc<str>, usize)>,
 }
@@ -42,7 +44,12 @@ impl Loader {
             "reader.tensor" => self.tensor(&arguments, sizes).ok_or_else(unreadable)?,
             "reader.symint" => match (keyword(&arguments, "expr").and_then(text), &*arguments) {
                 (Some(size), _) => Recorded::Integer(super::parse_size(size, sizes)),
-                (_, [(_, value), ..]) => Recorded::Integer(value.size(sizes)),
+                (_, [(_, value), ..]) => {
+                    if let Expression::Int(example) = value {
+                        self.examples.push((self.inputs.len(), *example));
+                    }
+                    Recorded::Integer(value.size(sizes))
+                }
                 _ => return Err(unreadable()),
             },
             _ => Recorded::Foreign,

@@ -26,8 +26,35 @@ pub(super) struct Emitter<'a> {
     chunks: Chunks,
     /// Whether some node is as `chunks` says, and would otherwise be different.
     pub doubts_chunks: bool,
-    /// What was assumed, and of which nodes.
-    guesses: Vec<(String, Vec<Arc<str>>)>,
+    guesses: Claims,
+    pub assumptions: Claims,
+}
+
+/// What is said of nodes, and of which.
+#[derive(Default)]
+pub(super) struct Claims(Vec<(String, Vec<Arc<str>>)>);
+
+impl Claims {
+    pub fn add(&mut self, node: &Arc<str>, claim: String) {
+        // A literal is no node of its own in the text.
+        let node = node.strip_suffix("_literal").unwrap_or(node).into();
+        match self.0.iter_mut().find(|(known, _)| *known == claim) {
+            Some((_, nodes)) => nodes.push(node),
+            None => self.0.push((claim, vec![node])),
+        }
+    }
+
+    fn sentences(self) -> Vec<String> {
+        let sentences = self.0.into_iter().map(|(claim, nodes)| {
+            let others = match nodes.len() - 1 {
+                0 => String::new(),
+                1 => format!(" and `{}`", nodes[1]),
+                count => format!(" and {count} other nodes"),
+            };
+            format!("in `{}`{others}, {claim}", nodes[0])
+        });
+        sentences.collect()
+    }
 }
 
 impl<'a> Emitter<'a> {
@@ -43,29 +70,15 @@ impl<'a> Emitter<'a> {
         let axes = called.into_iter().chain([Group::world(world.size())]).chain(world.mesh_axes());
         let axes = axes.unique().filter(|axis| axis.parts().len() < world.size()).collect();
         let graph = Graph::new(world.size());
-        Self { traces, graph, world, axes, chunks, doubts_chunks: false, guesses: vec![] }
+        let (guesses, assumptions) = Default::default();
+        Self { traces, graph, world, axes, chunks, doubts_chunks: false, guesses, assumptions }
     }
 
-    /// The graph, with what was assumed of its nodes.
+    /// The graph, with what was guessed and assumed of its nodes.
     pub fn finish(mut self) -> Graph {
-        for (guess, nodes) in self.guesses {
-            let others = match nodes.len() - 1 {
-                0 => String::new(),
-                1 => format!(" and `{}`", nodes[1]),
-                count => format!(" and {count} other nodes"),
-            };
-            self.graph.assumptions.push(format!("in `{}`{others}, {guess}", nodes[0]));
-        }
+        self.graph.guesses = self.guesses.sentences();
+        self.graph.assumptions = self.assumptions.sentences();
         self.graph
-    }
-
-    pub fn assume(&mut self, node: &Arc<str>, guess: String) {
-        // A literal is no node of its own in the text.
-        let node = node.strip_suffix("_literal").unwrap_or(node).into();
-        match self.guesses.iter_mut().find(|(known, _)| *known == guess) {
-            Some((_, nodes)) => nodes.push(node),
-            None => self.guesses.push((guess, vec![node])),
-        }
     }
 
     /// `is_only_slice` says that the first operand is sliced just once.
@@ -212,7 +225,7 @@ impl<'a> Emitter<'a> {
             }
             _ => "a rank without a graph is like the nearest lower rank that has one".to_owned(),
         };
-        self.assume(node, guess);
+        self.guesses.add(node, guess);
     }
 
     /// The operands, with zeros of a shape that fits on the ranks that do not need the result.
@@ -268,7 +281,7 @@ impl<'a> Emitter<'a> {
             self.doubts_chunks = true;
             if self.chunks == Chunks::Same {
                 let remedy = "a second rank's graph or `--own-chunks` could show that it follows";
-                self.assume(
+                self.guesses.add(
                     &model.name,
                     format!("all ranks take the same chunk; {remedy} {position}"),
                 );
@@ -276,7 +289,7 @@ impl<'a> Emitter<'a> {
             }
         }
         if !self.world.is_complete() {
-            self.assume(&model.name, format!("every rank takes the chunk at {position}"));
+            self.guesses.add(&model.name, format!("every rank takes the chunk at {position}"));
         }
         let attrs = [("dim", dim), ("group", axis.into()), ("sizes", sizes.into())];
         self.graph.add(&model.name, Op::Shard, &[x], &attrs).ok()

@@ -85,7 +85,8 @@ impl Emitter<'_> {
         match data {
             Some(Some(data)) => drop(self.graph.stored.insert(name.to_string(), data)),
             Some(None) => self
-                .assume(name, "the value is an input, since not every rank's is stored".to_owned()),
+                .assumptions
+                .add(name, "the value is an input, since not every rank's is stored".to_owned()),
             None => {}
         }
         self.note(name, guess, None);

@@ -63,8 +63,9 @@ pub(super) fn merge(job: &Job, traces: &[Trace], chunks: Chunks) -> Result<(Grap
     let written = finals.iter().enumerate().filter(|(input, last)| input != *last);
     graph.updates =
         written.map(|(input, &last)| Update { input: ids[input], value: ids[last] }).collect();
-    let general = job.assumptions.iter().chain(traces.iter().flat_map(|trace| &trace.assumptions));
-    graph.assumptions.splice(..0, missing_ranks(job).into_iter().chain(general.unique().cloned()));
+    let assumptions = traces.iter().flat_map(|trace| &trace.assumptions);
+    graph.assumptions.splice(..0, assumptions.unique().cloned());
+    graph.guesses.splice(..0, missing_ranks(job).into_iter().chain(job.guesses.iter().cloned()));
     Ok((dims::restore(graph).map_err(Error::new)?, is_in_doubt))
 }
 
@@ -106,10 +107,28 @@ fn order(nodes: &[Aligned], anchors: usize) -> Vec<usize> {
     order
 }
 
+/// Graphs that agree prove nothing of another rank, which may have a constant or a branch of its own.
 fn missing_ranks(job: &Job) -> Option<String> {
-    let (ranks, traced) = (job.world_size, job.graphs.iter().map(|(rank, _)| rank).join(", "));
-    let whose = if job.graphs.len() == 1 { "the graph of rank" } else { "the graphs of ranks" };
-    (job.graphs.len() < ranks).then(|| {
-        format!("all {ranks} ranks run the program in {whose} {traced}, with the constants seen there and in groups of the same shape")
+    let traced = job.graphs.iter().map(|(rank, _)| *rank).collect_vec();
+    let missing = (0..job.world_size).filter(|rank| traced.binary_search(rank).is_err());
+    let place = job.file.as_ref().map_or("the input", |_| "`graphs` in job.json");
+    (!job.has_all_graphs()).then(|| {
+        format!(
+            "all {} ranks run the program in {}, with the constants seen there and in groups of the \
+             same shape; {place} lacks {}",
+            job.world_size,
+            graphs_of(&traced),
+            graphs_of(&missing.collect_vec())
+        )
     })
+}
+
+/// As `the graphs of ranks 1, 4 to 7`.
+fn graphs_of(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first} to {last}"),
+        _ => run.iter().join(", "),
+    });
+    let whose = if ranks.len() == 1 { "the graph of rank" } else { "the graphs of ranks" };
+    format!("{whose} {}", runs.format(", "))
 }

@@ -43,7 +43,7 @@ impl<'a> World<'a> {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.traced.len() == self.size()
+        self.job.has_all_graphs()
     }
 
     /// The partition in which each trace has the group that it names, and stands alone otherwise.

@@ -13,7 +13,7 @@ use super::fx::parse_size;
 use super::program::{
     Argument, Body, GETITEM, Layout, Program, Recorded, Selection, Statement, Stored, source_line,
 };
-use super::sizes::Sizes;
+use super::sizes::{Sizes, Values};
 use super::text::is_name;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Int, TensorType};
@@ -41,6 +41,7 @@ fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, S
         body: body(&module.graph, sizes)?,
         stored: BTreeMap::new(),
         assumptions: sizes.assumptions.clone(),
+        guesses: sizes.guesses.clone(),
     };
     let mut inputs = HashMap::new();
     for (input, spec) in module.graph.inputs.iter().zip(&module.signature.input_specs) {
@@ -73,23 +74,24 @@ fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, S
 /// An archive gives, with each symbolic size, the value that it had in the example inputs.
 fn input_sizes(graph: &schema::Graph, selection: &Selection) -> Result<Sizes, String> {
     let none = Sizes::default();
-    let sizes = graph.inputs.iter().flat_map(|input| match argument(input, &none) {
-        Ok(Argument::Variable(name)) => {
-            let shape = graph.tensor_values.get(&name).into_iter().flat_map(|meta| &meta.sizes);
-            shape.chain(graph.sym_int_values.get(&name)).collect()
-        }
-        _ => vec![],
+    let names = graph.inputs.iter().filter_map(|input| match argument(input, &none) {
+        Ok(Argument::Variable(name)) => Some(name),
+        _ => None,
     });
-    let symbolic = sizes.filter_map(|size| match size {
-        schema::SymInt::Expression { expr_str, hint } => Some((expr_str.as_str(), hint)),
-        schema::SymInt::Int(_) => None,
+    let shapes = names.clone().filter_map(|name| graph.tensor_values.get(&name));
+    let shapes = shapes.flat_map(|meta| &meta.sizes).collect_vec();
+    let integers = names.filter_map(|name| graph.sym_int_values.get(&name)).collect_vec();
+    let mut hints = Values::new();
+    let [shapes, integers] = [shapes, integers].map(|sizes| {
+        let texts = sizes.into_iter().filter_map(|size| {
+            let schema::SymInt::Expression { expr_str, hint } = size else { return None };
+            let name = expr_str.strip_prefix("Symbol('").and_then(|rest| rest.split('\'').next());
+            hints.extend(name.map(str::to_owned).zip(hint.as_ref().and_then(|hint| hint.as_int)));
+            Some(expr_str.as_str())
+        });
+        texts.collect_vec()
     });
-    let symbolic = symbolic.collect_vec();
-    let hints = symbolic.iter().filter_map(|(text, hint)| {
-        let name = text.strip_prefix("Symbol('")?.split('\'').next()?;
-        Some((name.to_owned(), hint.as_ref()?.as_int?))
-    });
-    Sizes::new(selection, &hints.collect(), symbolic.iter().map(|(text, _)| *text))
+    Sizes::new(selection, &hints, &shapes, &integers)
 }
 
 /// A functionalized program returns the new values of what it mutates; this makes them writes.

@@ -59,7 +59,7 @@ fn describe(rule: Rule) -> String {
         Rule::EOI | Rule::group | Rule::weights | Rule::assume | Rule::input | Rule::stored => {
             "a statement"
         }
-        Rule::pin => "a statement",
+        Rule::pin | Rule::guess => "a statement",
         Rule::definition | Rule::update | Rule::output | Rule::replicated | Rule::source => {
             "a statement"
         }

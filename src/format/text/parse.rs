@@ -7,8 +7,9 @@ use itertools::Itertools;
 use pest::Parser;
 
 use super::value::{Mistake, Read, Scope, mistake, split_first, string, unknown_name, whole};
-use super::{Grammar, Pair, Rule, check_version, check_world_size, children, describe};
+use super::{Grammar, Pair, Rule, VERSION, check_version, check_world_size, children, describe};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, Span, check_nesting, syntax_error};
+use crate::format::guess;
 use crate::format::limits::check_nodes;
 use crate::format::weights::Document;
 use crate::ir::{Attr, Graph, Group, NodeId, Op, Update};
@@ -36,10 +37,11 @@ fn read(source: &Arc<Source>, span: Span, rule: Rule) -> Result<Document> {
         let name = &source.text[span.clone()];
         Diagnostic::error(message).at(source, span).suggest(name, known.iter().map(|k| &**k))
     };
+    let mut version = VERSION;
     // A later version may have another syntax, so its number is judged first.
     if let Some(line) = Grammar::parse(Rule::header, text).ok().and_then(|mut pairs| pairs.next()) {
         let number = split_first(line).0;
-        let version = whole(&number).map_err(located)?;
+        version = whole(&number).map_err(located)?;
         check_version(version).map_err(|why| located(mistake(&number, why)))?;
     }
     check_nesting(text)
@@ -73,6 +75,9 @@ fn read(source: &Arc<Source>, span: Span, rule: Rule) -> Result<Document> {
                 .at(source, end..end),
         );
     }
+    if version == 1 {
+        guess::find_in_version_1(&mut reader.document.graph);
+    }
     if mistakes.is_empty() { Ok(reader.document) } else { Err(Error(mistakes)) }
 }
 
@@ -92,6 +97,7 @@ impl<'a> Reader<'a> {
         match (rule, parts.as_slice()) {
             (Rule::weights, [file]) => self.document.weights_file = Some(string(file)?),
             (Rule::assume, [text]) => self.document.graph.assumptions.push(string(text)?),
+            (Rule::guess, [text]) => self.document.graph.guesses.push(string(text)?),
             (Rule::group, [name, parts]) => {
                 let group = self.scope.group(parts.clone())?;
                 self.scope

@@ -54,6 +54,7 @@ pub(crate) fn print_body(graph: &Graph, weights_file: Option<&str>) -> String {
     let mut head = vec![format!("world {}", graph.world_size())];
     head.extend(groups.0.iter().map(|(name, group)| format!("group {name} = {group}")));
     head.extend(weights_file.map(|file| format!("weights {}", quoted(file))));
+    head.extend(graph.guesses.iter().map(|text| format!("guess {}", quoted(text))));
     head.extend(graph.assumptions.iter().map(|text| format!("assume {}", quoted(text))));
 
     let inputs = graph.inputs().map(|(_, node)| {

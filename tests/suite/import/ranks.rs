@@ -61,7 +61,7 @@ fn bare_files_need_only_the_world_size() {
     let renamed = own_chunk("7", 4, 0);
     let renamed = [("a", renamed.as_bytes())];
     let graph = show_files(&renamed, &["a", "--world-size", "4"]).succeeded();
-    assert_has(&graph, "assume \"group '7' is the world, in rank order\"");
+    assert_has(&graph, "all_gather(x, dim=0, group=world)");
     snapshot_errors(
         "bad_usage",
         [
