@@ -135,10 +135,16 @@ operators! {
     Reciprocal "reciprocal" (ONE) in Pointwise -> float;
     /// The exponential.
     Exp "exp" (ONE) in Pointwise -> float;
+    /// 2 to the power x.
+    Exp2 "exp2" (ONE) in Pointwise -> float;
     /// exp(x) - 1, accurate near 0.
     Expm1 "expm1" (ONE) in Pointwise -> float;
     /// The natural logarithm.
     Log "log" (ONE) in Pointwise -> float;
+    /// The logarithm to base 2.
+    Log2 "log2" (ONE) in Pointwise -> float;
+    /// The logarithm to base 10.
+    Log10 "log10" (ONE) in Pointwise -> float;
     /// log(1 + x), accurate near 0.
     Log1p "log1p" (ONE) in Pointwise -> float;
     /// The error function.

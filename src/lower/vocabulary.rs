@@ -29,7 +29,7 @@ pub(crate) fn dtype(ty: &Type) -> runtime::DType {
 
 pub(super) fn unary(op: Op) -> Option<Unary> {
     same_name!(op, Op => Unary: Neg Abs Sign Relu Round Floor Ceil Trunc Not
-        Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Erf Sin Cos Tanh Sigmoid)
+        Sqrt Rsqrt Reciprocal Exp Exp2 Expm1 Log Log2 Log10 Log1p Erf Sin Cos Tanh Sigmoid)
 }
 
 pub(super) fn binary(op: Op) -> Option<Binary> {

@@ -62,7 +62,7 @@ impl Rounding {
 fn is_inexact(op: Op) -> bool {
     use Op::*;
     let arithmetic = [Add, Sub, Mul, Div, Pow, Sqrt, Rsqrt, Reciprocal];
-    let functions = [Exp, Expm1, Log, Log1p, Erf, Sin, Cos, Tanh, Sigmoid];
+    let functions = [Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Erf, Sin, Cos, Tanh, Sigmoid];
     let sums = [Sum, Prod, Cumsum, Matmul, Addmm, IndexAdd, AllReduce, ReduceScatter];
     op == Input || arithmetic.contains(&op) || functions.contains(&op) || sums.contains(&op)
 }

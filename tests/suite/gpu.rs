@@ -146,7 +146,7 @@ fn every_operator(dtype: DType) -> String {
     }
     if dtype.is_float() {
         each("round floor ceil trunc sqrt reciprocal", "x", "");
-        each("rsqrt exp expm1 log log1p erf sin cos tanh sigmoid", "x", "~");
+        each("rsqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tanh sigmoid", "x", "~");
         each("div", "x, y", "");
         each("all_reduce", "a, op=\"avg\", group=world", "");
     } else {

@@ -42,7 +42,10 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
                 let linear = t.b.with(Op::Gt, sharpened, threshold.or(20).float()?)?;
                 let exp = t.b.unary(Op::Exp, sharpened)?;
                 let curve = t.b.unary(Op::Log1p, exp)?;
-                let curve = scaled(t, curve, &Value::Float(beta.or(1).float()?.recip()))?;
+                let curve = match beta.or(1).float()? {
+                    1.0 => curve,
+                    beta => t.b.with(Op::Div, curve, beta)?,
+                };
                 t.b.add(Op::Where, &[linear, x, curve], &[])
             })?
         }
@@ -82,14 +85,18 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let (blocked, zero) = (t.b.binary(Op::Le, x, threshold)?, t.b.literal(0i64)?);
             t.b.add(Op::Where, &[blocked, zero, grad], &[])?
         }
-        "tanh_backward" | "sigmoid_backward" => {
-            fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
-                let square = t.b.binary(Op::Mul, y, y)?;
-                let top = if call.name == "tanh_backward" { t.b.literal(1i64)? } else { y };
-                let slope = t.b.binary(Op::Sub, top, square)?;
-                t.b.binary(Op::Mul, grad, slope)
-            })?
-        }
+        "tanh_backward" => fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
+            let (one, square) = (t.b.literal(1i64)?, t.b.binary(Op::Mul, y, y)?);
+            let slope = t.b.binary(Op::Sub, one, square)?;
+            t.b.binary(Op::Mul, grad, slope)
+        })?,
+        // `y - y * y` would cancel near 1.
+        "sigmoid_backward" => fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
+            let one = t.b.literal(1i64)?;
+            let rest = t.b.binary(Op::Sub, one, y)?;
+            let scaled = t.b.binary(Op::Mul, grad, rest)?;
+            t.b.binary(Op::Mul, scaled, y)
+        })?,
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))

@@ -1,7 +1,5 @@
 //! Arithmetic, comparisons and logic, element by element.
 
-use std::f64::consts::{LN_2, LN_10};
-
 use super::Translator;
 use super::build::computed_in;
 use super::value::{Call, Outcome, Stop, Value, supported};
@@ -18,20 +16,12 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
                 op => t.b.unary(op, x)?,
             }
         }
-        "sqrt" | "rsqrt" | "reciprocal" | "exp" | "expm1" | "log" | "log1p" | "erf" | "sin"
-        | "cos" | "tanh" | "sigmoid" => {
+        "sqrt" | "rsqrt" | "reciprocal" | "exp" | "exp2" | "expm1" | "log" | "log2" | "log10"
+        | "log1p" | "erf" | "sin" | "cos" | "tanh" | "sigmoid" => {
             let [x] = call.bind(["self"])?;
             let x = t.read_as(&x, t.promoted_float(&[&x])?)?;
             t.b.unary(named(call.name)?, x)?
         }
-        "log2" | "log10" | "exp2" => fused(t, &call.bind(["self"])?, |t, [x]| {
-            if call.name == "exp2" {
-                let two = t.b.literal(2i64)?;
-                return t.b.binary(Op::Pow, two, x);
-            }
-            let log = t.b.unary(Op::Log, x)?;
-            t.b.with(Op::Div, log, if call.name == "log2" { LN_2 } else { LN_10 })
-        })?,
         "xlogy" if call.values().all(|value| value.tensor().is_ok()) => {
             fused(t, &call.bind(["self", "other"])?, |t, [x, y]| {
                 let (nonzero, is_nan) = (t.b.with(Op::Ne, x, 0i64)?, t.b.binary(Op::Ne, y, y)?);

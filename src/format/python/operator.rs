@@ -71,6 +71,7 @@ impl Writer<'_> {
                 function(op.name())
             }
             Op::Sigmoid | Op::Round | Op::Floor | Op::Ceil | Op::Trunc => function(op.name()),
+            Op::Exp2 | Op::Log2 | Op::Log10 => function(op.name()),
             Op::Remainder | Op::Pow | Op::Where => function(op.name()),
             Op::Cast => format!("{a}.to({})", spelling::dtype(operator.dtype())),
             Op::Add => infix("+"),

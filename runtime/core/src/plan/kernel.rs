@@ -61,7 +61,8 @@ pub enum Op {
 #[rustfmt::skip]
 pub enum Unary {
     Neg, Abs, Sign, Relu, Round, Floor, Ceil, Trunc, Not,
-    Sqrt, Rsqrt, Reciprocal, Exp, Expm1, Log, Log1p, Erf, Sin, Cos, Tanh, Sigmoid,
+    Sqrt, Rsqrt, Reciprocal, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p,
+    Erf, Sin, Cos, Tanh, Sigmoid,
 }
 
 /// Functions of two elements, as PyTorch defines them. An integer divided by zero gives zero.

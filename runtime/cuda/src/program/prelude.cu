@@ -139,7 +139,8 @@ INFIX(And, &) INFIX(Or, |) INFIX(Xor, ^)
     }
 OF_FLOAT(Round, rint(x)) OF_FLOAT(Floor, floor(x)) OF_FLOAT(Ceil, ceil(x)) OF_FLOAT(Trunc, trunc(x))
 OF_FLOAT(Sqrt, sqrt(x)) OF_FLOAT(Rsqrt, 1 / sqrt(x)) OF_FLOAT(Reciprocal, 1 / x)
-OF_FLOAT(Exp, exp(x)) OF_FLOAT(Expm1, expm1(x)) OF_FLOAT(Log, log(x)) OF_FLOAT(Log1p, log1p(x))
+OF_FLOAT(Exp, exp(x)) OF_FLOAT(Exp2, exp2(x)) OF_FLOAT(Expm1, expm1(x))
+OF_FLOAT(Log, log(x)) OF_FLOAT(Log2, log2(x)) OF_FLOAT(Log10, log10(x)) OF_FLOAT(Log1p, log1p(x))
 OF_FLOAT(Erf, erf(x)) OF_FLOAT(Sin, sin(x)) OF_FLOAT(Cos, cos(x)) OF_FLOAT(Tanh, tanh(x))
 OF_FLOAT(Sigmoid, 1 / (1 + exp(-x)))
 
