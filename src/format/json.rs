@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::text::{self, GroupNames, Scope};
 use super::weights::Document;
 use crate::diagnostic::{Error, Result, Source};
-use crate::ir::{Attr, Graph, Group, Int, Node, NodeId, Op, Real, Update};
+use crate::ir::{Attr, Graph, Group, Int, Node, NodeId, Op, Original, Real, Update};
 
 const FORMAT: &str = "commsat graph";
 
@@ -60,6 +60,15 @@ struct Definition {
     attrs: Map<String, Value>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     source: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    from: Option<Call>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Call {
+    target: String,
+    args: Vec<Value>,
 }
 
 /// Whether `text` is JSON that calls itself a graph, whole or not.
@@ -108,11 +117,15 @@ pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
             .map(|(k, v)| (k.to_owned(), encode(v, &groups)))
             .collect(),
         source: node.source.as_deref().map(str::to_owned),
+        from: node.original.as_ref().map(|call| Call {
+            target: call.target.to_string(),
+            args: call.args.iter().map(|argument| encode(argument, &groups)).collect(),
+        }),
     };
     let computed = graph.nodes().filter(|(_, node)| !matches!(node.op(), Op::Input | Op::Literal));
     let file = File {
         format: FORMAT.to_owned(),
-        version: text::VERSION,
+        version: text::version_of(graph),
         world_size: graph.world_size(),
         groups: groups.0.iter().map(|(name, group)| (name.clone(), json!(group.parts()))).collect(),
         weights: weights_file.map(str::to_owned),
@@ -238,6 +251,10 @@ impl Reader {
         let attrs: Vec<_> = attrs.try_collect()?;
         let id = self.graph.add(&node.name, op, &operands, &attrs)?;
         self.graph.set_source(id, node.source.as_deref().map(Into::into));
+        if let Some(Call { target, args }) = &node.from {
+            let args = args.iter().map(|argument| self.decode(argument)).try_collect()?;
+            self.graph.set_original(id, Some(Original { target: (**target).into(), args }.into()));
+        }
         let ty = &self.graph[id].ty;
         match &node.r#type {
             Some(stated) if text::parse_attr(&self.scope, stated)? != ty.clone().into() => {

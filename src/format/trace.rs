@@ -5,7 +5,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use super::program::Stored;
-use crate::ir::{Attr, Class, NodeId, Op, Type};
+use crate::ir::{Attr, Class, NodeId, Op, Original, Type};
 
 pub(super) struct Trace {
     pub rank: usize,
@@ -31,6 +31,8 @@ pub(super) struct Step {
     pub source: Option<Arc<str>>,
     /// The line of the rank's file, if it is text.
     pub line: Option<usize>,
+    /// The call whose translation ends in this step.
+    pub original: Option<Arc<Original>>,
 }
 
 #[derive(Clone, Copy)]

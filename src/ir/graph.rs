@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::{Attr, Class, Group, Op, Operator, Replication, Type};
+use super::{Attr, Class, Group, Op, Operator, Original, Replication, Type};
 
 /// A node's place in its graph's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,6 +23,8 @@ pub(crate) struct Node {
     pub replication: Replication,
     /// The line of the user's program that this came from, as `file.py:12`.
     pub source: Option<Arc<str>>,
+    /// The PyTorch call whose translation ended in this node, or in one that this was made for.
+    pub original: Option<Arc<Original>>,
     /// The pinned group that it is in. Its members run together and fuse only with each other.
     pub pin: Option<usize>,
 }
@@ -166,6 +168,7 @@ impl Graph {
             ty,
             replication,
             source: None,
+            original: None,
             pin: None,
         });
         NodeId(self.nodes.len() - 1)
@@ -175,6 +178,7 @@ impl Graph {
     pub fn add_copy(&mut self, node: &Node, operands: Vec<NodeId>) -> NodeId {
         let id = self.add_typed(&node.name, node.operator.clone(), operands, node.ty.clone());
         self.set_source(id, node.source.clone());
+        self.set_original(id, node.original.clone());
         self.set_pin(id, node.pin);
         id
     }
@@ -193,6 +197,10 @@ impl Graph {
 
     pub fn set_source(&mut self, id: NodeId, source: Option<Arc<str>>) {
         self.nodes[id.0].source = source;
+    }
+
+    pub fn set_original(&mut self, id: NodeId, original: Option<Arc<Original>>) {
+        self.nodes[id.0].original = original;
     }
 
     pub fn set_pin(&mut self, id: NodeId, pin: Option<usize>) {

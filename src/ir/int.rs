@@ -87,6 +87,14 @@ impl Int {
         (self - other).values().is_some_and(|gaps| gaps.iter().any(|&gap| gap < 0))
     }
 
+    /// Whether it is proved to be 0 or more everywhere, if all that `is_size` accepts is.
+    pub fn is_never_negative(&self, is_size: &impl Fn(&Self) -> bool) -> bool {
+        match self {
+            Self::Symbolic(polynomial) => is_size(self) || polynomial.is_never_negative(is_size),
+            _ => self.values().is_some_and(|values| values.iter().all(|&value| value >= 0)),
+        }
+    }
+
     /// Applies `f` rank by rank. `None` if either is not static or `f` fails on some rank.
     pub fn zip(&self, other: &Self, f: impl Fn(i64, i64) -> Option<i64>) -> Option<Self> {
         if let (Self::Const(a), Self::Const(b)) = (self, other) {

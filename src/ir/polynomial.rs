@@ -109,6 +109,20 @@ impl Polynomial {
         self.0.iter().map(|(symbols, &n)| term(symbols, n)).sum()
     }
 
+    /// Whether each term is a product of factors that are never negative.
+    pub(super) fn is_never_negative(&self, is_size: &impl Fn(&Int) -> bool) -> bool {
+        let holds = |part: &Self| Int::from(part.clone()).is_never_negative(is_size);
+        let holds_of = |symbol: &Symbol| {
+            is_size(&Self([(vec![symbol.clone()], 1)].into()).into())
+                || symbol.call.as_deref().is_some_and(|(name, [a, b])| match *name {
+                    "max" => holds(a) || holds(b),
+                    "mod" => holds(b),
+                    _ => holds(a) && holds(b),
+                })
+        };
+        self.0.iter().all(|(symbols, &n)| n > 0 && symbols.iter().all(holds_of))
+    }
+
     fn plus(mut self, symbols: Vec<Symbol>, n: i64) -> Option<Self> {
         match self.0.get(&symbols).unwrap_or(&0).checked_add(n)? {
             0 => self.0.remove(&symbols),

@@ -19,6 +19,7 @@ impl Translator<'_> {
     pub(super) fn run(&mut self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
         let mut variables: Variables = body.inputs.iter().map(|i| &*i.0).zip(arguments).collect();
         let uses = opaque::Uses::of(body);
+        self.signs.learn(body);
         let rejoined = checked::pairs(body, &uses);
         for (position, statement) in body.statements.iter().enumerate() {
             let (file, first) = (self.file, self.b.steps.len());
@@ -52,8 +53,10 @@ impl Translator<'_> {
         call: &Call,
         uses: &opaque::Uses,
     ) -> Outcome<Value> {
+        let first = self.b.steps.len();
         let translated = self.call(call).and_then(|value| {
             self.check(&value, call.recorded)?;
+            self.note_original((statement, call), first, &value);
             Ok(value)
         });
         let value = match translated {

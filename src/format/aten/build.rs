@@ -38,7 +38,16 @@ impl Builder {
     pub fn push(&mut self, op: Op, attrs: Vec<Attr>, operands: &[NodeId], ty: Type) -> NodeId {
         operands.iter().for_each(|&operand| self.wait(operand));
         let (name, operands) = (Arc::default(), operands.to_vec());
-        self.steps.push(Step { name, op, attrs, operands, ty, source: None, line: None });
+        self.steps.push(Step {
+            name,
+            op,
+            attrs,
+            operands,
+            ty,
+            source: None,
+            line: None,
+            original: None,
+        });
         NodeId(self.steps.len() - 1)
     }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::Translator;
-use super::build::{ONE, ZERO, computed_in};
+use super::build::{ONE, ZERO, computed_in, same_shape};
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op, TensorType};
 
@@ -15,8 +15,14 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             return group_norm(t, call, [x, weight, bias, groups, epsilon]);
         }
         ("native_group_norm", _) => {
-            let [x, weight, bias, _, _, _, groups, epsilon] =
+            let [x, weight, bias, batch, channels, area, groups, epsilon] =
                 call.bind(["input", "weight", "bias", "N", "C", "HxW", "group", "eps"])?;
+            let shape = t.type_of(&x)?.shape;
+            let [own_batch, own_channels, rest @ ..] = &*shape else {
+                return Err(Stop::Unsupported);
+            };
+            let own = [own_batch.clone(), own_channels.clone(), Int::product(rest)];
+            supported(same_shape(&own, &[batch.int()?, channels.int()?, area.int()?]))?;
             return group_norm(t, call, [x, weight, bias, groups, epsilon]);
         }
         ("_native_batch_norm_legit", "no_stats") => {

@@ -7,13 +7,15 @@ use super::build::{Builder, ONE, ZERO, inverse};
 use super::memory::View;
 use super::pointwise::{choose, scaled};
 use super::value::{Call, Outcome, Stop, Value, supported};
-use crate::ir::{DType, Int, NodeId, Op};
+use crate::ir::{Class, DType, Int, NodeId, Op};
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     let result = match call.name {
         "embedding" => {
             let [table, indices, ..] =
                 call.bind(["weight", "indices", "padding_idx", "scale_grad_by_freq", "sparse"])?;
+            let (table, _, indices) = indexed(t, &table, &0.into(), &indices)?;
+            let [table, indices] = [table, indices].map(|x| t.fresh(x));
             select(t, &table, &[indices])?
         }
         "index" | "_unsafe_index" => {
@@ -47,7 +49,9 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         "one_hot" => {
             let [x, classes] = call.bind(["self", "num_classes"])?;
             let (x, classes) = (t.read(&x)?, classes.int()?);
-            supported(!classes.somewhere_below(&ZERO))?;
+            supported(t.signs.is_never_negative(&classes))?;
+            let x = without_wrapping(&mut t.b, x, &classes)?;
+            let x = positions(&mut t.b, x, &classes)?;
             let column = t.b.reshape(x, &[t.b.shape(x), vec![ONE]].concat())?;
             let classes = t.b.iota(&classes, 0)?;
             let hot = t.b.binary(Op::Eq, column, classes)?;
@@ -58,6 +62,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     Ok(t.fresh(result))
 }
 
+/// The operands of an operator in which PyTorch does not count a negative index from the end.
 fn indexed(
     t: &mut Translator,
     x: &Value,
@@ -66,7 +71,36 @@ fn indexed(
 ) -> Outcome<(NodeId, usize, NodeId)> {
     let x = t.read(x)?;
     supported(t.b.ndim(x) > 0)?;
-    Ok((x, dim.dim(t.b.ndim(x))?, t.read(index)?))
+    let (dim, index) = (dim.dim(t.b.ndim(x))?, t.read(index)?);
+    let size = t.b.size(x, dim)?;
+    Ok((x, dim, without_wrapping(&mut t.b, index, &size)?))
+}
+
+/// Moves each negative index below `-size`, where an operator refuses it.
+pub(super) fn without_wrapping(b: &mut Builder, index: NodeId, size: &Int) -> Outcome<NodeId> {
+    if is_position(b, index) {
+        return Ok(index);
+    }
+    let index = b.cast(index, DType::I64)?;
+    let is_negative = b.with(Op::Lt, index, 0i64)?;
+    let outside = b.with(Op::Sub, index, size.clone())?;
+    b.add(Op::Where, &[is_negative, outside, index], &[])
+}
+
+/// Whether the operator that made `index` gives no negative numbers.
+fn is_position(b: &Builder, mut index: NodeId) -> bool {
+    while b.steps[index.0].op.is(Class::View) {
+        index = b.steps[index.0].operands[0];
+    }
+    matches!(b.steps[index.0].op, Op::Iota | Op::Argsort | Op::Argmax | Op::Argmin)
+}
+
+/// Each index counted from the start. The lookup refuses one that is outside `size`, which as part
+/// of an offset into several dimensions would land in a neighbouring row.
+fn positions(b: &mut Builder, index: NodeId, size: &Int) -> Outcome<NodeId> {
+    let operands = [b.iota(size, 0)?, b.flatten(index)?];
+    let positions = b.along(Op::IndexSelect, &operands, 0)?;
+    b.reshape(positions, &b.shape(index))
 }
 
 fn update(b: &mut Builder, accumulate: bool, operands: [NodeId; 3], dim: usize) -> Outcome<NodeId> {
@@ -97,10 +131,12 @@ impl Lookup {
             // Masks pick a number of elements that depends on the data.
             supported(matches!(t.type_of(&indices[dim])?.dtype, DType::I32 | DType::I64))?;
             let (mut next, size) = (t.read_as(&indices[dim], DType::I64)?, t.b.size(x, dim)?);
+            if dims.len() > 1 {
+                next = positions(&mut t.b, next, &size)?;
+            }
             if let Some(outer) = index {
-                let offset = t.b.with(Op::Mul, outer, size.clone())?;
-                let from_start = t.b.with(Op::Remainder, next, size)?;
-                next = t.b.binary(Op::Add, offset, from_start)?;
+                let offset = t.b.with(Op::Mul, outer, size)?;
+                next = t.b.binary(Op::Add, offset, next)?;
             }
             index = Some(next);
         }
@@ -161,11 +197,12 @@ fn scatter(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
         source = t.b.slice(source, dim, &ZERO, size)?;
     }
     let stride = |dim: usize| Value::Int(Int::product(&ty.shape[dim + 1..]));
-    let index = t.b.cast(index, DType::I64)?;
+    let index = positions(&mut t.b, index, &ty.shape[dim])?;
     let mut offsets = scaled(t, index, &stride(dim))?;
     for other in (0..ty.ndim()).filter(|&other| other != dim) {
-        let positions = t.b.iota(&extent[other], ty.ndim() - 1 - other)?;
-        let term = scaled(t, positions, &stride(other))?;
+        supported(!ty.shape[other].somewhere_below(&extent[other]))?;
+        let places = t.b.iota(&extent[other], ty.ndim() - 1 - other)?;
+        let term = scaled(t, places, &stride(other))?;
         offsets = t.b.binary(Op::Add, offsets, term)?;
     }
     let source = t.b.expand(source, &extent)?;

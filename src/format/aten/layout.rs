@@ -123,9 +123,9 @@ fn pad(t: &mut Translator, [x, widths, value]: [Value; 3]) -> Outcome<NodeId> {
     supported(widths.len() % 2 == 0 && widths.len() <= 2 * t.b.ndim(x))?;
     let value = element(&value.or(0), t.b.dtype(x)?)?;
     for (dim, (before, after)) in (0..t.b.ndim(x)).rev().zip(widths.iter().tuples()) {
-        let cut = |width: &Int| if width.somewhere_below(&ZERO) { &ZERO - width } else { ZERO };
-        x = t.b.slice(x, dim, &cut(before), &(&t.b.size(x, dim)? - &cut(after)))?;
-        let (before, after) = (before + &cut(before), after + &cut(after));
+        let [head, tail] = [before, after].map(|width| t.signs.below_zero(width));
+        x = t.b.slice(x, dim, &head, &(&t.b.size(x, dim)? - &tail))?;
+        let (before, after) = (before + &head, after + &tail);
         if before != ZERO || after != ZERO {
             let (before, after) = (("before", before.into()), ("after", after.into()));
             x = t.b.add(

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, same_shape, without};
+use super::index::without_wrapping;
 use super::network::softmax;
 use super::pointwise::{fused, scaled};
 use super::reduction::widened;
@@ -163,6 +164,7 @@ fn class_loss(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
         let column = t.b.reshape(target, &ty.with_size(dim, ONE).shape)?;
         let counted = t.b.with(Op::Ne, column, ignored.or(-100).int()?)?;
         let class = t.b.keep(counted, column, 0i64)?;
+        let class = without_wrapping(&mut t.b, class, &ty.shape[dim])?;
         let mut likelihood = t.b.along(Op::TakeAlong, &[x, class], dim)?;
         let mut weights = t.b.cast(counted, ty.dtype)?;
         if smoothing != 0.0 {

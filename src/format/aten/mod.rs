@@ -21,6 +21,7 @@ mod loss;
 mod memory;
 mod network;
 mod opaque;
+mod original;
 mod pointwise;
 mod product;
 mod promote;
@@ -28,6 +29,7 @@ mod purity;
 mod python;
 mod reduction;
 mod shape;
+mod signs;
 mod subscript;
 mod symmetric;
 mod unsynchronised;
@@ -43,6 +45,8 @@ use rustc_hash::FxHashSet;
 use self::build::Builder;
 pub(super) use self::collective::groups_called;
 use self::memory::{Memory, View};
+pub(super) use self::original::{Translation, without_reshapes};
+use self::signs::Signs;
 use self::untyped::Hidden;
 use self::value::{Outcome, Stop, Value, supported};
 use super::job::Job;
@@ -52,18 +56,8 @@ use crate::diagnostic::{Error, Result};
 use crate::ir::{Attr, Group, NodeId, Op, TensorType, Type};
 
 pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Trace> {
-    let mut translator = Translator {
-        job,
-        rank,
-        file: &program.file,
-        b: Builder::default(),
-        memory: Memory::default(),
-        worlds: HashMap::new(),
-        provisional: FxHashSet::default(),
-        symbols: HashSet::new(),
-        hidden: HashMap::new(),
-        assumptions: program.assumptions.clone(),
-    };
+    let mut translator = Translator::new(job, rank, &program.file);
+    translator.assumptions.clone_from(&program.assumptions);
     translator.assumptions.extend(unsynchronised::warning(&program.body));
     let refuse = |place: &str, stop: Stop| {
         let why = if let Stop::Invalid(why) = stop { why } else { "it is no tensor".to_owned() };
@@ -88,7 +82,8 @@ pub(super) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Tra
         last.map(|last| (id, last)).map_err(|stop| refuse(&format!("input `{name}`"), stop))
     });
     let inputs = inputs.try_collect()?;
-    let Translator { b: Builder { steps, events, .. }, assumptions, .. } = translator;
+    let Translator { b: Builder { mut steps, events, .. }, assumptions, .. } = translator;
+    original::forget_weaker_sorts(&mut steps);
     let (file, stored) = (program.file.clone(), program.stored.clone());
     Ok(Trace { rank, file, steps, inputs, outputs, events, stored, assumptions })
 }
@@ -99,6 +94,7 @@ struct Translator<'a> {
     file: &'a str,
     b: Builder,
     memory: Memory,
+    signs: Signs,
     /// A group of each size that occurs, which stands in for a named one while types are checked.
     worlds: HashMap<usize, Group>,
     /// The steps whose names were made up, and give way to one of PyTorch's.
@@ -109,7 +105,23 @@ struct Translator<'a> {
     assumptions: Vec<String>,
 }
 
-impl Translator<'_> {
+impl<'a> Translator<'a> {
+    fn new(job: &'a Job, rank: usize, file: &'a str) -> Self {
+        Self {
+            job,
+            rank,
+            file,
+            b: Builder::default(),
+            memory: Memory::default(),
+            signs: Signs::default(),
+            worlds: HashMap::new(),
+            provisional: FxHashSet::default(),
+            symbols: HashSet::new(),
+            hidden: HashMap::new(),
+            assumptions: vec![],
+        }
+    }
+
     /// The input's step, the tensor that covers its storage, and its value in the program.
     fn input(
         &mut self,

@@ -174,7 +174,7 @@ fn for_each_head(t: &mut Translator, x: &Value, q: NodeId) -> Outcome<NodeId> {
     let ([batch @ .., heads, length, depth], [.., wanted, _, _]) = (&*own, &*queries) else {
         return Ok(x);
     };
-    if *heads == ONE || !heads.somewhere_below(wanted) {
+    if *heads == ONE || *wanted == ONE || heads.same_as(wanted) {
         return Ok(x);
     }
     let with = |middle: &[_]| [batch, middle, &[length.clone(), depth.clone()]].concat();

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::Translator;
 use super::build::{ONE, ZERO, swapped, without};
 use super::memory::View;
+use super::signs::Signs;
 use super::value::{Call, Outcome, Stop, Value, supported};
 use crate::format::program::Layout;
 use crate::ir::{Int, TensorType};
@@ -96,37 +97,35 @@ pub(super) fn permutation(call: &Call, ndim: usize) -> Outcome<Vec<usize>> {
     })
 }
 
-pub(super) fn slice(call: &Call, ty: &TensorType) -> Outcome<View> {
+pub(super) fn slice(signs: &Signs, call: &Call, ty: &TensorType) -> Outcome<View> {
     if call.name == "narrow" {
         let [_, dim, start, length] = call.bind(["self", "dim", "start", "length"])?;
         let dim = dim.dim(ty.ndim())?;
-        let start = from_start(&start.int()?, size(ty, dim)?);
+        let start = signs.counted_from_start(&start.int()?, size(ty, dim)?);
         return Ok(View::Slice { dim, end: &start + &length.int()?, start, step: 1 });
     }
     let [_, dim, start, end, step] = call.bind(["self", "dim", "start", "end", "step"])?;
     let dim = dim.or(0).dim(ty.ndim())?;
     let size = size(ty, dim)?;
     let (start, end) = (start.or(0).int()?, end.or(i64::MAX).int()?);
-    // The sign of a bound says from which end it counts.
-    let counts_back = |bound: &Int| matches!(bound, Int::Symbolic(p) if p.estimate(1e6) <= 0.0);
-    supported(!counts_back(&start) && !counts_back(&end))?;
     let clamp = |bound: Int| match bound {
         ZERO => ZERO,
         Int::Const(i64::MAX) => size.clone(),
-        Int::Const(1..) => bound.smaller(size),
-        Int::Const(_) => from_start(&bound, size).larger(&ZERO),
-        _ => bound.smaller(size),
+        Int::Const(..0) => (&bound + size).larger(&ZERO),
+        _ if signs.is_never_negative(&bound) => bound.smaller(size),
+        _ => signs.counted_from_start(&bound, size).larger(&ZERO).smaller(size),
     };
     let (start, end) = (clamp(start), clamp(end));
     let end = if start == ZERO || end == *size { end } else { end.larger(&start) };
     Ok(View::Slice { dim, start, end, step: step.or(1).constant()? })
 }
 
-pub(super) fn from_start(index: &Int, size: &Int) -> Int {
-    if index.somewhere_below(&ZERO) { index + size } else { index.clone() }
-}
-
-pub(super) fn piece_sizes(parameter: &str, how: &Value, total: &Int) -> Outcome<Vec<Int>> {
+pub(super) fn piece_sizes(
+    signs: &Signs,
+    parameter: &str,
+    how: &Value,
+    total: &Int,
+) -> Outcome<Vec<Int>> {
     let divide_up = |by: &Int| (&(total + by) - &ONE).floor_div(by);
     let of_size = |piece: Int| {
         let whole_pieces =
@@ -136,10 +135,15 @@ pub(super) fn piece_sizes(parameter: &str, how: &Value, total: &Int) -> Outcome<
     };
     match (parameter, how) {
         ("sections", Value::List(_)) => {
-            let cuts = how.ints()?.into_iter().map(|cut| from_start(&cut, total).smaller(total));
-            let bounds = [ZERO].into_iter().chain(cuts).chain([total.clone()]);
+            let cuts = how.ints()?;
+            let ends = cuts.iter().map(|cut| signs.counted_from_start(cut, total).smaller(total));
+            let bounds = [ZERO].into_iter().chain(ends).chain([total.clone()]);
             let sizes = bounds.tuple_windows().map(|(start, end)| &end - &start).collect_vec();
-            supported(!sizes.iter().any(|size| size.somewhere_below(&ZERO))).map(|()| sizes)
+            // Pieces overlap where a cut lies before the one ahead of it.
+            let mut gaps = [ZERO].iter().chain(&cuts).tuple_windows().map(|(a, b)| b - a);
+            let ascend = gaps.all(|gap| signs.is_never_negative(&gap));
+            supported(ascend || sizes.iter().all(|size| signs.is_never_negative(size)))?;
+            Ok(sizes)
         }
         (_, Value::List(_)) => how.ints(),
         ("split_size", _) if *total == ZERO => Ok(vec![ZERO]),

@@ -180,7 +180,7 @@ impl From<&str> for Value {
 }
 
 /// Keywords that say where and how a result is stored, not what it is.
-const PLACEMENT: &[&str] =
+pub(super) const PLACEMENT: &[&str] =
     &["device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"];
 
 /// A call of `namespace.name.overload`.

@@ -6,8 +6,7 @@ use super::Translator;
 use super::build::{ONE, ZERO, without};
 use super::memory::View;
 use super::shape::{
-    can_view, count, from_start, is_contiguous, new_shape, permutation, piece_sizes, size,
-    sizes_of, slice,
+    can_view, count, is_contiguous, new_shape, permutation, piece_sizes, size, sizes_of, slice,
 };
 use super::value::{Call, Outcome, Stop, Value, is_listed, supported};
 use crate::ir::{Int, TensorType};
@@ -78,7 +77,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             }
             t.view(x, View::Expand(shape))
         }
-        "slice" | "narrow" => t.view(x, slice(call, &ty)?),
+        "slice" | "narrow" => t.view(x, slice(&t.signs, call, &ty)?),
         "select" => {
             let [_, dim, index] = call.bind(["self", "dim", "index"])?;
             select(t, x, dim.dim(ty.ndim())?, &index.int()?)
@@ -175,7 +174,7 @@ fn convert(t: &mut Translator, call: &Call, x: &Value) -> Outcome<Value> {
 
 fn select(t: &mut Translator, x: &Value, dim: usize, index: &Int) -> Outcome<Value> {
     let ty = t.type_of(x)?;
-    let start = from_start(index, size(&ty, dim)?);
+    let start = t.signs.counted_from_start(index, size(&ty, dim)?);
     let row = t.view(x, View::Slice { dim, end: &start + &ONE, start, step: 1 })?;
     t.view(&row, View::Reshape(without(&ty.shape, &[dim])))
 }
@@ -208,7 +207,7 @@ fn split(t: &mut Translator, call: &Call, x: &Value, ty: &TensorType) -> Outcome
     let [_, how, dim] = call.bind(["self", parameter, "dim"])?;
     let dim = dim.or(0).dim(ty.ndim())?;
     let (mut start, mut pieces) = (ZERO, vec![]);
-    let sizes = piece_sizes(parameter, &how, size(ty, dim)?)?;
+    let sizes = piece_sizes(&t.signs, parameter, &how, size(ty, dim)?)?;
     // A rank that keeps its own chunk should not pay for those of all the others.
     let mut is_used = vec![call.picked.is_none(); sizes.len()];
     for (index, _) in call.picked.unwrap_or_default().iter().filter(|pick| pick.0 < sizes.len()) {

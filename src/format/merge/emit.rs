@@ -105,6 +105,10 @@ impl<'a> Emitter<'a> {
             if self.world.is_complete() { error } else { error.help(help) }
         })?;
         self.graph.set_source(added, step.source.clone());
+        if let Form::Operator(steps) = &node.form {
+            let original = self.original(steps);
+            self.graph.set_original(added, original);
+        }
         Ok(added)
     }
 

@@ -47,7 +47,7 @@ impl Outline {
     }
 }
 
-fn without_numbers(attr: &Attr) -> Attr {
+pub(super) fn without_numbers(attr: &Attr) -> Attr {
     match attr {
         Attr::Int(Int::Const(_)) | Attr::Real(_) => Attr::Int(Int::Const(0)),
         Attr::List(items) => Attr::list(items.iter().map(without_numbers)),

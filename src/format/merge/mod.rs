@@ -9,6 +9,7 @@ mod emit;
 mod inputs;
 mod likeness;
 mod meet;
+mod original;
 mod world;
 
 use itertools::Itertools;

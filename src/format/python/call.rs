@@ -161,6 +161,7 @@ impl Writer<'_> {
 fn laid_out(tensor: String, target: &str) -> String {
     match target.split('.').next() {
         Some("aten") if target.contains("attention") => format!("_dense_rows({tensor})"),
+        Some("aten") if target.contains("native_group_norm") => format!("{tensor}.contiguous()"),
         Some("aten" | "prims" | "higher_order") => tensor,
         _ => format!("{tensor}.contiguous()"),
     }
@@ -180,6 +181,10 @@ pub(super) fn function(target: &str) -> Written {
         ["math", name @ ("ceil" | "floor" | "sqrt" | "trunc")] => Ok(format!("math.{name}")),
         ["torch", name] if is_listed(SYMBOLIC_FUNCTIONS, name) => Ok(format!("torch.{name}")),
         ["higher_order", "cond"] => Ok("_cond".to_owned()),
+        ["prims", "fma", ..] => Ok("_fma".to_owned()),
+        ["aten", "_scaled_dot_product_flash_attention_for_cpu", ..] => {
+            Ok("_attention_for_cpu".to_owned())
+        }
         ["_operator" | "operator" | "math" | "torch", ..] => Err(refusal()),
         [namespace, _] | [namespace, _, _]
             if path.iter().all(is_public) && !is_listed(NOT_NAMESPACES, namespace) =>

@@ -365,6 +365,37 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
 
 
+def _fma(a: Tensor, b: Tensor, c: Tensor) -> Any:
+    """Inductor defines this operator, so it exists only where Inductor has been imported."""
+    return torch.ops.prims.fma(a, b, c) if hasattr(torch.ops.prims, "fma") else a * b + c
+
+
+def _attention_for_cpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """A program that was traced on a CPU may run on a device that lacks this operator."""
+    if query.is_cpu:
+        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return attention(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
+    wide, heads = torch.promote_types(query.dtype, torch.float32), query.shape[1]
+    q, k, v = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (query, key, value))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores += scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if attn_mask is not None:
+        scores += attn_mask
+    # A query whose keys are all masked gives zeros.
+    logsumexp = scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0)
+    return ((scores - logsumexp.unsqueeze(-1)).exp() @ v).to(query.dtype), logsumexp
+
+
 def _cond(
     predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: list[Any]
 ) -> Any:

@@ -6,6 +6,7 @@ mod memory;
 mod module;
 mod number;
 mod operator;
+mod originals;
 mod spelling;
 
 use std::collections::{HashMap, HashSet};
@@ -34,6 +35,7 @@ pub(crate) fn print(
     weights_file: Option<&str>,
     only_rank: Option<usize>,
 ) -> Result<String> {
+    let graph = &originals::restore(graph);
     let mut writer = Writer {
         graph,
         only_rank,

@@ -8,10 +8,16 @@ pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
 pub(super) use value::{Scope, is_name, parse_attr};
 
-use crate::ir::MAX_WORLD_SIZE;
+use crate::ir::{Graph, MAX_WORLD_SIZE};
 
-/// The version that this release writes, in text and in JSON.
-pub(super) const VERSION: u64 = 1;
+/// The latest version, in text and in JSON.
+const VERSION: u64 = 2;
+
+/// The first version that can hold `graph`, so that as many releases as possible read its file.
+pub(super) fn version_of(graph: &Graph) -> u64 {
+    let has_originals = graph.nodes().any(|(_, node)| node.original.is_some());
+    if has_originals || !graph.guesses.is_empty() { 2 } else { 1 }
+}
 
 #[derive(pest_derive::Parser)]
 #[grammar = "../grammar/graph.pest"]
@@ -31,8 +37,8 @@ pub(super) fn resembles_graph(text: &str) -> bool {
 }
 
 pub(super) fn check_version(version: u64) -> Result<(), String> {
-    let refusal = || format!("this commsat reads graphs of version {VERSION}, not {version}");
-    (version == VERSION).then_some(()).ok_or_else(refusal)
+    let refusal = || format!("this commsat reads graphs of versions 1 to {VERSION}, not {version}");
+    (1..=VERSION).contains(&version).then_some(()).ok_or_else(refusal)
 }
 
 pub(super) fn check_world_size(size: usize) -> Result<(), String> {
@@ -59,7 +65,7 @@ fn describe(rule: Rule) -> String {
         Rule::EOI | Rule::group | Rule::weights | Rule::assume | Rule::input | Rule::stored => {
             "a statement"
         }
-        Rule::pin | Rule::guess => "a statement",
+        Rule::pin | Rule::original | Rule::guess => "a statement",
         Rule::definition | Rule::update | Rule::output | Rule::replicated | Rule::source => {
             "a statement"
         }

@@ -12,7 +12,7 @@ use crate::diagnostic::{Diagnostic, Error, Result, Source, Span, check_nesting, 
 use crate::format::guess;
 use crate::format::limits::check_nodes;
 use crate::format::weights::Document;
-use crate::ir::{Attr, Graph, Group, NodeId, Op, Update};
+use crate::ir::{Attr, Graph, Group, NodeId, Op, Original, Update};
 
 /// Each unknown name is compared with all the known ones, which in a large graph takes a while.
 const MAX_MISTAKES: usize = 50;
@@ -160,6 +160,12 @@ impl<'a> Reader<'a> {
     }
 
     fn definition(&mut self, name: &str, rest: &[Pair<'a>]) -> Read<NodeId> {
+        let (rest, original) = match rest {
+            [rest @ .., call] if call.as_rule() == Rule::original => {
+                (rest, Some(self.original(call)?))
+            }
+            _ => (rest, None),
+        };
         let (rest, source) = match rest {
             [rest @ .., source] if source.as_rule() == Rule::source => {
                 (rest, Some(string(&split_first(source.clone()).0)?.into()))
@@ -171,12 +177,22 @@ impl<'a> Reader<'a> {
         let id = self.operand(value, name)?;
         let graph = &mut self.document.graph;
         (first_new..graph.len()).for_each(|new| graph.set_source(NodeId(new), source.clone()));
+        if id.0 >= first_new {
+            graph.set_original(id, original);
+        }
         match annotation.first() {
             Some(stated) if self.scope.ty(stated.clone())? != graph[id].ty => {
                 Err(mistake(stated, format!("`{name}` is {}", graph[id].ty)))
             }
             _ => Ok(id),
         }
+    }
+
+    fn original(&self, call: &Pair) -> Read<Arc<Original>> {
+        let (target, mut list) = split_first(call.clone());
+        let items = list.next().into_iter().flat_map(children);
+        let args = items.map(|item| self.scope.attr(item)).try_collect()?;
+        Ok(Original { target: string(&target)?.into(), args }.into())
     }
 
     /// The node for `value`, which is called `name` if it is new.

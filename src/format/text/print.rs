@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Scope, VERSION};
+use super::{Scope, version_of};
 use crate::ir::{Attr, Graph, Group, Node, NodeId, Op};
 
 /// A name for each group that a graph uses, the world aside.
@@ -45,7 +45,7 @@ impl GroupNames {
 
 /// The text of a `.graph` file, whose stored inputs are in `weights_file`.
 pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
-    format!("commsat graph {VERSION}\n{}", print_body(graph, weights_file))
+    format!("commsat graph {}\n{}", version_of(graph), print_body(graph, weights_file))
 }
 
 /// The text after the version line.
@@ -76,7 +76,10 @@ pub(crate) fn print_body(graph: &Graph, weights_file: Option<&str>) -> String {
     let definitions = computed.map(|(_, node)| {
         let source =
             node.source.as_ref().map(|line| format!(" @ {}", quoted(line))).unwrap_or_default();
-        format!("{}: {} = {}{source}", node.name, node.ty, groups.expression(graph, node))
+        let original = node.original.as_ref().map_or(String::new(), |call| {
+            format!(" from {} {}", quoted(&call.target), Attr::List(call.args.clone()))
+        });
+        format!("{}: {} = {}{source}{original}", node.name, node.ty, groups.expression(graph, node))
     });
 
     let names = |pin: Vec<NodeId>| pin.iter().map(|&id| &graph[id].name).join(", ");

@@ -101,6 +101,7 @@ impl Joined<'_> {
         let operands = node.operands.iter().map(|&operand| self.planned(plan, operand)).collect();
         let added = self.graph.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
         self.graph.set_source(added, old.source.clone());
+        self.graph.set_original(added, old.original.clone());
         self.origins.push(original);
         *self.placed[plan][id.0].insert(added)
     }
