@@ -7,6 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::Deserialize;
 
+use super::schema::Schema;
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::ir::{Group, MAX_WORLD_SIZE};
 
@@ -27,9 +28,12 @@ pub(super) struct Job {
     pub unnamed_groups: Vec<Vec<usize>>,
     pub replicated: BTreeMap<String, Group>,
     pub guesses: Vec<String>,
+    /// The schemas of custom operators.
+    pub schemas: Vec<Schema>,
+    pub assumptions: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with `world_size` and `graphs`")]
 struct Fields {
     version: Option<u32>,
@@ -39,6 +43,10 @@ struct Fields {
     groups: BTreeMap<String, Vec<usize>>,
     #[serde(default)]
     replicated: BTreeMap<String, Vec<Vec<usize>>>,
+    #[serde(default)]
+    schemas: Vec<String>,
+    #[serde(default)]
+    assumptions: Vec<String>,
 }
 
 impl Job {
@@ -67,9 +75,7 @@ impl Job {
             return Err(Error::new(format!("{} {why}", path.display())));
         }
         let graphs = graphs.into_iter().map(|(rank, path)| (rank.to_string(), path));
-        let (groups, replicated) = Default::default();
-        let fields =
-            Fields { version: None, world_size, graphs: graphs.collect(), groups, replicated };
+        let fields = Fields { world_size, graphs: graphs.collect(), ..Fields::default() };
         Self::new(fields, Path::new("")).map_err(Error::new)
     }
 
@@ -90,7 +96,8 @@ impl Job {
     }
 
     fn new(fields: Fields, folder: &Path) -> Result<Self, String> {
-        let Fields { version, world_size, graphs, mut groups, replicated } = fields;
+        let Fields { version, world_size, graphs, mut groups, replicated, schemas, assumptions } =
+            fields;
         if let Some(other) = version.filter(|&version| version != VERSION) {
             return Err(format!("this is version {other} of job.json; only {VERSION} is known"));
         }
@@ -126,8 +133,21 @@ impl Job {
             sets.map_err(|why| format!("`replicated`: `{name}`: {why}")).map(|sets| (name, sets))
         });
         let replicated = replicated.try_collect()?;
-        let (unnamed_groups, guesses) = Default::default();
-        Ok(Self { file: None, world_size, graphs, groups, unnamed_groups, replicated, guesses })
+        let schemas = schemas.iter().map(|text| {
+            Schema::parse(text).ok_or_else(|| format!("`schemas`: `{text}` is no schema"))
+        });
+        let (schemas, unnamed_groups) = (schemas.try_collect()?, vec![]);
+        Ok(Self {
+            file: None,
+            world_size,
+            graphs,
+            groups,
+            unnamed_groups,
+            replicated,
+            schemas,
+            assumptions,
+            guesses: vec![],
+        })
     }
 }
 

@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::job::Job;
 use super::merge::{self, Chunks};
 use super::program::{Program, Recording, Selection};
+use super::updates::lasting_replication;
 use super::{aten, fx, json, mesh, parallel, pt2, saved, text, weights};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::ir::Graph;
@@ -64,7 +65,7 @@ pub(crate) fn load(
 pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) -> Result<Imported> {
     let (path, others) = paths.split_first().ok_or_else(|| Error::new("no input was given"))?;
     let path = if files.is_folder(path) { job_in(files, path)? } else { path.clone() };
-    let imported = match read(files, &path)? {
+    let mut imported = match read(files, &path)? {
         Content::Ranks(first) => import_bare(files, paths, &first, options)?,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
         Content::Job(job) => import_job(files, &job, options)?,
@@ -79,6 +80,8 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
             Imported { graph, with_own_chunks: None, listing: None }
         }
     };
+    imported.graph = lasting_replication(imported.graph)?;
+    imported.with_own_chunks = imported.with_own_chunks.map(lasting_replication).transpose()?;
     let (path, ranks) = (path.display(), imported.graph.world_size());
     match options.world_size.filter(|&given| given != ranks) {
         Some(given) => {
@@ -151,6 +154,7 @@ fn merged(
     let chunks = if options.own_chunks { Chunks::Own } else { Chunks::Same };
     let (mut graph, is_in_doubt) = merge::merge(job, traces, chunks)?;
     graph.guesses.extend(guesses.into_iter().unique());
+    graph.assumptions.extend(job.assumptions.iter().cloned());
     let other =
         (is_in_doubt && !options.own_chunks).then(|| merge::merge(job, traces, Chunks::Own));
     Ok(Imported {

@@ -17,9 +17,11 @@ mod program;
 mod pt2;
 pub(crate) mod python;
 pub(crate) mod saved;
+mod schema;
 mod sizes;
 pub(crate) mod text;
 mod trace;
+mod updates;
 pub(crate) mod weights;
 
 pub(crate) use guess::{accept_guesses, refuse_guesses};

@@ -10,7 +10,7 @@ use super::value::{Outcome, Stop};
 use crate::format::program::Layout;
 use crate::ir::{Int, NodeId, Op};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tensor(usize);
 
 #[derive(Clone)]

@@ -1,5 +1,7 @@
 //! Carries a call that is not understood through the graph, with all that is needed to repeat it.
 
+mod declared;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -85,7 +87,9 @@ impl Translator<'_> {
         understood: bool,
     ) -> Outcome<Value> {
         let mut purity = purity::of_call(call, understood);
-        let returned = returned_argument(call);
+        let schema = self.job.schemas.iter().find(|schema| *schema.target == *statement.target);
+        let returned =
+            schema.map_or_else(|| returned_argument(call), |s| declared::returned(s, call));
         let inferred = self.inferred_type(call).unwrap_or(Type::Unknown);
         let is_wait = call.name.starts_with("wait_tensor") && returned.is_none();
         let awaited = call.arguments.first().filter(|_| is_wait);
@@ -93,7 +97,11 @@ impl Translator<'_> {
             Some(awaited) => Some(self.type_as_is(awaited)),
             None => uses.result(statement, inferred).filter(|_| returned.is_none()),
         };
-        let written = written(call, returned, result.is_none() && purity == Purity::Effectful)?;
+        let written = match schema {
+            Some(schema) => declared::written(schema, call),
+            None => written(call, returned, result.is_none() && purity == Purity::Effectful)?,
+        };
+        let written = written.into_iter().unique().collect_vec();
         let mut arguments = Arguments { written: &written, operands: vec![] };
         let args = arguments.of_call(self, call)?;
         let operands = arguments.operands;
@@ -130,7 +138,10 @@ impl Translator<'_> {
         if let Some(awaited) = awaited {
             return self.complete(awaited, &value);
         }
-        self.note_doubts(statement, call, &value);
+        match schema {
+            Some(schema) => self.suspect(&value, declared::viewed(schema, call), &statement.target),
+            None => self.note_doubts(statement, call, &value),
+        }
         Ok(value)
     }
 
@@ -154,12 +165,15 @@ impl Translator<'_> {
         let target = &statement.target;
         let may_be_view = call.name.starts_with("wrap") || call.namespace == "torch";
         if may_be_view || view::is_view(call.name) || call.name == "getitem" {
-            let operands = call.values().flat_map(Value::tensors).collect_vec();
-            for (view, operand) in result.tensors().into_iter().cartesian_product(operands) {
-                self.memory.suspect(view, operand, target);
-            }
+            self.suspect(result, call.values().flat_map(Value::tensors).collect(), target);
         } else if !["aten", "prims", "higher_order", "_operator"].contains(&call.namespace) {
             self.assumptions.push(format!("`{target}` does not overwrite or alias its arguments"));
+        }
+    }
+
+    fn suspect(&mut self, result: &Value, operands: Vec<Tensor>, target: &Arc<str>) {
+        for (view, operand) in result.tensors().into_iter().cartesian_product(operands) {
+            self.memory.suspect(view, operand, target);
         }
     }
 
@@ -194,19 +208,13 @@ fn written(call: &Call, returned: Option<&Value>, for_effect: bool) -> Outcome<V
         return Err("cannot model a change of a tensor's storage".to_owned().into());
     }
     let writes_all = name.starts_with("_fused_") || name.starts_with("_amp_");
-    let tensors = match returned {
+    Ok(match returned {
         Some(argument) if !writes_all => argument.tensors(),
         _ if for_effect || name == "batch_p2p_ops" => {
             call.values().flat_map(Value::tensors).collect()
         }
         _ => running_statistics(call).iter().flat_map(Value::tensors).collect(),
-    };
-    Ok(tensors.into_iter().fold(vec![], |mut distinct, tensor| {
-        if !distinct.contains(&tensor) {
-            distinct.push(tensor);
-        }
-        distinct
-    }))
+    })
 }
 
 /// Batch and instance norms update these while training, though their names do not say so.
