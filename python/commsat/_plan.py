@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from commsat._capture import binding_of
 from commsat._native import Error, Outcome, Program
 from commsat._options import Options, StrPath, request
 
@@ -26,6 +27,7 @@ class Plan:
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome, self._program = outcome, outcome.plan()
+        self._binding = binding_of(self._program)
 
     @property
     def report(self) -> dict[str, Any]:
@@ -102,26 +104,34 @@ def load(
     The `runtime` is PyTorch's operators and collectives, or commsat's own for CUDA. That one uses
     no process groups, and waits `timeout` seconds for another rank.
 
+    In the process that captured it, the step reads and writes the state that it closed over.
+
     A plan that rests on a guess, such as a rank without a graph, needs `accept_guesses`.
     """
     program = plan._program if isinstance(plan, Plan) else _read([plan])
+    binding = plan._binding if isinstance(plan, Plan) else binding_of(program)
     if accept_guesses:
         program = program.with_guesses_accepted()
     if runtime == "cuda":
         from commsat._cuda import CudaStep
 
-        return CudaStep(program, device, ranks, timeout)
-    if runtime != "torch":
+        step: Step = CudaStep(program, device, ranks, timeout)
+    elif runtime == "torch":
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "plan.py")
+            program.save(path, "python")
+            step = builder(path.read_text(), str(path))(device, ranks=ranks, groups=groups)
+    else:
         raise Error(f'`runtime` must be "torch" or "cuda", not {runtime!r}')
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plan.py")
-        program.save(path, "python")
-        return builder(path.read_text(), str(path))(device, ranks=ranks, groups=groups)
+    return (
+        binding.bind(step, device or ("cuda" if runtime == "cuda" else None)) if binding else step
+    )
 
 
 def builder(source: str, file: str) -> Callable[..., Step]:
     """The `build` function of an emitted module."""
     scope: dict[str, Any] = {"__name__": __name__, "__file__": file}
     exec(compile(source, file, "exec"), scope)
+    scope["_Refused"] = Error
     build: Callable[..., Step] = scope["build"]
     return build

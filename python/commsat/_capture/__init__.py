@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import json
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from commsat._native import Error
+from commsat._native import Error, Program
 from commsat._options import StrPath
 from commsat._replication import partitions
 from commsat._versions import warn_if_untested
 
 if TYPE_CHECKING:
-    from commsat._export import Exported
+    from .binding import Binding
+    from .export import Exported
 
 Arguments = Sequence[Any] | Callable[[], Sequence[Any]]
+
+_COUNT = itertools.count()
+# For each folder that this process has captured to, how its job names the state, and that state.
+_BINDINGS: dict[Path, tuple[str, Binding]] = {}
+
+
+def binding_of(program: Program) -> Binding | None:
+    """The state that the program's step closes over, if this process has captured it."""
+    text = program.text() if _BINDINGS else ""
+    return next((binding for note, binding in _BINDINGS.values() if note in text), None)
 
 
 def capture(
@@ -53,8 +67,8 @@ def capture(
     return folder
 
 
-def _export(step: Callable[..., Any], args: Arguments) -> Exported:
-    from commsat._export import export
+def _export(step: Callable[..., Any], args: Arguments) -> tuple[Exported, Binding | None]:
+    from .export import export
 
     return export(step, args() if callable(args) else args)
 
@@ -63,11 +77,11 @@ def _play(step: Callable[..., Any], args: Arguments, rank: int, world_size: int)
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from commsat._export import forget_meshes
+    from .export import forget_meshes
 
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
     try:
-        return _export(step, args)
+        return _export(step, args)[0]
     finally:
         dist.destroy_process_group()
         forget_meshes()
@@ -78,8 +92,9 @@ def _capture_live(step: Callable[..., Any], args: Arguments, folder: Path) -> No
     import torch.distributed as dist
 
     own: Exported | str
+    binding = note = None
     try:
-        own = _export(step, args)
+        own, binding = _export(step, args)
     except Exception as error:
         own = f"{type(error).__name__}: {error}"
     gathered: list[Any] = [None] * dist.get_world_size()
@@ -89,23 +104,59 @@ def _capture_live(step: Callable[..., Any], args: Arguments, folder: Path) -> No
     ]
     if dist.get_rank() == 0 and not failures:
         try:
-            _write(folder, len(gathered), dict(enumerate(gathered)))
+            note = _note(gathered)
+            _write(folder, len(gathered), dict(enumerate(gathered)), note)
         except Error as error:
             failures.append(str(error))
-    outcome = [failures]
+    outcome: list[Any] = [failures, note]
     dist.broadcast_object_list(outcome)
-    if outcome[0]:
-        raise Error(outcome[0][0])
+    failures, note = outcome
+    if failures:
+        raise Error(failures[0])
+    _BINDINGS.pop(folder.resolve(), None)
+    if binding and note:
+        _BINDINGS[folder.resolve()] = note, binding
 
 
-def _write(folder: Path, world_size: int, exported: dict[int, Exported]) -> None:
+def _note(exported: Sequence[Exported]) -> str | None:
+    """An assumption that travels with the job and its plans, by which `load` finds their state."""
+    if not any(each.has_state for each in exported):
+        return None
+    digest = hashlib.sha256(f"{next(_COUNT)} {[each.code for each in exported]}".encode())
+    return f"the Python values that the step reads are those of capture {digest.hexdigest()[:12]}"
+
+
+def _replicated(exported: Mapping[int, Exported], is_live: bool) -> dict[str, list[list[int]]]:
+    """The claims that no sample refutes. A process that plays the ranks has made up their data."""
+    claims = partitions({rank: each.replicas for rank, each in exported.items()})
+    for name, sets in list(claims.items() if is_live else ()):
+        if any(len({exported[rank].samples.get(name) for rank in ranks}) > 1 for ranks in sets):
+            logging.getLogger("commsat").warning(
+                "`%s` is said to be replicated, but differs between ranks, so no rule relies on it",
+                name,
+            )
+            del claims[name]
+    return claims
+
+
+def _write(
+    folder: Path, world_size: int, exported: dict[int, Exported], note: str | None = None
+) -> None:
+    import torch.distributed as dist
+
     groups: dict[str, list[int]] = {}
     for name, members in (group for each in exported.values() for group in each.groups.items()):
         if groups.setdefault(name, members) != members:
             raise Error(f"group '{name}' is {groups[name]} on one rank and {members} on another")
     graphs = {rank: f"rank{rank}.pt2" for rank in exported}
-    replicated = partitions({rank: each.replicas for rank, each in exported.items()})
+    replicated = _replicated(exported, is_live=dist.is_initialized())
     job = {"world_size": world_size, "graphs": graphs, "groups": groups, "replicated": replicated}
+    if schemas := sorted({schema for each in exported.values() for schema in each.schemas}):
+        job["schemas"] = schemas
+    settings = dict.fromkeys(text for each in exported.values() for text in each.settings)
+    notes = [note, *(f"the caller, or `load`, sets {text} after each step" for text in settings)]
+    if any(notes):
+        job["assumptions"] = [text for text in notes if text]
     files = {name: exported[rank].archive for rank, name in graphs.items()}
     files["job.json"] = (json.dumps(job) + "\n").encode()
     try:
