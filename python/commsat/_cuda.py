@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+import logging
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from commsat import _store
 from commsat._native import Error, Program, RankPlan
+from commsat._peers import Peers
 
 _ALIGNMENT = 256
 # In seconds. A socket counts the milliseconds of a wait in 32 bits.
@@ -29,60 +29,10 @@ _DTYPES = {
     **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
-# How many plans each list of ranks has loaded, which gives each plan keys of its own.
-_LOADED: Counter[tuple[int, ...]] = Counter()
-
 # After an error the runtime may still launch kernels on a call's tensors, so they are never freed.
 _ABANDONED: list[Tensor] = []
 
 Types = Mapping[str, tuple[torch.dtype, list[int]]]
-
-
-class Peers:
-    """Passes the runtime's messages between the ranks, through the job's store."""
-
-    _MESSAGE, _FAILURE = b"+", b"!"
-
-    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
-        _LOADED[tuple(ranks)] += 1
-        self.prefix = _store.key("cuda", hash(tuple(ranks)), _LOADED[tuple(ranks)])
-        self.store = _store.store()
-        self.ranks, self.timeout, self.round = ranks, timeout, 0
-
-    def share(self, message: bytes) -> list[bytes]:
-        """All ranks' messages, once each has given one."""
-        keys = [self._key(self.round, rank) for rank in self.ranks]
-        self._post(self._MESSAGE + message)
-        try:
-            self.store.wait(keys, timedelta(seconds=self.timeout))
-        except RuntimeError:
-            pairs = zip(self.ranks, keys, strict=True)
-            if absent := [rank for rank, key in pairs if not self.store.check([key])]:
-                raise Error(f"rank {absent[0]} did not arrive in {self.timeout:g} s") from None
-        posted: list[bytes] = self.store.multi_get(keys)
-        for rank, theirs in zip(self.ranks, posted, strict=True):
-            if theirs.startswith(self._FAILURE):
-                raise Error(f"rank {rank}: {theirs[1:].decode()}")
-        # All have read the round before this one by now. Not every store can delete.
-        with contextlib.suppress(RuntimeError):
-            self.store.delete_key(self._key(self.round - 2, dist.get_rank()))
-        return [theirs[1:] for theirs in posted]
-
-    @contextlib.contextmanager
-    def told_of_errors(self) -> Iterator[None]:
-        """An error takes the place of this rank's next message."""
-        try:
-            yield
-        except Error as error:
-            self._post(self._FAILURE + str(error).encode())
-            raise
-
-    def _post(self, value: bytes) -> None:
-        self.store.set(self._key(self.round, dist.get_rank()), value)
-        self.round += 1
-
-    def _key(self, round: int, rank: int) -> str:
-        return f"{self.prefix}/{round}/{rank}"
 
 
 class CudaStep:
@@ -102,6 +52,11 @@ class CudaStep:
             plan = RankPlan(program, ranks.index(dist.get_rank()), len(ranks))
             self._device = _gpu(device)
             self._loaded = plan.load(self._device.index, timeout, self._peers.share)
+        # Unloading can wait for other ranks, so it must not happen while this thread holds the GIL.
+        self._unload = weakref.finalize(self, self._loaded.unload)
+        with self._unloaded_on_error():
+            for note in self._loaded.ready():
+                logging.getLogger("commsat").warning(note)
         self._inputs, self._outputs = (
             {name: (_DTYPES[dtype], shape) for name, dtype, shape in tensors}
             for tensors in plan.tensors()
@@ -117,8 +72,11 @@ class CudaStep:
             name: torch.empty(shape, dtype=dtype, device=self._device)
             for name, (dtype, shape) in self._outputs.items()
         }
-        stream = torch.cuda.ExternalStream(self._loaded.stream(), self._device)
-        stream.wait_stream(torch.cuda.current_stream(self._device))
+        if not self._unload.alive:
+            raise Error("the plan has failed before, and must be loaded again")
+        # PyTorch's collectives run on streams of their own, and NCCL can deadlock if the kernels of
+        # two communicators are under way at once.
+        torch.cuda.synchronize(self._device)
         self._run([*inputs, *outputs.values()])
         for name in self._updated:
             given[name].copy_(outputs.pop(name))
@@ -126,10 +84,20 @@ class CudaStep:
 
     def _run(self, tensors: list[Tensor]) -> None:
         try:
-            with self._peers.told_of_errors():
+            with self._unloaded_on_error():
                 self._loaded.run([x.data_ptr() for x in tensors])
         except Error:
             _ABANDONED.extend(tensors)
+            raise
+
+    @contextlib.contextmanager
+    def _unloaded_on_error(self) -> Iterator[None]:
+        """The other ranks hear of the error first, since unloading can wait for them."""
+        try:
+            with self._peers.told_of_errors():
+                yield
+        except Error:
+            self._unload()
             raise
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -129,12 +129,16 @@ mod _native {
 
     #[pymethods]
     impl OnCuda {
-        fn stream(&self, py: Python<'_>) -> PyResult<usize> {
-            detached(py, || self.0.lock().unwrap_or_else(PoisonError::into_inner).stream())
+        fn ready(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+            detached(py, || self.0.lock().unwrap_or_else(PoisonError::into_inner).ready())
         }
 
         fn run(&self, py: Python<'_>, addresses: Vec<u64>) -> PyResult<()> {
             detached(py, || self.0.lock().unwrap_or_else(PoisonError::into_inner).run(addresses))
+        }
+
+        fn unload(&self, py: Python<'_>) {
+            py.detach(|| self.0.lock().unwrap_or_else(PoisonError::into_inner).unload());
         }
     }
 

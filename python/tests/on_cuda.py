@@ -2,6 +2,7 @@
 
 import math
 import os
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -60,6 +61,42 @@ def nothing_is_copied(graph, folder):
     close(y.cpu(), layer(-x).detach())
 
 
+def outstanding_collectives_end_first(graph, folder):
+    step, group = commsat.load(graph, runtime="cuda"), dist.new_group(backend="nccl")
+    inputs, x = arguments(), torch.ones(4).cuda()
+    dist.all_reduce(x, group=group)
+    step(*inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)
+        work = dist.all_reduce(x, group=group, async_op=True)
+    step(*inputs)
+    assert work.is_completed()
+    work.wait()
+    assert x.tolist() == [dist.get_world_size() ** 2] * 4
+    dist.destroy_process_group(group)
+
+
+def products_stay_f32(graph, folder):
+    path = folder / f"product{dist.get_rank()}.graph"
+    path.write_text(
+        f"commsat graph 1\nworld {dist.get_world_size()}\n"
+        "input x: f32[512, 512]\ninput y: f32[512, 512]\noutput matmul(x, y)"
+    )
+    x, y = random(2, 512, 512)
+    (got,), exact = commsat.load(path, runtime="cuda")(x.cuda(), y.cuda()), x.double() @ y.double()
+    error = (got.cpu() - exact).norm() / exact.norm()
+    assert error < 1e-5, f"the relative error is {error:.1e}, and that of TF32 is about 3e-4"
+
+
+def no_variable_changes(graph, folder):
+    # Unlike `os.environ`, a child process sees what a library has set.
+    actual = subprocess.check_output("env", text=True).splitlines()
+    given = [f"{name}={value}" for name, value in os.environ.items()]
+    changed = set(actual) ^ set(given)
+    assert [line for line in changed if line.startswith(("NCCL_", "NVIDIA_"))] == []
+
+
 def a_fault_reaches_every_rank(graph, folder):
     step = commsat.load(graph, runtime="cuda")
     with pytest.raises(commsat.Error, match="index 64 is out of range"):
@@ -89,15 +126,28 @@ def an_absent_rank_is_an_error(graph, folder):
         dist.barrier()
 
 
+CHECKS = [
+    results_agree,
+    nothing_is_copied,
+    no_variable_changes,
+    a_fault_reaches_every_rank,
+    outstanding_collectives_end_first,
+    products_stay_f32,
+    an_absent_rank_is_an_error,
+]
+
+
 def main():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        # NCCL lets ranks share a GPU only if it takes them for different machines.
+        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_IB_DISABLE="1")
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as own:
         folder = [Path(own)]
         (folder[0] / "job.graph").write_text(GRAPH.format(world=dist.get_world_size()))
         dist.broadcast_object_list(folder)
-        checks = results_agree, nothing_is_copied, a_fault_reaches_every_rank
-        for check in (*checks, an_absent_rank_is_an_error):
+        for check in CHECKS:
             check(folder[0] / "job.graph", folder[0])
             dist.barrier()
             if dist.get_rank() == 0:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from ranks import PATIENCE_SECONDS, ROOT
 
 
@@ -46,5 +47,8 @@ def test_the_backend_is_right_on_four_nccl_ranks(gpu):
     assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 4
 
 
-def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu):
-    assert torchrun(2, "python/tests/on_cuda.py").count("passes") == 4
+@pytest.mark.parametrize("setting", ["", "NCCL_COMM_BLOCKING=0", "NVIDIA_TF32_OVERRIDE=1"])
+def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu, monkeypatch, setting):
+    if setting:
+        monkeypatch.setenv(*setting.split("="))
+    assert torchrun(2, "python/tests/on_cuda.py").count("passes") == 7

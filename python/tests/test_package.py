@@ -14,7 +14,6 @@ import commsat
 import pytest
 import torch
 import torch.distributed as dist
-from commsat._cuda import Peers
 from commsat._versions import warn_if_untested
 from ranks import ROOT, close, gather, on_ranks, random
 from torch.distributed.device_mesh import init_device_mesh
@@ -125,23 +124,6 @@ def test_the_cuda_runtime_says_what_it_cannot_run(rank, tmp_path):
         path.write_text(f"commsat graph 1\n{lines}\noutput neg(x)")
         with pytest.raises(commsat.Error, match=why):
             commsat.load(path, "cpu", runtime="cuda")
-
-
-@on_ranks(2)
-def test_the_cuda_runtimes_ranks_hear_of_a_failure_or_an_absence(rank):
-    peers = Peers(range(2), timeout=60)
-    for turn in range(4):
-        assert peers.share(bytes([turn, rank])) == [bytes([turn, 0]), bytes([turn, 1])]
-    with pytest.raises(commsat.Error, match="no luck") as heard, peers.told_of_errors():
-        if rank == 1:
-            raise commsat.Error("no luck")
-        peers.share(b"")
-    assert str(heard.value) == ["rank 1: no luck", "no luck"][rank]
-
-    peers = Peers(range(2), timeout=0.2)
-    if rank == 0:
-        with pytest.raises(commsat.Error, match="rank 1 did not arrive"):
-            peers.share(b"")
 
 
 def muon_like(grad, basis):

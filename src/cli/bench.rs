@@ -60,6 +60,7 @@ struct Timing {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
+    arguments.options.share_streams();
     let original = arguments.input.load()?;
     let runnable = Executable::new(&original)?;
     let plan = match &arguments.plan {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(super) use super::staged::Staged;
+use super::streams;
 use crate::diagnostic::{Error, Result, Source};
 use crate::format::{Files, file_limit, more_than, saved};
 
@@ -13,11 +14,11 @@ pub(super) struct Disk;
 
 impl Files for Disk {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        let bytes = match is_dash(path) {
+        let bytes = streams::read(path, || match is_dash(path) {
             true => read_within_limit(io::stdin(), 0),
             false => fs::File::open(path)
                 .and_then(|file| read_within_limit(&file, file.metadata()?.len())),
-        };
+        });
         bytes.map_err(|why| failed("read", path, &why))
     }
 

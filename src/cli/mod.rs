@@ -21,6 +21,7 @@ mod run;
 mod search;
 mod show;
 mod staged;
+mod streams;
 
 use std::process::ExitCode;
 

@@ -37,6 +37,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
+    arguments.options.share_streams();
     let graph = arguments.input.load_to_run()?;
     let executable = Executable::new(&graph)?;
     let job = Job {

@@ -112,8 +112,10 @@ pub(super) fn price(
         return cluster.direct(operator, kind, sent);
     }
     let whole = |ranks: f64| match operator.op() {
-        // Uneven parts are padded to the largest. With no sizes on the host, all rows go to all.
-        Op::AllGather | Op::AllToAllVDev => sent * ranks,
+        // Uneven parts are padded to the largest.
+        Op::AllGather => sent * ranks,
+        // Padding does not travel, and the smaller tensor has the least of it.
+        Op::AllToAllVDev => sent.min(bytes(result)),
         Op::AllToAllV => sent.max(bytes(result)),
         _ => sent,
     };
@@ -122,7 +124,12 @@ pub(super) fn price(
         ranks: part.len(),
         nodes: nodes_spanned(part, cluster.gpus_per_node),
     });
-    let times = parts.dedup().map(|part| cluster.route(part, whole(part.ranks as f64)).time_us);
+    let times = parts.dedup().map(|part| {
+        let tables = Collective { kind: Kind::AllGather, ..part };
+        let tables_us = (operator.op() == Op::AllToAllVDev)
+            .then(|| cluster.route(tables, (part.ranks.pow(2) * size_of::<i64>()) as f64).time_us);
+        cluster.route(part, whole(part.ranks as f64)).time_us + tables_us.unwrap_or(0.0)
+    });
     // So that a plan asks for no kernel that cannot run.
     let in_vain_us = if operator.shots() > 0 { cluster.gpu.launch_us } else { 0.0 };
     Price {

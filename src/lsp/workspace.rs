@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use commsat_runtime::folders;
 use gen_lsp_types::{
     DidChangeTextDocumentParams, Location, TextDocumentContentChangeEvent as Change,
     TextDocumentItem, Uri,
@@ -115,7 +116,8 @@ impl Workspace {
         let mut path = PathBuf::from(&source.name);
         // Only a built-in pack has no absolute path.
         if path.is_relative() {
-            let folder = self.copies.get_or_init(|| tempfile::tempdir().ok()).as_ref()?;
+            let folder =
+                self.copies.get_or_init(|| TempDir::new_in(folders::temporary()).ok()).as_ref()?;
             path = folder.path().join(path.file_name()?);
             fs::write(&path, &source.text).ok()?;
         }

@@ -168,6 +168,7 @@ impl Ran {
         peers: &mut dyn Peers,
     ) -> runtime::Result<()> {
         let outcome = backend.run(plan, inputs, peers)?;
+        self.host_syncs += outcome.host_syncs;
         for (kind, count) in outcome.collectives {
             *self.collectives.entry(kind).or_default() += count;
         }

@@ -135,8 +135,33 @@ fn bad_splits_are_an_error() {
 #[test]
 fn bad_splits_are_an_error_on_a_gpu() {
     if !skipped_without(EVERYTHING) {
-        assert_bad_splits_fail(&[&CUDA[..], &["--streams"]].concat());
+        for way in ["--streams", "--no-peer-memory"] {
+            assert_bad_splits_fail(&[&CUDA[..], &[way]].concat());
+        }
     }
+}
+
+#[test]
+fn the_exchange_of_a_group_too_large_to_map_compiles() {
+    if !skipped_without("NVRTC") {
+        random_exchanges(9).commsat(&["doctor", "--compile", "job.graph"]).succeeded();
+    }
+}
+
+#[test]
+fn a_group_too_large_to_map_says_so_and_sends_only_its_rows() {
+    on_a_gpu(&[9], |ranks| {
+        let job = random_exchanges(ranks);
+        let outputs = || Vec::from_iter((0..ranks).map(|rank| job.outputs(rank)));
+        job.run(&[]).succeeded();
+        let on_cpu = outputs();
+        let ran = job.run(&["--backend", "cuda", "--replay", "--report", "report.json"]);
+        assert_eq!(ran.status, 0, "{}", ran.stderr);
+        assert!(outputs() == on_cpu);
+        assert!(ran.stderr.contains("note: a group of 9 ranks is too large"), "{}", ran.stderr);
+        let report = fs::read(job.path("report.json")).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&report).unwrap()["host_syncs"], 6);
+    });
 }
 
 /// `y` equals `x`, but nothing says that its products are symmetric.

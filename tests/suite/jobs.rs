@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::support::{Ran, commsat_in, root};
 
-const RUN: [&str; 6] = ["run", "job.graph", "--inputs", "in", "--outputs", "out"];
+pub const RUN: [&str; 6] = ["run", "job.graph", "--inputs", "in", "--outputs", "out"];
 
 /// A folder with `job.graph` and its inputs.
 pub struct Job {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Child;
 
 use commsat_runtime::{DType, Tensors};
 use serde_json::{Value, json};
@@ -249,18 +250,18 @@ fn doctor_accounts_for_every_part() {
 
 /// Starts both ranks, and returns once rank 1 has joined and is stuck reading its inputs.
 #[cfg(unix)]
-fn with_rank_1_stuck(job: &Job, options: &[&str]) -> ([std::process::Child; 2], fs::File) {
+pub fn with_rank_1_stuck(job: &Job, start: impl Fn(usize) -> Child) -> ([Child; 2], fs::File) {
     let pipe = job.path("in/rank1.safetensors");
     fs::remove_file(&pipe).unwrap();
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    ([0, 1].map(|rank| job.start_rank(rank, options)), fs::File::create(pipe).unwrap())
+    ([0, 1].map(start), fs::File::create(pipe).unwrap())
 }
 
 #[test]
 #[cfg(unix)]
 fn a_rank_that_dies_is_named() {
     let job = Job::new(STEP);
-    let ([first, mut second], _pipe) = with_rank_1_stuck(&job, &[]);
+    let ([first, mut second], _pipe) = with_rank_1_stuck(&job, |rank| job.start_rank(rank, &[]));
     second.kill().and_then(|()| second.wait()).unwrap();
     assert_eq!(finish(first), (Some(1), "error: rank 1: its process ended unexpectedly\n".into()));
 }
@@ -269,7 +270,7 @@ fn a_rank_that_dies_is_named() {
 #[cfg(unix)]
 fn a_rank_that_stalls_is_named_and_ends_too() {
     let job = Job::new(STEP);
-    let (ranks, _pipe) = with_rank_1_stuck(&job, &["--timeout", "5"]);
+    let (ranks, _pipe) = with_rank_1_stuck(&job, |rank| job.start_rank(rank, &["--timeout", "5"]));
     for (status, message) in ranks.map(finish) {
         assert_eq!(message, "error: no progress for 5 s (see --timeout): rank 1 did not finish\n");
         assert_eq!(status, Some(1));

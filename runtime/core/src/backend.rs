@@ -29,6 +29,8 @@ pub struct Outcome {
     pub outputs: Tensors,
     /// How many collectives of each kind were executed, without the repeats.
     pub collectives: BTreeMap<&'static str, usize>,
+    /// How often the host waited for the device in the middle of the plan.
+    pub host_syncs: usize,
 }
 
 impl Outcome {
@@ -43,6 +45,6 @@ impl Outcome {
             let bytes = read(plan.bytes_of(view))?;
             Ok((name.clone(), Tensor::new(view.dtype, view.shape.clone(), bytes)?))
         });
-        Ok(Self { outputs: outputs.collect::<Result<_>>()?, collectives })
+        Ok(Self { outputs: outputs.collect::<Result<_>>()?, collectives, host_syncs: 0 })
     }
 }

@@ -9,6 +9,7 @@ mod backend;
 mod cpu;
 mod dtype;
 mod error;
+pub mod folders;
 mod fp8;
 mod kept;
 mod peers;

@@ -18,6 +18,9 @@ pub trait Peers {
     ///
     /// If a rank fails or ends instead, this returns its error: it never waits in vain.
     fn share(&mut self, message: Vec<u8>) -> Result<Vec<Message>>;
+
+    /// Tells the other ranks of this one's failure, ahead of a teardown that may wait for them.
+    fn report(&mut self, _failure: &Error) {}
 }
 
 /// Runs `work` once for each rank, each on a thread of its own. The first error ends them all.

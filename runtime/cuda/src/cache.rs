@@ -1,11 +1,11 @@
 //! Compiled and chosen kernels on disk. A cache that is missing, unwritable or damaged only costs time.
 
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::Path;
 
-use commsat_runtime::Result;
+use commsat_runtime::{Result, folders};
 
 use crate::api::nvrtc;
 
@@ -17,22 +17,14 @@ pub(crate) fn options(architecture: u32) -> Vec<String> {
 
 /// The machine code of `source`, compiled now or on an earlier run.
 pub(crate) fn cubin(source: &str, architecture: u32) -> Result<Vec<u8>> {
-    let (options, (_, version)) = (options(architecture), nvrtc::locate()?);
+    let (options, (_, version)) = (options(architecture), nvrtc::locate(Some(architecture))?);
     let key = format!("// NVRTC {version} {}\n{source}", options.join(" "));
-    kept(&key, || nvrtc::compile(source, &options))
+    kept(&key, || nvrtc::compile(source, architecture, &options))
 }
 
 /// What `make` returns for `key`, now or on an earlier run.
 pub(crate) fn kept(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    cached(folder().as_deref(), key, make)
-}
-
-fn folder() -> Option<PathBuf> {
-    let get = |variable| env::var_os(variable).filter(|value| !value.is_empty());
-    let under = |variable, path| Some(Path::new(&get(variable)?).join(path));
-    under("COMMSAT_CACHE", "kernels")
-        .or_else(|| under("XDG_CACHE_HOME", "commsat/kernels"))
-        .or_else(|| under("HOME", ".cache/commsat/kernels"))
+    cached(folders::cache().map(|cache| cache.join("kernels")).as_deref(), key, make)
 }
 
 /// An entry holds its whole key, the content and a checksum, so that no accident runs wrong code.

@@ -1,14 +1,16 @@
 //! The back end: one rank's GPU, and what it keeps from plan to plan.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use commsat_runtime::plan::Plan;
 use commsat_runtime::{Backend, Kept, Outcome, Peers, Result, Tensors};
 
+use crate::api::blas;
 use crate::api::driver::{self, Allocation, Gpu};
 use crate::loaded::Loaded;
-use crate::placement::{Communicators, Placement};
+use crate::placement::{self, Communicators, Placement};
 use crate::program::Neighbourhood;
 use crate::symmetric_memory;
 
@@ -28,6 +30,9 @@ pub struct Settings {
     pub tune: bool,
     /// How long a kernel waits for another rank.
     pub timeout: Duration,
+    /// Whether the process is commsat's own. Only then may the libraries' variables be overridden,
+    /// without which a plan that uses NCCL must not be captured.
+    pub owns_process: bool,
 }
 
 /// Runs a rank on one GPU.
@@ -40,6 +45,8 @@ pub struct Cuda {
     pub(crate) settings: Settings,
     /// Explored once a plan has a use for it.
     neighbourhood: Option<Neighbourhood>,
+    /// What the user should know about how the plans so far have run.
+    pub(crate) notes: BTreeSet<String>,
     name: String,
 }
 
@@ -55,6 +62,11 @@ impl Cuda {
         crate::api::configure("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     }
 
+    /// The local rank, for launchers that give none. All ranks must call this.
+    pub fn position_on_machine(peers: &mut dyn Peers) -> Result<usize> {
+        placement::position_on_machine(peers)
+    }
+
     /// Takes the GPU of the `local_rank`-th rank on this machine, going round if there are too few.
     /// The ranks of one process must take the same GPU.
     pub fn open(local_rank: usize, settings: Settings, peers: &mut dyn Peers) -> Result<Self> {
@@ -62,8 +74,11 @@ impl Cuda {
         let ordinal = local_rank % models.len();
         let (name, architecture) = models.swap_remove(ordinal);
         let gpu = Rc::new(Gpu::open(ordinal)?);
-        let placement = Placement::find(&gpu, peers)?;
-        let (communicators, kept, neighbourhood) = Default::default();
+        let placement = Placement::find(&gpu, settings.owns_process, peers)?;
+        if settings.owns_process {
+            blas::override_settings();
+        }
+        let (communicators, kept, neighbourhood, notes) = Default::default();
         Ok(Self {
             communicators,
             kept,
@@ -72,6 +87,7 @@ impl Cuda {
             placement,
             settings,
             neighbourhood,
+            notes,
             name,
         })
     }
@@ -84,6 +100,11 @@ impl Cuda {
     /// Whether some ranks of the job are on one GPU.
     pub fn is_shared(&self) -> bool {
         self.placement.is_shared()
+    }
+
+    /// Says where a plan has run in a slower way than it asked for. One rank speaks for each group.
+    pub fn notes(&self) -> impl Iterator<Item = &str> {
+        self.notes.iter().map(String::as_str)
     }
 
     fn load<'a>(
@@ -120,7 +141,7 @@ impl Backend for Cuda {
     fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
         let mut loaded = self.load(plan, inputs, peers)?;
         if self.settings.replay {
-            loaded.capture()?;
+            loaded.capture(peers)?;
         }
         loaded.run_with_repeats(peers)?;
         let (gpu, arena) = (&self.gpu, &loaded.arena);
@@ -129,6 +150,7 @@ impl Backend for Cuda {
             gpu.copy(arena, place, &copy, 0).map(|()| copy)
         })?;
         let outcome = Outcome::new(plan, loaded.collectives(), |place| gpu.download(arena, place))?;
+        let outcome = Outcome { host_syncs: loaded.host_syncs(), ..outcome };
         loaded.unload(peers).map(|()| outcome)
     }
 
@@ -144,7 +166,7 @@ impl Backend for Cuda {
         let gpu = &self.gpu;
         let mut flush = gpu.allocate(FLUSH_BYTES)?;
         loaded.run_with_repeats(peers)?;
-        loaded.capture()?;
+        loaded.capture(peers)?;
         peers.share(vec![])?;
         let timed = |_| {
             gpu.clear(&mut flush)?;

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::thread;
+use std::time::Duration;
 
 use commsat_runtime::plan::{LOAN_SPAN, Plan};
 use commsat_runtime::{Error, Peers, Result, Tensor};
@@ -11,8 +13,8 @@ use itertools::Itertools;
 
 use crate::api::blas::{Blas, Prepared};
 use crate::api::driver::{Allocation, Gpu, Replay, Stream};
-use crate::api::nccl::Communicator;
-use crate::program::{Argument, KernelLaunch, Launch, Program, Transfer, fault};
+use crate::api::nccl::{Call, Communicator};
+use crate::program::{Argument, KernelLaunch, Launch, Program, Transfer, UnsizedCall, fault};
 use crate::symmetric_memory::SymmetricMemory;
 use crate::{Cuda, cache, tune};
 
@@ -33,6 +35,8 @@ pub(crate) struct Loaded<'a> {
     pub loans: Vec<u64>,
     program: Program,
     plan: &'a Plan,
+    /// How long a kernel waits for another rank.
+    timeout: Duration,
     pub gpu: Rc<Gpu>,
 }
 
@@ -48,6 +52,9 @@ impl<'a> Loaded<'a> {
         gpu.make_current()?;
         let neighbourhood = cuda.neighbourhood(plan, peers)?;
         let program = Program::new(plan, &neighbourhood.clone().unwrap_or_default());
+        if cuda.settings.peer_memory {
+            cuda.notes.extend(neighbourhood.iter().flat_map(|near| near.fallbacks(plan)));
+        }
         let mut arena = match neighbourhood {
             Some(_) => gpu.allocate_mappable(program.bytes)?,
             None => gpu.allocate(program.bytes)?,
@@ -88,6 +95,7 @@ impl<'a> Loaded<'a> {
             loans: vec![],
             program,
             plan,
+            timeout: cuda.settings.timeout,
             gpu,
         };
         if cuda.placement.ranks_in_process() > 1 {
@@ -139,9 +147,41 @@ impl<'a> Loaded<'a> {
         names.counts().into_iter().collect()
     }
 
-    pub(crate) fn capture(&mut self) -> Result<()> {
-        self.graph = Some(self.gpu.capture(|| self.start())?);
+    pub(crate) fn host_syncs(&self) -> usize {
+        self.program.host_syncs()
+    }
+
+    /// A graph cannot wait for the host, and NCCL needs all ranks to replay or none.
+    pub(crate) fn capture(&mut self, peers: &mut dyn Peers) -> Result<()> {
+        let waits = peers.share(vec![(self.host_syncs() > 0).into()])?;
+        if waits.iter().all(|theirs| **theirs == [0]) {
+            self.graph = Some(self.gpu.capture(|| self.start())?);
+        }
         Ok(())
+    }
+
+    /// Waits for the compute stream. A kernel that waits in vain names the rank, so it gets the
+    /// time to give up first.
+    pub(crate) fn await_gpu(&self) -> Result<()> {
+        if self.gpu.finishes_within(2 * self.timeout)? {
+            return Ok(());
+        }
+        let seconds = 2 * self.timeout.as_secs();
+        Err(Error::Failed(format!("the plan did not end within {seconds} s")))
+    }
+
+    /// Closes the communicators that nothing else uses, all at once, since closing one can wait
+    /// for a kernel of another. No graph must have been captured.
+    pub(crate) fn disconnect(&mut self) {
+        let gpu = &*self.gpu;
+        thread::scope(|scope| {
+            for communicator in self.communicators.drain(..).filter_map(Rc::into_inner) {
+                scope.spawn(move || {
+                    gpu.make_current().ok();
+                    drop(communicator);
+                });
+            }
+        });
     }
 
     /// Launches the captured graph, or else each step.
@@ -223,6 +263,12 @@ impl<'a> Loaded<'a> {
                         Transfer::Nccl(group, call) => {
                             self.communicators[*group].launch(stream.raw(), call, at)
                         }
+                        Transfer::Unsized(group, call) => match self.size(call)? {
+                            Some(call) => {
+                                self.communicators[*group].launch(stream.raw(), &call, at)
+                            }
+                            None => Ok(()),
+                        },
                         Transfer::Kernel(kernel) => self.launch_kernel(kernel, stream),
                     }
                 };
@@ -235,6 +281,13 @@ impl<'a> Loaded<'a> {
             }
             Launch::Wait(nth) => in_flight[*nth].take().map_or(Ok(()), |done| gpu.wait(&done)),
         }
+    }
+
+    /// Reads the tables, once the communication stream has brought them.
+    fn size(&self, call: &UnsizedCall) -> Result<Option<Call>> {
+        self.gpu.wait(&self.gpu.communicate(|_| Ok(()))?)?;
+        self.await_gpu()?;
+        Ok(call.sized(&self.gpu.download(&self.arena, call.tables.clone())?))
     }
 
     /// # Safety

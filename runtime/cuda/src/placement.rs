@@ -1,10 +1,10 @@
 //! Finds out where the ranks are, tells NCCL, and forms a communicator for each group.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::LazyLock;
+use std::{env, fs};
 
 use commsat_runtime::{Error, Message, Peers, Result};
 use itertools::Itertools;
@@ -33,15 +33,15 @@ struct Place {
 
 impl Placement {
     /// Also sets up NCCL, which only a rank with a process to itself can use.
-    pub(crate) fn find(gpu: &Gpu, peers: &mut dyn Peers) -> Result<Self> {
-        let kernel = |file| fs::read(format!("/proc/sys/kernel/{file}")).unwrap_or_default();
-        let host = [kernel("hostname"), kernel("random/boot_id")].concat();
-        let own = Place { gpu: gpu.uuid()?, process: PROCESS.to_le_bytes(), host };
+    pub(crate) fn find(gpu: &Gpu, owns_process: bool, peers: &mut dyn Peers) -> Result<Self> {
+        let own = Place { gpu: gpu.uuid()?, process: PROCESS.to_le_bytes(), host: host() };
         let placement = Self::exchange(&own, peers)?;
         if placement.ranks_in_process() == 1 {
-            nccl::override_settings();
+            if owns_process {
+                nccl::override_settings();
+            }
             if placement.is_shared() {
-                placement.pose_as_separate_hosts();
+                placement.pose_as_separate_hosts(owns_process);
             }
         }
         Ok(placement)
@@ -60,9 +60,12 @@ impl Placement {
 
     /// NCCL refuses two ranks on one GPU unless it believes them to be on different hosts. It then
     /// talks over sockets, which gives right results slowly.
-    fn pose_as_separate_hosts(&self) {
-        configure("NCCL_HOSTID", &format!("commsat-rank-{}", self.rank));
-        if self.places.iter().map(|place| &place.host).all_equal() {
+    fn pose_as_separate_hosts(&self, owns_process: bool) {
+        // No setting of a communicator does this, so even another program's process needs it.
+        if owns_process || env::var_os("NCCL_HOSTID").is_none() {
+            configure("NCCL_HOSTID", &format!("commsat-rank-{}", self.rank));
+        }
+        if owns_process && self.places.iter().map(|place| &place.host).all_equal() {
             configure("NCCL_SOCKET_IFNAME", "lo");
             configure("NCCL_IB_DISABLE", "1");
         }
@@ -100,6 +103,22 @@ impl Placement {
     }
 }
 
+/// What tells this machine from the others.
+fn host() -> Vec<u8> {
+    let kernel = |file| fs::read(format!("/proc/sys/kernel/{file}")).unwrap_or_default();
+    [kernel("hostname"), kernel("random/boot_id")].concat()
+}
+
+/// How many ranks before this one are on its machine.
+pub(crate) fn position_on_machine(peers: &mut dyn Peers) -> Result<usize> {
+    position_on(host(), peers)
+}
+
+fn position_on(host: Vec<u8>, peers: &mut dyn Peers) -> Result<usize> {
+    let (hosts, rank) = (peers.share(host)?, peers.rank());
+    Ok(hosts[..rank].iter().filter(|&host| *host == hosts[rank]).count())
+}
+
 /// The communicators so far, by their members. They serve all later plans.
 #[derive(Default)]
 pub(crate) struct Communicators(BTreeMap<Vec<usize>, Rc<Communicator>>);
@@ -114,6 +133,9 @@ impl Communicators {
         if !groups.is_empty() && placement.ranks_in_process() > 1 {
             let why = "the plan has a collective that needs NCCL, and so a process for each rank";
             return Err(Error::Input(why.into()));
+        }
+        if !groups.is_empty() {
+            nccl::check_settings()?;
         }
         let new = Vec::from_iter(groups.iter().filter(|g| !self.0.contains_key(&g.members)));
         let joined = join(&new, peers)?.into_iter().map(Rc::new);
@@ -155,6 +177,12 @@ mod tests {
             Placement::exchange(&Place { gpu: [gpu; 16], process, host: host.into() }, peers)
         };
         on_threads(ranks.len(), exchange).unwrap().swap_remove(0)
+    }
+
+    #[test]
+    fn the_ranks_of_each_machine_count_from_zero() {
+        let position = |peers: &mut dyn Peers| position_on(vec![b"abaab"[peers.rank()]], peers);
+        assert_eq!(on_threads(5, position), Ok(vec![0, 0, 1, 2, 1]));
     }
 
     #[test]

@@ -1,37 +1,32 @@
 //! A plan that stays loaded, and runs on tensors that its caller holds on the GPU.
 
-use std::time::Duration;
-
 use commsat_runtime::plan::{ALIGNMENT, Plan};
 use commsat_runtime::{Error, Peers, Result};
 
 use crate::Cuda;
 use crate::loaded::Loaded;
+use crate::placement::Communicators;
 
 /// One rank's part of a plan, ready to run any number of times. After an error it must be dropped.
 pub struct Resident<'a> {
     loaded: Loaded<'a>,
     plan: &'a Plan,
-    timeout: Duration,
 }
 
 impl<'a> Resident<'a> {
     /// Loads a plan that was made [with loans](Plan::with_loans). All ranks must call this.
-    pub fn new(mut cuda: Cuda, plan: &'a Plan, peers: &mut dyn Peers) -> Result<Self> {
+    /// It takes over the communicators of `cuda`, unless it fails.
+    pub fn new(cuda: &mut Cuda, plan: &'a Plan, peers: &mut dyn Peers) -> Result<Self> {
         plan.meet(peers)?;
-        let loaded = Loaded::new(&mut cuda, plan, &[], peers)?;
+        let loaded = Loaded::new(cuda, plan, &[], peers)?;
         loaded.outlive_mappings();
         peers.share(vec![])?;
-        Ok(Self { loaded, plan, timeout: cuda.settings.timeout })
-    }
-
-    /// The `CUstream` on which a run starts. The caller has it wait for what computes the inputs.
-    pub fn stream(&self) -> usize {
-        self.loaded.gpu.compute().raw() as usize
+        cuda.communicators = Communicators::default();
+        Ok(Self { loaded, plan })
     }
 
     /// Runs the plan to its end, given the address of each of its [tensors](Plan::tensors). No
-    /// output may overlap another tensor.
+    /// output may overlap another tensor, and the GPU must have finished all earlier work.
     pub fn run(&mut self, addresses: &[u64], peers: &mut dyn Peers) -> Result<()> {
         let (plan, gpu) = (self.plan, self.loaded.gpu.clone());
         if addresses.len() != plan.tensors().count() {
@@ -56,12 +51,15 @@ impl<'a> Resident<'a> {
             // SAFETY: as above.
             unsafe { gpu.copy_raw(loaded.address(place.start), **given, place.len()) }?;
         }
-        // A kernel that waits in vain names the rank, so it gets the time to give up first.
-        if !gpu.finishes_within(2 * self.timeout)? {
-            let seconds = 2 * self.timeout.as_secs();
-            return Err(Error::Failed(format!("the plan did not end within {seconds} s")));
-        }
+        loaded.await_gpu()?;
         // A rank that gives up lets its NCCL kernels send garbage, which only its word reveals.
         loaded.finish(peers)
+    }
+}
+
+impl Drop for Resident<'_> {
+    /// This can wait for other ranks, so a failure must be reported first.
+    fn drop(&mut self) {
+        self.loaded.disconnect();
     }
 }

@@ -32,11 +32,16 @@ pub struct Library {
 impl Survey {
     /// Looks for everything.
     pub fn take() -> Self {
-        let libraries =
-            [("NVRTC", nvrtc::locate()), ("cuBLASLt", blas::locate()), ("NCCL", nccl::locate())];
+        let gpus = driver::models();
+        let architecture = gpus.iter().flatten().next().map(|&(_, architecture)| architecture);
+        let libraries = [
+            ("NVRTC", nvrtc::locate(architecture)),
+            ("cuBLASLt", blas::locate()),
+            ("NCCL", nccl::locate()),
+        ];
         Self {
             driver: driver::version(),
-            gpus: driver::models(),
+            gpus,
             libraries: libraries.map(|(name, found)| Library { name, found }),
         }
     }
@@ -47,5 +52,6 @@ pub fn compile(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     plan.validate()?;
     let ranks = plan.collectives().flat_map(|c| &c.members).max().map_or(0, |last| last + 1);
     let all_mapped = Neighbourhood { maps: vec![vec![true; ranks]; ranks], ..Default::default() };
-    nvrtc::compile(&Program::new(plan, &all_mapped).source(), &cache::options(architecture))
+    let source = Program::new(plan, &all_mapped).source();
+    nvrtc::compile(&source, architecture, &cache::options(architecture))
 }

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use commsat_cuda::{Cuda, Resident, Settings};
 use commsat_runtime::plan::{Plan, View};
@@ -19,6 +19,8 @@ use crate::pipeline::Executable;
 
 /// How much longer than a run loading may take, for compiling kernels and starting NCCL.
 const LOADING: Duration = Duration::from_secs(600);
+/// How long the caller waits for the unloading, which NCCL can hold up until other ranks unload too.
+const UNLOADING: Duration = Duration::from_secs(10);
 
 /// A tensor's name, dtype and shape.
 pub type TensorType = (String, String, Vec<usize>);
@@ -66,96 +68,84 @@ impl RankPlan {
         self.stored.get(name).map(|tensor| tensor.bytes())
     }
 
-    /// Loads the plan onto the GPU numbered `device`. All ranks must call this.
+    /// Starts to load the plan onto the GPU numbered `device`. All ranks must call this, and then
+    /// [`OnCuda::ready`].
     pub fn load(&self, device: usize, timeout: Duration, share: Share) -> Result<OnCuda> {
         let ((requests, asked), (answer, answers)) = (channel(), channel());
         let (plan, peers) = (self.plan.clone(), Callback { rank: self.plan.rank, share });
-        let settings = Settings { replay: false, peer_memory: true, tune: false, timeout };
-        let work = move || {
-            if let Err(error) = serve(&plan, (device, settings), peers, &asked, &answer) {
-                answer.send(Err(error)).ok();
-            }
+        let settings = Settings {
+            replay: false,
+            peer_memory: true,
+            tune: false,
+            timeout,
+            owns_process: false,
         };
-        let thread = thread::Builder::new().spawn(work);
-        let thread = thread.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?;
-        let worker = Some(Worker { requests, answers, thread });
+        let work = move || serve(&plan, (device, settings), peers, &asked, &answer);
+        let started = thread::Builder::new().spawn(work);
+        started.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?;
         // The runtime gives up after twice the time-out, and then confers for one more.
-        let mut loaded = OnCuda { worker, patience: 4 * timeout, stream: 0 };
-        loaded.stream = loaded.answer(loaded.patience + LOADING)?;
-        Ok(loaded)
+        Ok(OnCuda { requests: Some(requests), answers, patience: 4 * timeout })
     }
 }
 
-/// A loaded plan.
+/// A plan on a GPU. Its thread unloads it after an error, or once this is gone.
 pub struct OnCuda {
     /// `None` after an error.
-    worker: Option<Worker>,
-    patience: Duration,
-    stream: usize,
-}
-
-struct Worker {
-    requests: Sender<Vec<u64>>,
+    requests: Option<Sender<Vec<u64>>>,
     answers: Receiver<Answer>,
-    thread: JoinHandle<()>,
+    patience: Duration,
 }
 
-/// The stream on which the next run starts.
-type Answer = runtime::Result<usize>;
+/// Notes for the user.
+type Answer = runtime::Result<Vec<String>>;
 
 impl OnCuda {
-    /// The `CUstream` that must wait for whatever computes the inputs.
-    pub fn stream(&self) -> Result<usize> {
-        self.worker.as_ref().map(|_| self.stream).ok_or_else(spent)
+    /// Waits until the plan is loaded, and says where it will run in a slower way than it asked for.
+    pub fn ready(&mut self) -> Result<Vec<String>> {
+        self.answer(self.patience + LOADING)
     }
 
-    /// Runs the plan to its end, given the address of each input and then of each output. After an
-    /// error, the GPU may still use them.
+    /// Runs the plan to its end, given the address of each input and then of each output. The GPU
+    /// must have finished all earlier work. After an error, it may still use the addresses.
     pub fn run(&mut self, addresses: Vec<u64>) -> Result<()> {
-        if let Some(worker) = &self.worker {
-            worker.requests.send(addresses).ok();
+        if let Some(requests) = &self.requests {
+            requests.send(addresses).ok();
         }
         self.answer(self.patience).map(drop)
     }
 
-    fn answer(&mut self, patience: Duration) -> Result<usize> {
-        let worker = self.worker.take().ok_or_else(spent)?;
-        let answer = worker.answers.recv_timeout(patience);
-        let stream = answer.map_err(|_| Error::new("the CUDA runtime does not answer"))??;
-        self.worker = Some(worker);
-        Ok(stream)
+    /// Waits a while for the unloading, which should not race with the end of the process.
+    pub fn unload(&mut self) {
+        self.requests = None;
+        let deadline = Instant::now() + UNLOADING;
+        while self.answers.recv_timeout(deadline - Instant::now()).is_ok() {}
+    }
+
+    fn answer(&mut self, patience: Duration) -> Result<Vec<String>> {
+        let requests = self.requests.take().ok_or_else(|| Error::new("the plan is not loaded"))?;
+        let answer = self.answers.recv_timeout(patience);
+        let notes = answer.map_err(|_| Error::new("the CUDA runtime does not answer"))??;
+        self.requests = Some(requests);
+        Ok(notes)
     }
 }
 
-impl Drop for OnCuda {
-    /// Waits for the unloading, which must not race with the end of the process.
-    fn drop(&mut self) {
-        if let Some(Worker { requests, thread, .. }) = self.worker.take() {
-            drop(requests);
-            thread.join().ok();
-        }
-    }
-}
-
-fn spent() -> Error {
-    Error::new("the plan has failed before, and must be loaded again")
-}
-
+/// Sends an error before it drops anything, since closing a communicator can wait for other ranks.
 fn serve(
     plan: &Plan,
     (device, settings): (usize, Settings),
     mut peers: Callback,
     requests: &Receiver<Vec<u64>>,
     answers: &Sender<Answer>,
-) -> runtime::Result<()> {
-    let cuda = Cuda::open(device, settings, &mut peers)?;
-    let mut resident = Resident::new(cuda, plan, &mut peers)?;
-    while answers.send(Ok(resident.stream())).is_ok()
-        && let Ok(addresses) = requests.recv()
-    {
-        resident.run(&addresses, &mut peers)?;
-    }
-    Ok(())
+) -> Option<()> {
+    let report = |error| answers.send(Err(error));
+    let mut cuda = Cuda::open(device, settings, &mut peers).map_err(report).ok()?;
+    let mut resident = Resident::new(&mut cuda, plan, &mut peers).map_err(report).ok()?;
+    answers.send(Ok(cuda.notes().map(String::from).collect())).ok()?;
+    requests.iter().try_for_each(|addresses| {
+        resident.run(&addresses, &mut peers).map_err(report).ok()?;
+        answers.send(Ok(vec![])).ok()
+    })
 }
 
 struct Callback {

@@ -1,34 +1,69 @@
 //! Starts this same command once for each rank, and sees every one of them end.
 
+use std::ffi::OsStr;
+use std::io::{self, Write};
 use std::net::TcpListener;
+use std::os::unix::ffi::OsStrExt;
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, iter, thread};
 
 use commsat_runtime::{Error, Result};
+use itertools::Itertools;
 
-use super::environment::{LOOPBACK, OWN, RENDEZVOUS, job_key};
+use super::environment::{LOOPBACK, RENDEZVOUS, job_key};
+use super::frame::Frame;
 use super::hub::Hub;
+use super::launcher::OWN;
 use super::link::GRACE;
-use crate::cli::embedded;
+use super::listener::Listener;
+use super::secret::{SECRET, Secret};
+use crate::cli::{embedded, streams};
 
 pub(super) fn run(world_size: usize, timeout: Duration) -> Result<()> {
     let cannot_start = |error: io::Error| Error::Failed(format!("cannot start the ranks: {error}"));
-    let listener = TcpListener::bind((LOOPBACK, 0)).map_err(cannot_start)?;
-    let job = process::id().to_string();
+    let socket = TcpListener::bind((LOOPBACK, 0)).map_err(cannot_start)?;
+    let (job, secret) = (process::id().to_string(), Secret::fresh()?);
     let mut command = Command::new(embedded::program().map_err(cannot_start)?);
     command
         .args(env::args_os().skip(1))
-        .stdin(Stdio::null())
-        .env(RENDEZVOUS, listener.local_addr().map_err(cannot_start)?.to_string())
+        .stdin(Stdio::piped())
+        .env(RENDEZVOUS, socket.local_addr().map_err(cannot_start)?.to_string())
+        .env(SECRET, secret.text())
         .env(OWN.world_size, world_size.to_string())
         .env(OWN.identity[0], &job);
+    let listener = Listener::new(socket, job_key(vec![job]), world_size, secret)?;
 
-    let mut children = Children(Vec::new());
+    let (mut children, contents) = (Children(Vec::new()), streams::take());
     for rank in 0..world_size {
-        children.0.push(command.env(OWN.rank, rank.to_string()).spawn().map_err(cannot_start)?);
+        let mut child = command.env(OWN.rank, rank.to_string()).spawn().map_err(cannot_start)?;
+        let (input, contents) = (child.stdin.take().expect("it is piped"), contents.clone());
+        children.0.push(child);
+        // A rank that does not read its input is noticed as one that never joins.
+        thread::spawn(move || hand_over(contents, input).ok());
     }
-    Hub::new(listener, job_key(vec![job]), world_size, timeout).serve(|| children.check())
+    Hub::new(listener, world_size, timeout).serve(|| children.check())
+}
+
+/// Whether commsat started this process as one of its ranks.
+pub(super) fn is_child() -> bool {
+    env::var_os(OWN.rank).is_some()
+}
+
+fn hand_over(contents: streams::Contents, mut to: impl Write) -> io::Result<()> {
+    contents.into_iter().try_for_each(|(path, bytes)| {
+        Frame::Share(path.as_os_str().as_bytes().to_vec().into()).write(&mut to)?;
+        Frame::Share(bytes).write(&mut to)
+    })
+}
+
+/// What the parent has read from its streams.
+pub(super) fn inherited() -> streams::Contents {
+    let messages = iter::from_fn(|| match Frame::read(io::stdin()) {
+        Ok(Frame::Share(message)) => Some(message),
+        _ => None,
+    });
+    messages.tuples().map(|(path, bytes)| (OsStr::from_bytes(&path).into(), bytes)).collect()
 }
 
 struct Children(Vec<Child>);

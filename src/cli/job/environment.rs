@@ -1,92 +1,33 @@
 //! Reads from the environment which rank of which job this process is.
 
 use std::env;
+use std::net::IpAddr;
 
 use commsat_runtime::{Error, Result};
 
 use super::fingerprint;
+use super::launcher::{self, Launcher, OWN};
+use super::secret::{SECRET, Secret};
 
 /// Where the ranks meet, as `HOST:PORT`.
 pub(super) const RENDEZVOUS: &str = "COMMSAT_RENDEZVOUS";
 
-/// The variables that a launcher sets.
-pub(super) struct Launcher {
-    name: &'static str,
-    pub rank: &'static str,
-    pub world_size: &'static str,
-    local_rank: &'static str,
-    /// How many ranks run on this machine.
-    local_size: &'static str,
-    /// What tells one job from another. If none is set, the command and its folder do.
-    pub identity: &'static [&'static str],
-    /// The machines of the ranks, in order.
-    hosts: Option<&'static str>,
-}
-
-/// How commsat speaks to the processes that it starts itself.
-pub(super) const OWN: Launcher = Launcher {
-    name: "commsat",
-    rank: "COMMSAT_CHILD_RANK",
-    world_size: "COMMSAT_CHILD_WORLD_SIZE",
-    local_rank: "COMMSAT_CHILD_RANK",
-    local_size: "COMMSAT_CHILD_WORLD_SIZE",
-    identity: &["COMMSAT_CHILD_JOB"],
-    hosts: None,
-};
-
-/// Innermost first: `srun` may have started `torchrun` or `mpirun`.
-const LAUNCHERS: [Launcher; 5] = [
-    OWN,
-    Launcher {
-        name: "torchrun",
-        rank: "RANK",
-        world_size: "WORLD_SIZE",
-        local_rank: "LOCAL_RANK",
-        local_size: "LOCAL_WORLD_SIZE",
-        identity: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
-        hosts: None,
-    },
-    Launcher {
-        name: "mpirun",
-        rank: "OMPI_COMM_WORLD_RANK",
-        world_size: "OMPI_COMM_WORLD_SIZE",
-        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        identity: &["PMIX_NAMESPACE"],
-        hosts: None,
-    },
-    Launcher {
-        name: "mpiexec",
-        rank: "PMI_RANK",
-        world_size: "PMI_SIZE",
-        local_rank: "MPI_LOCALRANKID",
-        local_size: "MPI_LOCALNRANKS",
-        identity: &[],
-        hosts: None,
-    },
-    // A batch script has SLURM_PROCID too, but only `srun` sets the variables of a step.
-    Launcher {
-        name: "srun",
-        rank: "SLURM_PROCID",
-        world_size: "SLURM_STEP_NUM_TASKS",
-        local_rank: "SLURM_LOCALID",
-        local_size: "SLURM_STEP_TASKS_PER_NODE",
-        identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-        hosts: Some("SLURM_STEP_NODELIST"),
-    },
-];
-
 /// This process's place in a job.
-#[derive(Debug, PartialEq, Eq)]
+#[cfg_attr(test, derive(Debug, PartialEq, Eq))]
 pub(super) struct Membership {
     pub rank: usize,
     pub world_size: usize,
-    pub local_rank: usize,
+    /// `None` if the launcher does not give it.
+    pub local_rank: Option<usize>,
+    /// Whether all ranks are known to be on this machine.
+    pub one_machine: bool,
     /// Where the hub listens.
     pub host: String,
     pub port: u16,
-    /// Keeps ranks of other jobs out of the hub.
+    /// Tells this job from the user's others.
     pub key: u64,
+    /// `None` if rank 0 is to make one.
+    pub secret: Option<Secret>,
     /// Whether the hub is in a parent process, which also reports errors. Else it is in rank 0.
     pub supervised: bool,
 }
@@ -96,24 +37,24 @@ impl Membership {
     pub(super) fn from_environment(world_size: usize) -> Result<Option<Self>> {
         let command =
             fingerprint((env::current_dir().ok(), Vec::from_iter(env::args_os().skip(1))));
-        Self::read(world_size, command, |name| env::var(name).ok())
+        let get = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        Self::read(world_size, command, launcher::is_typed(), get)
     }
 
     fn read(
         world_size: usize,
         command: u64,
+        is_typed: bool,
         get: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>> {
-        let present = |l: &&Launcher| {
-            [l.rank, l.world_size, l.local_rank].map(&get).iter().all(Option::is_some)
-        };
-        let Some(launcher) = LAUNCHERS.iter().find(present) else { return Ok(None) };
+        let Some(launcher) = Launcher::find(&get, is_typed) else { return Ok(None) };
         let number = |name: &str, below: usize| {
             let text = get(name).unwrap_or_default();
             let number = text.parse().ok().filter(|&number| number < below);
             number.ok_or_else(|| Error::Input(format!("{name}={text} is not valid in this job")))
         };
-        let started = number(launcher.world_size, usize::MAX)?;
+        let optional = |name, below| get(name).map(|_| number(name, below)).transpose();
+        let started = optional(launcher.world_size, usize::MAX)?.unwrap_or(world_size);
         if started == 1 {
             return Ok(None);
         }
@@ -128,16 +69,25 @@ impl Membership {
             identity.push(command.to_string());
         }
         let key = job_key(identity);
-        let one_machine = get(launcher.local_size) == get(launcher.world_size);
+        let one_machine = get(launcher.local_size) == Some(started.to_string());
         let (host, port) = match get(RENDEZVOUS) {
             Some(address) => split_address(&address)?,
             None if one_machine => (LOOPBACK.to_owned(), port_for(key)),
             None => (first_host(launcher, &get)?, port_for(key)),
         };
-        let (rank, local_rank) =
-            (number(launcher.rank, started)?, number(launcher.local_rank, started)?);
-        let supervised = launcher.name == OWN.name;
-        Ok(Some(Self { rank, world_size, local_rank, host, port, key, supervised }))
+        // The name stands for two addresses, of which rank 0 would hold only one.
+        let host = if host == "localhost" { LOOPBACK.to_owned() } else { host };
+        Ok(Some(Self {
+            rank: number(launcher.rank, started)?,
+            world_size,
+            local_rank: optional(launcher.local_rank, started)?,
+            one_machine: one_machine || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()),
+            host,
+            port,
+            key,
+            secret: get(SECRET).map(Secret::given).transpose()?,
+            supervised: launcher.name == OWN.name,
+        }))
     }
 }
 
@@ -166,7 +116,7 @@ fn first_host(launcher: &Launcher, get: impl Fn(&str) -> Option<String>) -> Resu
         .or_else(|| launcher.hosts.and_then(&get).map(|list| first_node(&list)))
         .ok_or_else(|| {
             Error::Input(
-                "the ranks are on several machines: set MASTER_ADDR to that of rank 0".into(),
+                "the ranks may be on several machines: set MASTER_ADDR to that of rank 0".into(),
             )
         })
 }
@@ -189,11 +139,11 @@ mod tests {
     use super::*;
 
     fn read(variables: &str) -> Result<Option<Membership>> {
-        read_for(0, variables)
+        read_for(0, false, variables)
     }
 
-    fn read_for(command: u64, variables: &str) -> Result<Option<Membership>> {
-        Membership::read(4, command, |name| {
+    fn read_for(command: u64, is_typed: bool, variables: &str) -> Result<Option<Membership>> {
+        Membership::read(4, command, is_typed, |name| {
             let mut pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
         })
@@ -201,7 +151,7 @@ mod tests {
 
     fn place(variables: &str) -> (usize, usize, String) {
         let membership = read(variables).unwrap().unwrap();
-        (membership.rank, membership.local_rank, membership.host)
+        (membership.rank, membership.local_rank.unwrap(), membership.host)
     }
 
     const SRUN: &str = "SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=4 \
@@ -228,6 +178,35 @@ mod tests {
     }
 
     #[test]
+    fn a_command_typed_into_the_shell_of_srun_is_a_plain_start() {
+        let shell = format!("{SRUN} SLURM_PTY_PORT=7 PMI_RANK=3 PMI_SIZE=4 PALS_RANKID=3");
+        assert_eq!(read_for(0, true, &shell), Ok(None));
+        // The tasks of an `srun` from that shell inherit its variables.
+        assert_eq!(place(&shell), (3, 1, "gpu07".into()));
+        let mpirun = format!("{shell} {MPIRUN} MASTER_ADDR=head");
+        assert_eq!(read_for(0, true, &mpirun).unwrap().unwrap().rank, 2);
+    }
+
+    #[test]
+    fn a_rank_needs_no_more_than_its_number() {
+        let place = |variables: &str| {
+            let membership = read(&format!("{variables} MASTER_ADDR=head")).unwrap().unwrap();
+            (membership.rank, membership.local_rank, membership.one_machine)
+        };
+        assert_eq!(place("RANK=2 WORLD_SIZE=4"), (2, None, false));
+        assert_eq!(place("PMI_RANK=2 PMI_SIZE=4"), (2, None, false));
+        assert_eq!(place("PMI_RANK=2 PMI_SIZE=4 PMI_LOCAL_RANK=0"), (2, Some(0), false));
+        assert_eq!(
+            place("PALS_RANKID=3 PALS_LOCAL_RANKID=3 PALS_LOCAL_SIZE=4"),
+            (3, Some(3), true)
+        );
+        let one_task = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=1";
+        assert_eq!(place(&format!("{one_task} RANK=2 WORLD_SIZE=4")), (2, None, false));
+        // A batch script has set these two for itself.
+        assert_eq!(place(&format!("{SRUN} RANK=0 WORLD_SIZE=4")), (3, Some(1), false));
+    }
+
+    #[test]
     fn an_environment_that_cannot_work_is_refused() {
         let refusal = |variables: &str| read(variables).unwrap_err().to_string();
         assert_eq!(
@@ -238,13 +217,15 @@ mod tests {
             refusal("RANK=4 WORLD_SIZE=4 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"),
             "RANK=4 is not valid in this job"
         );
+        assert!(refusal(&format!("{SRUN} COMMSAT_SECRET=7")).contains("at least 32 characters"));
         assert!(refusal(MPIRUN).contains("set MASTER_ADDR"));
         assert!(refusal(&format!("{SRUN} {MPIRUN}")).contains("set MASTER_ADDR"));
     }
 
     #[test]
     fn the_command_tells_jobs_apart_where_the_launcher_does_not() {
-        let differ = |variables: &str| read_for(1, variables) != read_for(2, variables);
+        let differ =
+            |variables: &str| read_for(1, false, variables) != read_for(2, false, variables);
         let mpiexec = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4";
         assert!(differ(mpiexec));
         assert!(!differ(&format!("{mpiexec} COMMSAT_RENDEZVOUS=localhost:7")));

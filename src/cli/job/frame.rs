@@ -16,9 +16,6 @@ pub(super) enum Frame {
     Fail(Error),
 }
 
-/// The first bytes that a rank sends: its job's key and its rank.
-pub(super) type Greeting = [[u8; 8]; 2];
-
 const SHARE: u8 = 0;
 const BEAT: u8 = 1;
 const DONE: u8 = 2;

@@ -1,7 +1,7 @@
 //! The meeting point of a job's processes: passes messages round by round, and keeps watch.
 
-use std::io::Read;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,49 +9,44 @@ use std::time::{Duration, Instant};
 use commsat_runtime::{Error, Message, Result};
 use itertools::Itertools;
 
-use super::frame::{Frame, Greeting};
+use super::frame::Frame;
 use super::link::BEAT_INTERVAL;
+use super::listener::Listener;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 enum Event {
-    Joined(TcpStream),
     Sent(Frame),
     Lost,
 }
 
 #[derive(Default)]
 struct Seat {
-    stream: Option<TcpStream>,
+    stream: Option<Arc<TcpStream>>,
     heard: Option<Instant>,
     message: Option<Message>,
     done: bool,
 }
 
 pub(super) struct Hub {
-    listener: TcpListener,
-    key: u64,
+    /// `None` once all ranks have joined.
+    listener: Option<Listener>,
     timeout: Duration,
     seats: Vec<Seat>,
     progressed: Instant,
 }
 
 impl Hub {
-    pub(super) fn new(
-        listener: TcpListener,
-        key: u64,
-        world_size: usize,
-        timeout: Duration,
-    ) -> Self {
+    pub(super) fn new(listener: Listener, world_size: usize, timeout: Duration) -> Self {
         let seats = (0..world_size).map(|_| Seat::default()).collect();
-        Self { listener, key, timeout, seats, progressed: Instant::now() }
+        Self { listener: Some(listener), timeout, seats, progressed: Instant::now() }
     }
 
     /// Returns when all ranks are done, or after telling them all of the first failure.
     /// `watch` is called when nothing is happening, and may end the job too.
     pub(super) fn serve(mut self, watch: impl FnMut() -> Result<()>) -> Result<()> {
         self.relay(watch).inspect_err(|error| {
-            for stream in self.seats.iter().filter_map(|seat| seat.stream.as_ref()) {
+            for stream in self.seats.iter().filter_map(|seat| seat.stream.as_deref()) {
                 stream.set_write_timeout(Some(BEAT_INTERVAL)).ok();
                 Frame::Fail(error.clone()).write(stream).ok();
             }
@@ -60,14 +55,8 @@ impl Hub {
 
     fn relay(&mut self, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
         let (sender, events) = mpsc::channel();
-        self.listener
-            .set_nonblocking(true)
-            .map_err(|e| Error::Failed(format!("cannot listen: {e}")))?;
         while !self.seats.iter().all(|seat| seat.done) {
-            while let Ok((stream, _)) = self.listener.accept() {
-                let (sender, key) = (sender.clone(), self.key);
-                thread::spawn(move || listen(stream, key, &sender));
-            }
+            self.admit(&sender)?;
             match events.recv_timeout(POLL_INTERVAL) {
                 Ok((rank, event)) => self.handle(rank, event)?,
                 Err(_) => watch()?,
@@ -82,16 +71,31 @@ impl Hub {
         Ok(())
     }
 
+    /// Seats the ranks that have arrived, and stops listening after the last.
+    fn admit(&mut self, events: &Sender<(usize, Event)>) -> Result<()> {
+        let Some(listener) = &mut self.listener else { return Ok(()) };
+        for (rank, stream) in listener.admit()? {
+            let failure = |what: &str| Error::Failed(what.into()).on_rank(rank);
+            let seat = self.seats.get_mut(rank).ok_or_else(|| failure("is not of this job"))?;
+            if seat.stream.is_some() {
+                return Err(failure("joined the job twice"));
+            }
+            stream.set_write_timeout(Some(self.timeout)).ok();
+            let (stream, events) = (seat.stream.insert(Arc::new(stream)).clone(), events.clone());
+            seat.heard = Some(Instant::now());
+            thread::Builder::new()
+                .spawn(move || forward(rank, &stream, &events))
+                .map_err(|why| failure(&format!("rank 0 has no thread for it: {why}")))?;
+        }
+        self.listener.take_if(|_| self.seats.iter().all(|seat| seat.stream.is_some()));
+        Ok(())
+    }
+
     fn handle(&mut self, rank: usize, event: Event) -> Result<()> {
         let failure = |what: &str| Err(Error::Failed(what.into()).on_rank(rank));
-        let Some(seat) = self.seats.get_mut(rank) else { return failure("is not of this job") };
+        let seat = &mut self.seats[rank];
         seat.heard = Some(Instant::now());
         match event {
-            Event::Joined(_) if seat.stream.is_some() => return failure("joined the job twice"),
-            Event::Joined(stream) => {
-                stream.set_write_timeout(Some(self.timeout)).ok();
-                seat.stream = Some(stream);
-            }
             Event::Sent(Frame::Share(message)) => seat.message = Some(message),
             Event::Sent(Frame::Done) => seat.done = true,
             Event::Sent(Frame::Fail(error)) => return Err(error),
@@ -104,7 +108,8 @@ impl Hub {
     fn finish_round(&mut self) -> Result<()> {
         let messages = self.seats.iter_mut().filter_map(|seat| seat.message.take());
         let frames = messages.map(Frame::Share).collect_vec();
-        for (rank, stream) in self.seats.iter().filter_map(|seat| seat.stream.as_ref()).enumerate()
+        for (rank, stream) in
+            self.seats.iter().filter_map(|seat| seat.stream.as_deref()).enumerate()
         {
             let sent = frames.iter().try_for_each(|frame| frame.write(stream));
             sent.map_err(|e| Error::Failed(format!("cannot be reached: {e}")).on_rank(rank))?;
@@ -127,21 +132,18 @@ impl Hub {
             .or_else(|| suspects("stopped responding", &stopped))
             .or_else(|| suspects("did not finish", &|seat| seat.message.is_none()));
         let (seconds, cause) = (self.timeout.as_secs(), cause.unwrap_or_default());
-        Error::Failed(format!("no progress for {seconds} s (see --timeout): {cause}"))
+        let refusals = match self.listener.as_ref().map_or(0, |listener| listener.refused) {
+            0 => String::new(),
+            count => format!(". Connections refused for a wrong secret: {count}"),
+        };
+        Error::Failed(format!("no progress for {seconds} s (see --timeout): {cause}{refusals}"))
     }
 }
 
-/// Turns one connection into events, unless it is not from a rank of this job.
-fn listen(mut stream: TcpStream, key: u64, events: &Sender<(usize, Event)>) -> Option<()> {
-    let mut greeting = Greeting::default();
-    stream.set_nonblocking(false).and(stream.set_nodelay(true)).ok()?;
-    stream.read_exact(greeting.as_flattened_mut()).ok()?;
-    let [their_key, rank] = greeting.map(u64::from_le_bytes);
-    let report = |event| events.send((rank as usize, event)).ok();
-    (their_key == key).then_some(())?;
-    report(Event::Joined(stream.try_clone().ok()?))?;
-    while let Ok(frame) = Frame::read(&stream) {
-        report(Event::Sent(frame))?;
+/// Turns a rank's connection into events.
+fn forward(rank: usize, stream: &TcpStream, events: &Sender<(usize, Event)>) -> Option<()> {
+    while let Ok(frame) = Frame::read(stream) {
+        events.send((rank, Event::Sent(frame))).ok()?;
     }
-    report(Event::Lost)
+    events.send((rank, Event::Lost)).ok()
 }

@@ -1,18 +1,19 @@
 //! A rank's connection to the hub. It also ends the process when the job has failed, since the
 //! rank itself may be waiting inside NCCL for a peer that is gone.
 
-use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::io;
+use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{process, thread};
 
 use commsat_runtime::{Error, Message, Peers, Result};
 
-use super::environment::{LOOPBACK, Membership, RENDEZVOUS};
-use super::frame::{Frame, Greeting};
+use super::environment::Membership;
+use super::frame::Frame;
 use super::hub::Hub;
+use super::rendezvous;
 
 pub(super) const BEAT_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a rank has to end by itself after the job has failed.
@@ -21,7 +22,8 @@ pub(super) const GRACE: Duration = Duration::from_secs(2);
 pub(super) struct Link {
     rank: usize,
     world_size: usize,
-    stream: Arc<Mutex<TcpStream>>,
+    /// The lock keeps frames whole. The thread that reads needs none.
+    stream: Arc<Mutex<Arc<TcpStream>>>,
     inbox: Receiver<Result<Message>>,
     /// Whether the hub has ended the job, with an error that already names its rank.
     dismissed: bool,
@@ -30,13 +32,26 @@ pub(super) struct Link {
 impl Link {
     /// Joins the job, does `work`, and tells the other ranks how it went.
     pub(super) fn with(
-        membership: &Membership,
+        mut membership: Membership,
         timeout: Duration,
         work: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let hosts = membership.rank == 0 && !membership.supervised;
-        let hub = hosts.then(|| host(membership, timeout)).transpose()?;
-        let mut link = Self::connect(membership, timeout)?;
+        let mut hub = None;
+        if membership.rank == 0 && !membership.supervised {
+            let (listener, secret) = rendezvous::listen(&membership)?;
+            let unstarted = Hub::new(listener, membership.world_size, timeout);
+            hub = Some(thread::spawn(move || unstarted.serve(|| Ok(()))));
+            membership.secret = Some(secret);
+        }
+        // A hub in the parent or in this process listens before the first attempt.
+        let may_come = || !membership.supervised && hub.as_ref().is_none_or(|h| !h.is_finished());
+        let mut link = match rendezvous::join(&membership, timeout, may_come) {
+            Ok(stream) => Self::new(stream, &membership),
+            Err(error) => {
+                let cause = hub.filter(|hub| hub.is_finished()).and_then(|h| h.join().ok()?.err());
+                return Err(cause.unwrap_or(error.on_rank(membership.rank)));
+            }
+        };
         let result =
             work(&mut link).map_err(|e| if link.dismissed { e } else { e.on_rank(link.rank) });
         send(&link.stream, &result.clone().map_or_else(Frame::Fail, |()| Frame::Done)).ok();
@@ -47,29 +62,10 @@ impl Link {
         }
     }
 
-    fn connect(membership: &Membership, timeout: Duration) -> Result<Self> {
-        let Membership { rank, world_size, ref host, port, key, supervised, .. } = *membership;
-        let deadline = Instant::now() + timeout;
-        let open = || -> io::Result<_> {
-            let mut stream = loop {
-                match dial(host, port) {
-                    Err(_) if !supervised && Instant::now() < deadline => {
-                        thread::sleep(BEAT_INTERVAL / 5)
-                    }
-                    result => break result?,
-                }
-            };
-            let greeting: Greeting = [key, rank as u64].map(u64::to_le_bytes);
-            stream.write_all(greeting.as_flattened())?;
-            stream.set_nodelay(true)?;
-            // A live hub ends each round within the time-out, one way or the other.
-            stream.set_read_timeout(Some(timeout + GRACE))?;
-            stream.set_write_timeout(Some(timeout + GRACE))?;
-            Ok((stream.try_clone()?, Arc::new(Mutex::new(stream))))
-        };
-        let (incoming, stream) = open().map_err(|error| {
-            Error::Failed(format!("cannot reach rank 0 at {host}:{port}: {error}")).on_rank(rank)
-        })?;
+    fn new(stream: TcpStream, membership: &Membership) -> Self {
+        let Membership { rank, world_size, supervised, .. } = *membership;
+        let incoming = Arc::new(stream);
+        let stream = Arc::new(Mutex::new(incoming.clone()));
         let (sender, inbox) = mpsc::channel();
         thread::spawn(move || receive(&incoming, &sender, supervised));
         let beating = Arc::downgrade(&stream);
@@ -78,7 +74,7 @@ impl Link {
                 thread::sleep(BEAT_INTERVAL);
             }
         });
-        Ok(Self { rank, world_size, stream, inbox, dismissed: false })
+        Self { rank, world_size, stream, inbox, dismissed: false }
     }
 }
 
@@ -95,35 +91,16 @@ impl Peers for Link {
         self.dismissed |= messages.is_err();
         messages
     }
-}
 
-fn host(membership: &Membership, timeout: Duration) -> Result<thread::JoinHandle<Result<()>>> {
-    let Membership { world_size, ref host, port, key, .. } = *membership;
-    // A machine's own name often resolves to loopback there, so only a literal address means it.
-    let interfaces: Vec<IpAddr> = match host.parse::<IpAddr>() {
-        Ok(address) if address.is_loopback() => vec![address],
-        _ if host == "localhost" => LOOPBACK.parse().into_iter().collect(),
-        _ => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
-    };
-    let addresses = Vec::from_iter(interfaces.into_iter().map(|ip| SocketAddr::new(ip, port)));
-    let listener = TcpListener::bind(&addresses[..]).map_err(|error| {
-        Error::Input(format!(
-            "cannot listen on port {port}: {error}. Choose another in {RENDEZVOUS}=HOST:PORT"
-        ))
-    })?;
-    Ok(thread::spawn(move || Hub::new(listener, key, world_size, timeout).serve(|| Ok(()))))
-}
-
-fn dial(host: &str, port: u16) -> io::Result<TcpStream> {
-    let mut result = Err(io::ErrorKind::NotFound.into());
-    for address in (host, port).to_socket_addrs()? {
-        result = result.or_else(|_: io::Error| TcpStream::connect_timeout(&address, GRACE));
+    fn report(&mut self, failure: &Error) {
+        if !self.dismissed {
+            send(&self.stream, &Frame::Fail(failure.clone().on_rank(self.rank))).ok();
+        }
     }
-    result
 }
 
-fn send(stream: &Mutex<TcpStream>, frame: &Frame) -> io::Result<()> {
-    frame.write(&*stream.lock().unwrap_or_else(PoisonError::into_inner))
+fn send(stream: &Mutex<Arc<TcpStream>>, frame: &Frame) -> io::Result<()> {
+    frame.write(&**stream.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn receive(stream: &TcpStream, inbox: &Sender<Result<Message>>, supervised: bool) {

@@ -1,13 +1,18 @@
 //! Starts the ranks of a job, or joins one that a launcher started. Must not know what they do.
 //!
 //! Ranks in separate processes each keep a `link` to a `hub`, which passes their messages and ends
-//! them all when one fails or falls silent.
+//! them all when one fails or falls silent. Only holders of the job's `secret` get in.
 
 mod children;
 mod environment;
 mod frame;
+mod handshake;
 mod hub;
+mod launcher;
 mod link;
+mod listener;
+mod rendezvous;
+mod secret;
 
 use std::time::Duration;
 
@@ -17,7 +22,7 @@ use commsat_runtime::{Backend, Cpu, Error, Peers, Result, on_threads};
 
 use self::environment::Membership;
 use self::link::Link;
-use super::Failure;
+use super::{Failure, streams};
 
 #[derive(Args, Clone, Copy, Debug, Hash)]
 pub(super) struct Options {
@@ -37,6 +42,17 @@ pub(super) struct Options {
     /// On CUDA, run all ranks at once as streams on one GPU. For plans that need no NCCL
     #[arg(long, conflicts_with = "no_peer_memory")]
     streams: bool,
+}
+
+impl Options {
+    /// Must precede the reading of a job's files, so that all its processes read the same.
+    pub(super) fn share_streams(&self) {
+        if children::is_child() {
+            streams::keep(children::inherited());
+        } else if self.backend == Device::Cuda {
+            streams::keep(streams::Contents::new());
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
@@ -69,10 +85,13 @@ impl Job {
     pub(super) fn run(&self, work: impl Fn(Rank) -> Result<()> + Sync) -> Result<()> {
         let timeout = Duration::from_secs(self.options.timeout.into());
         match (Membership::from_environment(self.world_size)?, self.options.backend) {
-            (Some(membership), _) => Link::with(&membership, timeout, |link| {
-                self.compare_fingerprints(link)?;
-                self.run_rank(membership.local_rank, link, &work)
-            }),
+            (Some(membership), _) => {
+                let local_rank = membership.local_rank;
+                Link::with(membership, timeout, |link| {
+                    self.compare_fingerprints(link)?;
+                    self.run_rank(local_rank, link, &work)
+                })
+            }
             (None, Device::Cuda) if self.options.streams => {
                 Cuda::expect_several_ranks();
                 self.run_here(work)
@@ -87,7 +106,7 @@ impl Job {
 
     /// Does `work` on all ranks as threads of this process, whatever launched it.
     pub(super) fn run_here(&self, work: impl Fn(Rank) -> Result<()> + Sync) -> Result<()> {
-        on_threads(self.world_size, |peers| self.run_rank(0, peers, &work)).map(drop)
+        on_threads(self.world_size, |peers| self.run_rank(Some(0), peers, &work)).map(drop)
     }
 
     fn compare_fingerprints(&self, peers: &mut dyn Peers) -> Result<()> {
@@ -103,7 +122,7 @@ impl Job {
 
     fn run_rank(
         &self,
-        local_rank: usize,
+        local_rank: Option<usize>,
         peers: &mut dyn Peers,
         work: impl Fn(Rank) -> Result<()>,
     ) -> Result<()> {
@@ -113,8 +132,10 @@ impl Job {
         let Options { timeout, no_peer_memory, tune, streams, .. } = self.options;
         // A kernel gives up before the job does, since only it can name the rank that it waits for.
         let timeout = Duration::from_secs(timeout.into()) / 2;
-        let settings =
-            Settings { replay: self.replay, peer_memory: !no_peer_memory, tune, timeout };
+        let (replay, peer_memory) = (self.replay, !no_peer_memory);
+        let settings = Settings { replay, peer_memory, tune, timeout, owns_process: true };
+        let on_machine = Cuda::position_on_machine(peers)?;
+        let local_rank = local_rank.unwrap_or(on_machine);
         let mut cuda = Cuda::open(local_rank, settings, peers)?;
         let mut hardware = cuda.name().to_owned();
         if cuda.is_shared() {
@@ -127,7 +148,10 @@ impl Job {
                 );
             }
         }
-        work(Rank { backend: &mut cuda, peers, hardware })
+        let result = work(Rank { backend: &mut cuda, peers, hardware });
+        cuda.notes().for_each(|note| eprintln!("note: {note}"));
+        // Closing a communicator can wait for the other ranks of this machine to close theirs.
+        result.inspect_err(|failure| peers.report(failure))
     }
 }
 

@@ -1,9 +1,10 @@
 //! `commsat rules check`, and the same check for the commands that take `--rules`.
 
+use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::PathBuf;
 
+use commsat_runtime::folders;
 use itertools::Itertools;
 
 use crate::cli::files::{self, Staged};
@@ -89,10 +90,7 @@ impl Receipt {
         let packs = pack.uses.iter().map(|&used| &set.packs[used]).chain([pack]);
         let texts = packs.map(|pack| pack.source.text.as_str());
         let text = format!("commsat {}\n{:?}\n", env!("CARGO_PKG_VERSION"), texts.collect_vec());
-        let under = |variable, path| Some(Path::new(&env::var_os(variable)?).join(path));
-        let folder = under("COMMSAT_CACHE", "rules")
-            .or_else(|| under("XDG_CACHE_HOME", "commsat/rules"))
-            .or_else(|| under("HOME", ".cache/commsat/rules"));
+        let folder = folders::cache().map(|cache| cache.join("rules"));
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&text);
         Self { path: folder.map(|folder| folder.join(format!("{hash:016x}"))), text }
     }

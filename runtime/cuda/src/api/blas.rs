@@ -156,12 +156,20 @@ pub(crate) fn locate() -> Result<(PathBuf, String)> {
     Ok((api.path.clone(), dotted(version)))
 }
 
+/// Some machines set a variable that makes TF32 of every product in f32.
+fn is_tf32_forced() -> bool {
+    std::env::var_os(TF32_OVERRIDE).is_some_and(|value| value != "0")
+}
+
+/// Lets products in f32 use all of cuBLASLt's true f32 algorithms. It must not have started yet.
+pub(crate) fn override_settings() {
+    if is_tf32_forced() {
+        super::configure(TF32_OVERRIDE, "0");
+    }
+}
+
 impl Blas {
     pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
-        // Some machines set this to 1, which makes TF32 of every product in f32.
-        if std::env::var_os(TF32_OVERRIDE).is_some_and(|value| value != "0") {
-            super::configure(TF32_OVERRIDE, "0");
-        }
         let api = api()?;
         // SAFETY: the call writes one handle.
         let handle = api.create(|new| unsafe { (api.cublasLtCreate)(new) }, api.cublasLtDestroy)?;
@@ -197,6 +205,7 @@ impl Blas {
         // Plain 32F is true f32: TF32 has a compute type of its own.
         let compute = match gemm.dtype {
             DType::F64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
+            DType::F32 if is_tf32_forced() => cublasComputeType_t::CUBLAS_COMPUTE_32F_PEDANTIC,
             _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
         };
         let scale = data_type(gemm.dtype.compute());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use commsat_runtime::{Error, Result};
+use commsat_runtime::{Error, Result, folders};
 use libloading::Library;
 
 /// Folders to search first, separated as in `PATH`.
@@ -37,22 +37,27 @@ impl Wanted {
         Self { name, files, wheel: format!("{wheel}{suffix}") }
     }
 
-    pub(super) fn open(&self) -> Result<Opened> {
-        let mut broken = String::new();
-        for path in folders().flat_map(|folder| self.files.iter().map(move |f| folder.join(f))) {
+    /// What `bind` makes of the first file that loads and that it accepts.
+    pub(super) fn find<T>(&self, bind: impl Fn(Opened) -> Result<T>) -> Result<T> {
+        let mut rejected = String::new();
+        for path in search_path().flat_map(|folder| self.files.iter().map(move |f| folder.join(f)))
+        {
             // SAFETY: NVIDIA's libraries ask nothing of the process that loads them.
             match unsafe { Library::new(&path) } {
-                Ok(library) => return Ok(Opened { path, library: Box::leak(Box::new(library)) }),
+                Ok(library) => match bind(Opened { path, library: Box::leak(Box::new(library)) }) {
+                    Ok(bound) => return Ok(bound),
+                    Err(why) => rejected = format!(" that will do ({why})"),
+                },
                 Err(error) if path.is_file() => {
                     let cause = std::error::Error::source(&error).unwrap_or(&error);
-                    broken = format!(" that loads ({cause})");
+                    rejected = format!(" that loads ({cause})");
                 }
                 Err(_) => {}
             }
         }
         Err(Error::Input(format!(
-            "{} is not installed: found no {}{broken}. Run `pip install {}`, or name its folder in \
-             {OVERRIDE}",
+            "{} is not installed: found no {}{rejected}. Run `pip install {}`, or name its folder \
+             in {OVERRIDE}",
             self.name,
             self.files.join(" or "),
             self.wheel
@@ -66,9 +71,9 @@ impl Opened {
     pub(super) unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         let symbol = unsafe { self.library.get::<F>(name) };
-        symbol.map(|symbol| *symbol).map_err(|_| {
-            Error::Input(format!("{} lacks `{name}`: install a newer one", self.path.display()))
-        })
+        symbol
+            .map(|symbol| *symbol)
+            .map_err(|_| Error::Input(format!("{} lacks `{name}`", self.path.display())))
     }
 }
 
@@ -78,12 +83,11 @@ pub(super) fn dotted(code: usize) -> String {
 }
 
 /// The empty path stands for the system loader's own search. Python is asked only as a last resort.
-fn folders() -> impl Iterator<Item = PathBuf> {
+fn search_path() -> impl Iterator<Item = PathBuf> {
     static WHEELS: LazyLock<Vec<PathBuf>> = LazyLock::new(wheel_folders);
     let chosen = env::var_os(OVERRIDE).map(|paths| Vec::from_iter(env::split_paths(&paths)));
-    let roots = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
-    let roots =
-        roots.filter(|root| !root.is_empty()).map(PathBuf::from).chain(["/usr/local/cuda".into()]);
+    let roots = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(folders::named);
+    let roots = roots.chain(["/usr/local/cuda".into()]);
     (chosen.into_iter().flatten())
         .chain([PathBuf::new()])
         .chain(roots.flat_map(|root| [root.join("lib64"), root.join("lib")]))

@@ -11,25 +11,32 @@ pub(crate) mod ipc;
 pub(crate) mod nccl;
 pub(crate) mod nvrtc;
 
-/// Declares `Api`, a table of a library's C functions, and `api()`, which loads it once.
+/// Declares `Api`, a table of a library's C functions. Given the library, and perhaps a check that
+/// a file must pass, it also declares `api()`, which loads the table once.
 macro_rules! bind {
-    ($wanted:expr; $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)*) => {
+    ($(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)*) => {
         #[allow(non_snake_case)]
         struct Api {
             path: std::path::PathBuf,
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
-        fn api() -> commsat_runtime::Result<&'static Api> {
-            static API: std::sync::OnceLock<commsat_runtime::Result<Api>> = std::sync::OnceLock::new();
-            let load = || {
-                let opened = $wanted.open()?;
-                Ok(Api {
+        impl Api {
+            fn bind(opened: super::discover::Opened) -> commsat_runtime::Result<Self> {
+                Ok(Self {
                     // SAFETY: each signature is the one in the library's header.
                     $($name: unsafe { opened.function(stringify!($name)) }?,)*
                     path: opened.path,
                 })
-            };
+            }
+        }
+    };
+    ($wanted:expr $(, $check:expr)?; $($functions:tt)*) => {
+        super::bind! { $($functions)* }
+
+        fn api() -> commsat_runtime::Result<&'static Api> {
+            static API: std::sync::OnceLock<commsat_runtime::Result<Api>> = std::sync::OnceLock::new();
+            let load = || $wanted.find(|opened| Api::bind(opened)$(.and_then($check))?);
             API.get_or_init(load).as_ref().map_err(Clone::clone)
         }
     };

@@ -4,25 +4,27 @@ use std::ffi::{c_char, c_int};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::{env, thread};
 
 use commsat_runtime::plan::{Combine, Reduce};
 use commsat_runtime::{DType, Error, Result};
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
-use super::discover::Wanted;
+use super::discover::{Wanted, dotted};
 
 super::bind! {
     Wanted {
         name: "NCCL",
         files: vec!["libnccl.so.2".into(), "libnccl.so".into()],
         wheel: format!("nvidia-nccl-cu{}", super::driver::version().map_or(13, |(major, _)| major)),
-    };
+    }, Api::if_recent;
     fn ncclGetVersion(*mut c_int) -> c_int;
     fn ncclGetErrorString(c_int) -> *const c_char;
     fn ncclGetLastError(ncclComm_t) -> *const c_char;
     fn ncclGetUniqueId(*mut ncclUniqueId) -> c_int;
     fn ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_int;
+    fn ncclCommGetAsyncError(ncclComm_t, *mut c_int) -> c_int;
     fn ncclCommAbort(ncclComm_t) -> c_int;
     fn ncclGroupStart() -> c_int;
     fn ncclGroupEnd() -> c_int;
@@ -35,20 +37,26 @@ super::bind! {
 }
 
 /// Before 2.18.3, a sum between machines with a network card for each GPU could be corrupted.
-const OLDEST_VERSION: c_int = 21803;
+const OLDEST_VERSION: usize = 21803;
+
+/// The status of a call that goes on in the background.
+const IN_PROGRESS: c_int = 7;
+
+/// With this variable set, NCCL gives every group the same id.
+const COMM_ID: &str = "NCCL_COMM_ID";
 
 /// What the members of a communicator must all be given in order to find each other.
 pub(crate) type Id = [u8; 128];
 
 /// One call, on ranges of bytes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Call {
     pub kind: CallKind,
     pub input: Range<usize>,
     pub out: Range<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum CallKind {
     AllGather,
     Broadcast {
@@ -60,7 +68,7 @@ pub(crate) enum CallKind {
     AllToAll(Vec<(usize, usize)>),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Reduction {
     element_size: usize,
     dtype: ncclDataType_t,
@@ -108,31 +116,46 @@ impl Api {
         };
         Err(Error::Failed(format!("NCCL: {kind}. {detail}")))
     }
-}
 
-/// The library's file and version, if that can be used.
-pub(crate) fn locate() -> Result<(PathBuf, String)> {
-    let (api, mut code) = (api()?, 0);
-    // SAFETY: the call writes one integer.
-    api.check(unsafe { (api.ncclGetVersion)(&mut code) })?;
-    let [version, oldest] = [code, OLDEST_VERSION].map(|code| super::discover::dotted(code as _));
-    if code < OLDEST_VERSION {
-        let path = api.path.display();
-        return Err(Error::Input(format!("{path} is NCCL {version}: install {oldest} or newer")));
+    fn version(&self) -> Result<usize> {
+        let mut code = 0;
+        // SAFETY: the call writes one integer.
+        self.check(unsafe { (self.ncclGetVersion)(&mut code) })?;
+        Ok(code as usize)
     }
-    Ok((api.path.clone(), version))
+
+    fn if_recent(self) -> Result<Self> {
+        let code = self.version()?;
+        if code >= OLDEST_VERSION {
+            return Ok(self);
+        }
+        let (path, [version, oldest]) = (self.path.display(), [code, OLDEST_VERSION].map(dotted));
+        Err(Error::Input(format!("{path} is {version}, which is older than {oldest}")))
+    }
 }
 
-/// Rules out the settings under which these calls would be wrong. Must precede the first id.
+/// The library's file and version.
+pub(crate) fn locate() -> Result<(PathBuf, String)> {
+    let api = api()?;
+    Ok((api.path.clone(), dotted(api.version()?)))
+}
+
+/// Rules out the settings under which these calls would be wrong. NCCL reads most variables only
+/// once, so this is of use only in a process that has not called it yet.
 pub(crate) fn override_settings() {
     // A capture would register the buffers, which must then lie at the same offsets on all ranks
     // and come from NCCL's kind of allocator. An arena promises neither.
     super::configure("NCCL_GRAPH_REGISTER", "0");
-    // A call must have enqueued its work when it returns.
-    super::configure("NCCL_COMM_BLOCKING", "1");
-    // This would give every group the same id.
     // SAFETY: as in `configure`.
-    unsafe { std::env::remove_var("NCCL_COMM_ID") };
+    unsafe { env::remove_var(COMM_ID) };
+}
+
+/// Refuses a setting that only [`override_settings`] would have cured.
+pub(crate) fn check_settings() -> Result<()> {
+    match env::var_os(COMM_ID) {
+        Some(_) => Err(Error::Input(format!("{COMM_ID} gives all groups one id: unset it"))),
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn new_id() -> Result<Id> {
@@ -150,12 +173,27 @@ pub(crate) struct Communicator {
 impl Communicator {
     /// Joins on this thread's current GPU. Returns when all `size` members have.
     pub(crate) fn join(id: &Id, size: usize, position: usize) -> Result<Self> {
-        locate()?;
         let (api, mut handle) = (api()?, null_mut());
         let id = ncclUniqueId { internal: id.map(|byte| byte as c_char) };
         // SAFETY: the call writes one handle.
-        api.check(unsafe { (api.ncclCommInitRank)(&mut handle, size as _, id, position as _) })?;
-        Ok(Self { api, handle })
+        let status = unsafe { (api.ncclCommInitRank)(&mut handle, size as _, id, position as _) };
+        if status != IN_PROGRESS {
+            api.check(status)?;
+        }
+        let joined = Self { api, handle };
+        joined.complete(status).map(|()| joined)
+    }
+
+    /// Waits until a call that returned `status` has enqueued its work. `NCCL_COMM_BLOCKING=0` lets
+    /// a call return sooner, and outranks a communicator's own configuration.
+    fn complete(&self, mut status: c_int) -> Result<()> {
+        let Self { api, handle } = *self;
+        while status == IN_PROGRESS {
+            thread::yield_now();
+            // SAFETY: the communicator is alive, and the call writes one integer.
+            api.check(unsafe { (api.ncclCommGetAsyncError)(handle, &mut status) })?;
+        }
+        api.check(status)
     }
 
     /// # Safety
@@ -172,7 +210,7 @@ impl Communicator {
         let (mut input, mut out) = (at(call.input.start), at(call.out.start));
         let (input_len, out_len) = (call.input.len(), call.out.len());
         // SAFETY: the communicator and stream are alive, and the caller vouches for the memory.
-        api.check(unsafe {
+        self.complete(unsafe {
             match call.kind {
                 CallKind::AllGather => {
                     (api.ncclAllGather)(input, out, input_len, BYTE, comm, stream)
@@ -207,9 +245,14 @@ impl Communicator {
     }
 }
 
+// SAFETY: NCCL lets any thread use a communicator, as long as no two do at once.
+unsafe impl Send for Communicator {}
+
 impl Drop for Communicator {
+    /// Ends the communicator's kernels. This can wait for other kernels on the GPU, and for the
+    /// members on this machine to do the same, so a failure must be reported before it.
     fn drop(&mut self) {
-        // SAFETY: the handle has no other owner. Unlike destroying, aborting waits for no peer.
+        // SAFETY: the handle has no other owner.
         unsafe { (self.api.ncclCommAbort)(self.handle) };
     }
 }

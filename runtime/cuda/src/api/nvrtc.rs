@@ -1,8 +1,10 @@
 //! NVRTC: CUDA C++ in, machine code out. Needs no GPU.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, PoisonError};
 
 use commsat_runtime::{Error, Result};
 use cudarc::nvrtc::sys::nvrtcProgram;
@@ -10,8 +12,9 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use super::discover::Wanted;
 
 super::bind! {
-    Wanted::toolkit("NVRTC", "nvrtc", "nvidia-cuda-nvrtc");
     fn nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+    fn nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
+    fn nvrtcGetSupportedArchs(*mut c_int) -> c_int;
     fn nvrtcGetErrorString(c_int) -> *const c_char;
     fn nvrtcCreateProgram(
         *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char,
@@ -31,19 +34,52 @@ impl Api {
         let text = || unsafe { super::owned((self.nvrtcGetErrorString)(status)) };
         if status == 0 { Ok(()) } else { Err(Error::Failed(format!("NVRTC: {}", text()))) }
     }
+
+    fn version(&self) -> Result<String> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the call writes two integers.
+        self.check(unsafe { (self.nvrtcVersion)(&mut major, &mut minor) })?;
+        Ok(format!("{major}.{minor}"))
+    }
+
+    fn require(&self, architecture: u32) -> Result<()> {
+        let mut count = 0;
+        // SAFETY: the call writes one integer.
+        self.check(unsafe { (self.nvrtcGetNumSupportedArchs)(&mut count) })?;
+        let mut supported = vec![0; count as usize];
+        // SAFETY: the call writes that many integers.
+        self.check(unsafe { (self.nvrtcGetSupportedArchs)(supported.as_mut_ptr()) })?;
+        if supported.contains(&(architecture as c_int)) {
+            return Ok(());
+        }
+        let (path, version) = (self.path.display(), self.version()?);
+        Err(Error::Input(format!("{path} is {version}, and cannot compile for sm_{architecture}")))
+    }
 }
 
-/// The library's file and version.
-pub(crate) fn locate() -> Result<(PathBuf, String)> {
-    let (api, mut major, mut minor) = (api()?, 0, 0);
-    // SAFETY: the call writes two integers.
-    api.check(unsafe { (api.nvrtcVersion)(&mut major, &mut minor) })?;
-    Ok((api.path.clone(), format!("{major}.{minor}")))
+/// The first library that can compile for `architecture`. Old ones lack the newest GPUs, and new
+/// ones the oldest.
+fn api(architecture: Option<u32>) -> Result<&'static Api> {
+    static FOUND: Mutex<BTreeMap<Option<u32>, Result<&Api>>> = Mutex::new(BTreeMap::new());
+    let bind = |opened| {
+        let api = Api::bind(opened)?;
+        architecture.map_or(Ok(()), |architecture| api.require(architecture))?;
+        Ok(&*Box::leak(Box::new(api)))
+    };
+    let find = || Wanted::toolkit("NVRTC", "nvrtc", "nvidia-cuda-nvrtc").find(bind);
+    let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
+    found.entry(architecture).or_insert_with(find).clone()
 }
 
-pub(crate) fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let api = api()?;
-    load_builtins()?;
+/// The file and version of the library for `architecture`, or of the first for any.
+pub(crate) fn locate(architecture: Option<u32>) -> Result<(PathBuf, String)> {
+    let api = api(architecture)?;
+    Ok((api.path.clone(), api.version()?))
+}
+
+pub(crate) fn compile(source: &str, architecture: u32, options: &[String]) -> Result<Vec<u8>> {
+    let api = api(Some(architecture))?;
+    load_builtins(api)?;
     let text = |text: &str| CString::new(text).expect("generated text holds no zero byte");
     let (source, options) = (text(source), Vec::from_iter(options.iter().map(|o| text(o))));
     let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
@@ -64,9 +100,9 @@ pub(crate) fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
 }
 
 /// NVRTC opens this file by its bare name, which the loader finds only if it is already loaded.
-fn load_builtins() -> Result<()> {
-    let (path, version) = locate()?;
-    let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{version}"));
+fn load_builtins(api: &Api) -> Result<()> {
+    let version = api.version()?;
+    let builtins = api.path.with_file_name(format!("libnvrtc-builtins.so.{version}"));
     // SAFETY: NVIDIA's libraries ask nothing of the process that loads them.
     std::mem::forget(unsafe { libloading::Library::new(&builtins) }.ok());
     Ok(())

@@ -10,6 +10,7 @@ mod kernel;
 mod matmul;
 mod rows;
 mod source;
+mod splits;
 mod symmetric;
 
 use std::ops::Range;
@@ -20,6 +21,7 @@ use commsat_runtime::plan::{ALIGNMENT, BufferId, Plan, View, Work};
 use self::direct::Mailbox;
 pub(crate) use self::direct::Neighbourhood;
 use self::source::Function;
+pub(crate) use self::splits::UnsizedCall;
 use crate::api::blas::Gemm;
 use crate::api::nccl::Call;
 
@@ -69,6 +71,8 @@ pub(crate) enum Launch {
 pub(crate) enum Transfer {
     /// A group, and what to call on it.
     Nccl(usize, Call),
+    /// The same, once the host has read the sizes.
+    Unsized(usize, UnsizedCall),
     Kernel(KernelLaunch),
 }
 
@@ -76,7 +80,7 @@ impl Transfer {
     fn kernel(&self) -> Option<&KernelLaunch> {
         match self {
             Self::Kernel(kernel) => Some(kernel),
-            Self::Nccl(..) => None,
+            Self::Nccl(..) | Self::Unsized(..) => None,
         }
     }
 }
@@ -150,6 +154,15 @@ impl Program {
             Argument::Peer { rank, slot } => Some((rank, slot)),
             _ => None,
         })
+    }
+
+    /// How often the host must wait for the GPU before it can launch more.
+    pub(crate) fn host_syncs(&self) -> usize {
+        let transfers = self.launches.iter().flat_map(|launch| match launch {
+            Launch::Collective { transfers, .. } => &transfers[..],
+            _ => &[],
+        });
+        transfers.filter(|transfer| matches!(transfer, Transfer::Unsized(..))).count()
     }
 
     /// Whether any kernel is given the fault record.

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{Published, resident};
 use crate::api::nccl::CallKind;
 use crate::program::source::{Function, emit};
-use crate::program::{Argument, Builder, Transfer};
+use crate::program::{Argument, Builder, Transfer, UnsizedCall};
 
 const THREADS: usize = 512;
 /// What a block copies in one go: `stream` has four reads of each thread in flight.
@@ -51,10 +51,12 @@ impl Builder<'_> {
         Some(())
     }
 
-    /// Where the members cannot map each other, NCCL first brings their tensors and tables here.
     pub(super) fn all_to_all_on_device(&mut self, collective: &Collective, splits: &Splits) {
         let Collective { members, input, out, .. } = collective;
         let row_bytes = input.shape[1..].iter().product::<usize>() * input.dtype.size();
+        if members.len() > 1 && self.mailbox(collective).is_none() {
+            return self.all_to_all_by_host(collective, splits, row_bytes);
+        }
         let (rows, mut function) = (Rows::of(row_bytes), resident(THREADS));
         self.define_meeting(&mut function, collective);
         self.define_peers(&mut function, collective, Published::Input, input, rows.unit);
@@ -62,6 +64,46 @@ impl Builder<'_> {
         if self.mailbox(collective).is_some() {
             emit!(function, "meet();");
         }
+        self.define_parts(&mut function, collective, splits);
+        self.fetch(function, collective, &rows, out.shape[0]);
+    }
+
+    /// Where the members cannot map each other, they gather their tables. A kernel checks those and
+    /// clears the result, and then the host has NCCL send each member its rows.
+    fn all_to_all_by_host(&mut self, collective: &Collective, splits: &Splits, row_bytes: usize) {
+        let Collective { members, input, out, .. } = collective;
+        let (ranks, position) = (members.len(), self.position(collective));
+        let tables = self.scratch(DType::I64, &[ranks, ranks]);
+        self.call(collective, CallKind::AllGather, &splits.send, &tables);
+        let Some(&Transfer::Nccl(group, ref gather)) = self.transfers.last() else {
+            unreachable!("it has just been added")
+        };
+        let call = UnsizedCall {
+            tables: gather.out.clone(),
+            ranks,
+            position,
+            row_bytes,
+            input: (self.address(input), input.shape[0]),
+            out: (self.address(out), out.shape[0]),
+        };
+
+        let (Rows { unit, width }, mut function) = (Rows::of(row_bytes), resident(THREADS));
+        self.define_meeting(&mut function, collective);
+        let first = function.parameter("i64*", Argument::Address(self.address(&tables)));
+        emit!(function, "const auto send = [=](int peer) {{ return {first} + peer * {ranks}; }};");
+        self.define_parts(&mut function, collective, splits);
+        let (to, len) = (Argument::Address(self.address(out)), out.shape[0] * width);
+        let to = function.parameter(&format!("{unit}*"), to);
+        emit!(function, "const auto write = [=](i64 i, {unit} x) {{ {to}[i] = x; }};");
+        emit!(function, "stream({len}ll, [](i64) {{ return {unit}{{}}; }}, write);");
+        let blocks = self.neighbourhood.grid(len.div_ceil(TILE_UNITS), THREADS);
+        let kernel = self.compiled(function, blocks);
+        self.transfers.extend([Transfer::Kernel(kernel), Transfer::Unsized(group, call)]);
+    }
+
+    /// Checks the tables that `send(peer)` points at, and defines `part(peer)`.
+    fn define_parts(&self, function: &mut Function, collective: &Collective, splits: &Splits) {
+        let Collective { members, input, out, .. } = collective;
         let receive = function.parameter("i64*", Argument::Address(self.address(&splits.receive)));
         let (ranks, height, capacity) = (members.len(), input.shape[0], out.shape[0]);
         let (padded, fault) = (splits.padded, function.fault(self));
@@ -69,7 +111,6 @@ impl Builder<'_> {
             format!("send, {receive}, {height}, {padded}, {capacity}, position, {fault}");
         emit!(function, "const Rows* parts = read_splits<{ranks}>({arguments});");
         emit!(function, "const auto part = [=](int peer) {{ return parts[peer]; }};");
-        self.fetch(function, collective, &rows, capacity);
     }
 
     /// Defines `tensor(peer)` or `send(peer)`, which points at that member's `view`.
@@ -85,14 +126,8 @@ impl Builder<'_> {
             let own = (what, self.address(view));
             format!("pick(peer, {})", self.peer_pointers(function, collective, own, c_type))
         } else {
-            let (ranks, bytes) = (collective.members.len(), view.len() * view.dtype.size());
-            let mut all = view.clone();
-            if ranks > 1 && bytes > 0 {
-                all = self.scratch(DType::U8, &[ranks, bytes]);
-                self.call(collective, CallKind::AllGather, view, &all);
-            }
-            let first = function.parameter("u8*", Argument::Address(self.address(&all)));
-            format!("({c_type}*)({first} + peer * {bytes}ll)")
+            // The group has no other member.
+            function.parameter(&format!("{c_type}*"), Argument::Address(self.address(view)))
         };
         let name = if matches!(what, Published::Input) { "tensor" } else { "send" };
         emit!(function, "const auto {name} = [=](int peer) {{ return {pointer}; }};");

@@ -40,6 +40,26 @@ impl Neighbourhood {
         members.len() <= MAX_RANKS && members.iter().cartesian_product(members).all(maps)
     }
 
+    /// Tells of each group that this rank leads, and in which NCCL stands in for the plan's kernels.
+    pub(crate) fn fallbacks(&self, plan: &Plan) -> Vec<String> {
+        let direct = plan.collectives().filter(|c| c.direct.is_some() && c.members.len() > 1);
+        let fallen = direct.filter(|c| c.members[0] == plan.rank && !self.joins(&c.members));
+        let tell = |Collective { members, kind, .. }: &Collective| {
+            let cause = match members.len() {
+                ..=MAX_RANKS => format!("ranks {members:?} cannot all map each other's memory"),
+                count => format!("a group of {count} ranks is too large for commsat's kernels"),
+            };
+            let price = match kind {
+                CollectiveKind::AllToAllOnDevice(_) => {
+                    ". The host waits for its split sizes, so the plan is no CUDA graph"
+                }
+                _ => "",
+            };
+            format!("{cause}, so NCCL runs their {}{price}", kind.name())
+        };
+        fallen.map(tell).unique().collect()
+    }
+
     /// As many of the `wanted` blocks as are sure to be resident together.
     fn grid(&self, wanted: usize, threads: usize) -> usize {
         wanted.min(self.processors * (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS)).max(1)
@@ -148,4 +168,59 @@ impl Builder<'_> {
 /// A kernel of which a processor can hold as many blocks as [`Neighbourhood::grid`] counts on.
 fn resident(threads: usize) -> Function {
     Function::with_bounds(threads, (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS))
+}
+
+#[cfg(test)]
+mod tests {
+    use commsat_runtime::DType;
+    use commsat_runtime::plan::{BufferId, Direct, Splits, Step, View, Work};
+
+    use super::*;
+    use crate::program::Program;
+
+    const ROWS: usize = 1000;
+
+    /// Rank 0's plan for one exchange of rows of 1 KiB.
+    fn dispatch(ranks: usize) -> Plan {
+        let rows = |buffer| View::row_major(BufferId(buffer), DType::U8, &[ROWS, 1024]);
+        let table = |buffer| View::row_major(BufferId(buffer), DType::I64, &[ranks]);
+        let splits = Splits { send: table(2), receive: table(3), padded: false };
+        let collective = Collective {
+            members: (0..ranks).collect(),
+            kind: CollectiveKind::AllToAllOnDevice(splits.into()),
+            input: rows(0),
+            out: rows(1),
+            direct: Some(Direct::default()),
+        };
+        let mut start = 0;
+        let buffers = [ROWS * 1024, ROWS * 1024, 1024, 1024].map(|bytes| {
+            start += bytes;
+            start - bytes..start
+        });
+        let steps = vec![Step { name: "y".into(), work: Work::Collective(collective) }];
+        Plan { buffers: buffers.into(), steps, ..Plan::default() }
+    }
+
+    fn neighbourhood(ranks: usize, is_mapped: bool) -> Neighbourhood {
+        Neighbourhood { maps: vec![vec![is_mapped; ranks]; ranks], ..Neighbourhood::default() }
+    }
+
+    #[test]
+    fn ranks_that_cannot_map_each_other_gather_only_their_tables() {
+        let plan = dispatch(64);
+        let program = Program::new(&plan, &neighbourhood(64, false));
+        assert!(program.bytes - plan.arena_bytes() < 2 * 64 * 64 * size_of::<i64>());
+        assert_eq!(program.host_syncs(), 1);
+        assert_eq!(Program::new(&dispatch(8), &neighbourhood(8, true)).host_syncs(), 0);
+    }
+
+    #[test]
+    fn the_first_rank_of_a_group_tells_of_a_fallback() {
+        let (plan, apart) = (dispatch(2), neighbourhood(2, false));
+        let note = "ranks [0, 1] cannot all map each other's memory, so NCCL runs their all_to_all. \
+                    The host waits for its split sizes, so the plan is no CUDA graph";
+        assert_eq!(apart.fallbacks(&plan), [note]);
+        assert!(neighbourhood(2, true).fallbacks(&plan).is_empty());
+        assert!(apart.fallbacks(&Plan { rank: 1, ..plan }).is_empty());
+    }
 }
