@@ -85,18 +85,17 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
             let (blocked, zero) = (t.b.binary(Op::Le, x, threshold)?, t.b.literal(0i64)?);
             t.b.add(Op::Where, &[blocked, zero, grad], &[])?
         }
-        "tanh_backward" => fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
-            let (one, square) = (t.b.literal(1i64)?, t.b.binary(Op::Mul, y, y)?);
-            let slope = t.b.binary(Op::Sub, one, square)?;
-            t.b.binary(Op::Mul, grad, slope)
-        })?,
-        // `y - y * y` would cancel near 1.
-        "sigmoid_backward" => fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
-            let one = t.b.literal(1i64)?;
-            let rest = t.b.binary(Op::Sub, one, y)?;
-            let scaled = t.b.binary(Op::Mul, grad, rest)?;
-            t.b.binary(Op::Mul, scaled, y)
-        })?,
+        "tanh_backward" | "sigmoid_backward" => {
+            fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
+                // The slope is a product, since a difference with `y * y` would cancel near 1.
+                let one = t.b.literal(1i64)?;
+                let to_top = t.b.binary(Op::Sub, one, y)?;
+                let from_bottom =
+                    if call.name == "tanh_backward" { t.b.binary(Op::Add, y, one)? } else { y };
+                let slope = t.b.binary(Op::Mul, to_top, from_bottom)?;
+                t.b.binary(Op::Mul, grad, slope)
+            })?
+        }
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))

@@ -12,8 +12,8 @@ use crate::format::program::{Argument, Layout, Recorded, Statement};
 use crate::format::trace::Step;
 use crate::ir::{Attr, Class, Int, NodeId, Op, Original, Real, Type};
 
-/// Emitted Python spells the one node that each of these becomes as the same operator.
-const SPELLED_ALIKE: &str = "baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat mm";
+/// Each of these is one of our operators under another name.
+const RENAMED: &str = "baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat mm";
 
 /// Some supported versions of PyTorch lack these.
 const TOO_NEW: &str = "linalg__powsum _foreach_powsum";
@@ -32,10 +32,16 @@ impl Translator<'_> {
         // Where the target names no overload, PyTorch picks one by the arguments.
         let target = if is_own { statement.target.clone() } else { format!("aten.{name}").into() };
         let is_foreach = call.name.starts_with("_foreach_");
+        let work = (first..).zip(&self.b.steps[first..]).filter(|(_, step)| is_work(step.op));
+        let work = work.map(|(index, step)| (index, step.op)).take(2).collect_vec();
         for (index, result) in results.tensors().into_iter().enumerate() {
             let end = without_reshapes(&self.b.steps, self.memory.model(result));
-            let made = self.b.steps.get(first..=end.0).unwrap_or_default();
-            if !is_worth_noting(name, made) || self.b.steps[end.0].original.is_some() {
+            let is_worth_noting = match *work {
+                [_, (second, _)] if second <= end.0 => true,
+                [(only, op), ..] if only <= end.0 => !is_spelled_alike(name, op),
+                _ => false,
+            };
+            if !is_worth_noting {
                 continue;
             }
             if let Ok(args) = self.spell_arguments(call, is_foreach.then_some(index)) {
@@ -110,17 +116,14 @@ fn pure_name<'a>(call: &Call<'a>) -> Option<&'a str> {
     (is_known && starts_with_tensor && !needs_gpu && !is_listed(TOO_NEW, name)).then_some(name)
 }
 
-/// Whether emitted Python would do other work for the steps that a call has `made` than the call.
-fn is_worth_noting(name: &str, made: &[Step]) -> bool {
-    let is_work = |op: &Op| !op.is(Class::View) && !op.is(Class::Generator) && *op != Op::Cast;
-    match made.iter().rev().map(|step| step.op).filter(is_work).at_most_one() {
-        Ok(None) => false,
-        Ok(Some(op)) if op.name() == name => {
-            !op.is(Class::Pointwise) && !matches!(op, Op::Matmul | Op::Addmm)
-        }
-        Ok(Some(_)) => !is_listed(SPELLED_ALIKE, name),
-        Err(_) => true,
-    }
+fn is_work(op: Op) -> bool {
+    !op.is(Class::View) && !op.is(Class::Generator) && op != Op::Cast
+}
+
+/// Whether emitted Python spells `op`, which is all the work of a call of `name`, as that call.
+fn is_spelled_alike(name: &str, op: Op) -> bool {
+    let is_plain = op.is(Class::Pointwise) || matches!(op, Op::Matmul | Op::Addmm);
+    (is_plain && op.name() == name) || is_listed(RENAMED, name)
 }
 
 /// Import joins reshapes in a row, so one at either end of a translation may not last.

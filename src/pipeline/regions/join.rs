@@ -1,9 +1,11 @@
 //! Puts the regions' plans in their places, under the names that the values had.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 
 use super::{Region, is_computed};
-use crate::ir::{Graph, NodeId, Op};
+use crate::ir::{Class, Graph, NodeId, Op, Original};
 use crate::saturate::Chosen;
 
 /// `whole` with these regions replaced by their plans, and for each of its nodes the one of `whole`
@@ -101,8 +103,18 @@ impl Joined<'_> {
         let operands = node.operands.iter().map(|&operand| self.planned(plan, operand)).collect();
         let added = self.graph.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
         self.graph.set_source(added, old.source.clone());
-        self.graph.set_original(added, old.original.clone());
+        self.graph.set_original(added, call_behind(self.whole, original, op));
         self.origins.push(original);
         *self.placed[plan][id.0].insert(added)
     }
+}
+
+/// The PyTorch call that may end in a node with operator `op` that was made for `id`. A rule may
+/// have moved the whole call past the views and collectives that followed it.
+fn call_behind(whole: &Graph, mut id: NodeId, op: Op) -> Option<Arc<Original>> {
+    let only_moves = |op: Op| op.is(Class::View) || op.is(Class::Collective);
+    while whole[id].original.is_none() && only_moves(whole[id].op()) {
+        id = whole[id].operands[0];
+    }
+    whole[id].original.clone().filter(|_| whole[id].op() == op)
 }

@@ -189,7 +189,7 @@ template <class V> V FloorDiv(V x, V y) {
 }
 
 template <class V> V Pow(V x, V y) {
-    if constexpr (is_float<V>) return y == 2 ? x * x : pow(x, y);
+    if constexpr (is_float<V>) return y == 2 ? x * x : y == 3 ? x * x * x : pow(x, y);
     else {
         if (y < V(0) && Abs(x) != 1) return 0;
         V result = 1;
