@@ -15,6 +15,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from commsat._native import Error, Program, RankPlan
 from commsat._peers import Peers
+from commsat._plan import helper
 
 _ALIGNMENT = 256
 # In seconds. A socket counts the milliseconds of a wait in 32 bits.
@@ -61,12 +62,14 @@ class CudaStep:
             {name: (_DTYPES[dtype], shape) for name, dtype, shape in tensors}
             for tensors in plan.tensors()
         )
-        self._updated = plan.updated()
+        self._updated, self._check_overlap = plan.updated(), helper("_check_overlap")
         self._stored = _stored(plan, self._inputs, self._device)
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         given = self._bind(args, kwargs)
+        if self._updated:
+            self._check_overlap(given, self._updated)
         inputs = [_as_the_runtime_needs(given[name]) for name in self._inputs]
         outputs = {
             name: torch.empty(shape, dtype=dtype, device=self._device)

@@ -2,6 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 
 VERSION: str
+HELPERS: str
 
 class Error(Exception): ...
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from commsat._capture import binding_of
-from commsat._native import Error, Outcome, Program
+from commsat._native import HELPERS, Error, Outcome, Program
 from commsat._options import Options, StrPath, request
 
 if TYPE_CHECKING:
@@ -123,15 +123,25 @@ def load(
             step = builder(path.read_text(), str(path))(device, ranks=ranks, groups=groups)
     else:
         raise Error(f'`runtime` must be "torch" or "cuda", not {runtime!r}')
-    return (
-        binding.bind(step, device or ("cuda" if runtime == "cuda" else None)) if binding else step
-    )
+    if binding is None:
+        return step
+    return binding.bind(step, helper("_device")(device or ("cuda" if runtime == "cuda" else None)))
 
 
 def builder(source: str, file: str) -> Callable[..., Step]:
     """The `build` function of an emitted module."""
+    return _function("build", source, file)
+
+
+def helper(name: str) -> Callable[..., Any]:
+    """One of the functions that emitted plans call."""
+    return _function(name, HELPERS, "<commsat helpers>")
+
+
+def _function(name: str, source: str, file: str) -> Callable[..., Any]:
     scope: dict[str, Any] = {"__name__": __name__, "__file__": file}
     exec(compile(source, file, "exec"), scope)
+    # The source needs no commsat, so it has an error class of its own.
     scope["_Refused"] = Error
-    build: Callable[..., Step] = scope["build"]
-    return build
+    function: Callable[..., Any] = scope[name]
+    return function

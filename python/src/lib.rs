@@ -38,6 +38,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const HELPERS: &str = embedded::HELPERS;
+
     #[pyfunction]
     fn run_command(py: Python<'_>, interpreter: PathBuf, arguments: Vec<OsString>) -> u8 {
         py.detach(|| embedded::run_command(interpreter, arguments))

@@ -41,6 +41,8 @@ def results_agree(graph, folder):
         assert count.item() == 6
     with pytest.raises(ValueError, match=r"`x` must be torch.float32 \[64, 32\] on cuda"):
         ours(x.cpu(), count, at)
+    with pytest.raises(commsat.Error, match="share memory"):
+        ours(x, at[:1], at)
 
 
 def nothing_is_copied(graph, folder):
@@ -50,6 +52,7 @@ def nothing_is_copied(graph, folder):
     x = random(128, 256)
     plan = commsat.optimize(commsat.capture(layer, [x], folder / "job"), objective="bytes")
     step, on_gpu = commsat.load(plan, runtime="cuda"), x.cuda()
+    layer.cuda()
     step(on_gpu)
     with torch.profiler.profile() as profile:
         # The input is still being computed when the call begins.
@@ -58,7 +61,7 @@ def nothing_is_copied(graph, folder):
     launched = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     assert any("nccl" in name for name in launched), launched
     assert not any("Memcpy" in name for name in launched), launched
-    close(y.cpu(), layer(-x).detach())
+    close(y.cpu(), layer.cpu()(-x).detach())
 
 
 def outstanding_collectives_end_first(graph, folder):

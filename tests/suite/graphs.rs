@@ -31,3 +31,11 @@ fn a_mistake_in_every_line_is_not_reported_without_end() {
     let message = show_files(&[("a", text.as_bytes())], &["a"]).failed(2);
     assert_eq!(message.matches("error: unknown value `x`").count(), 50);
 }
+
+#[test]
+fn a_frozen_job_with_schemas_says_what_a_call_writes() {
+    let shown = commsat(["show", "tests/cases/frozen/v1.schemas.job.json"]).succeeded();
+    for wanted in ["assume \"the caller clears `x`\"", "args=[$0, written($1)]", "update y ="] {
+        assert!(shown.contains(wanted), "{shown}");
+    }
+}

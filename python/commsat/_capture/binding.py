@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -44,13 +43,8 @@ class Binding:
     assignments: dict[Place, Any] = field(default_factory=dict)
     """What the step leaves in a place: constants and slots, perhaps in containers."""
 
-    def bind(
-        self, step: Callable[..., Any], device: torch.device | str | None
-    ) -> Callable[..., Any]:
-        """`step` with the state passed to it. `device` is where it runs, as `load` takes that."""
-        device = torch.empty(
-            0, device=device or ("cuda" if "nccl" in dist.get_backend() else "cpu")
-        ).device
+    def bind(self, step: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+        """`step`, which runs on `device`, with the state passed to it."""
         assigned = pytree.tree_leaves(list(self.assignments.values()))
         slots = [leaf for leaf in assigned if isinstance(leaf, Slot)]
 

@@ -19,6 +19,7 @@ use super::search::Search;
 use super::{Arguments, Failure, dispatch};
 use crate::diagnostic::{Error, Result};
 use crate::dsl::RuleSet;
+pub use crate::format::python::HELPERS;
 use crate::format::{self, Files, python, text};
 use crate::ir::Graph;
 use crate::pipeline::{self, Optimized, Options, Verdict, Verification};

@@ -13,6 +13,7 @@ use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
 
+pub use self::module::HELPERS;
 use self::spelling::{Names, escaped, string};
 use super::text::GroupNames;
 use crate::diagnostic::{Error, Result};

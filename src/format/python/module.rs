@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use itertools::Itertools;
 
-const HELPERS: &str = include_str!("helpers.py");
+/// The source of all that emitted plans call.
+pub const HELPERS: &str = include_str!("helpers.py");
 
 /// Each import, with a name that shows it to be needed.
 const IMPORTS: &[(&str, &str)] = &[
