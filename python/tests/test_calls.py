@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
 import torch.nn.functional as F
 from commsat._backend import rewrite
-from ranks import ROOT, gather, on_ranks, random
+from ranks import ROOT, gather, on_ranks, profiled, random
 
 
 def total(x):
@@ -59,6 +59,21 @@ def test_the_backend_keeps_calls_with_their_metadata(rank):
     assert sum("all_reduce" in str(node.target) for node in after) == 1
     assert described(after) == described(before)
     assert any("router" in entry[3] for entry in described(after) if "topk" in entry[0])
+
+
+@on_ranks(2)
+def test_kept_calls_serve_every_size(rank):
+    def step(x, a, b):
+        tail = x[-(len(x) // 3) :]
+        return tail.log10().ceil(), tail.topk(2, dim=0).values, total(a) - total(b)
+
+    fast = torch.compile(step, backend="commsat", dynamic=True, options={"objective": "bytes"})
+    for rows in (9, 13):
+        arguments = (10.0 ** torch.arange(float(rows)), random(8), random(8))
+        fast(*arguments)
+        got, launched = profiled(fast, *arguments)
+        torch.testing.assert_close(got, step(*arguments))
+        assert launched == {"allreduce": 1}
 
 
 def planned(step, arguments, folder, edit=str):

@@ -52,6 +52,8 @@ def inherit(traced: Node, originals: Mapping[str, Node]) -> None:
     while _passes_on(original) and not _passes_on(traced) and original.args[0].op != "placeholder":
         original = original.args[0]
     traced.meta |= {key: value for key, value in original.meta.items() if key not in _TRACED}
+    if nodes.is_collective(traced) or nodes.is_wait(traced):
+        traced.meta["original_aten"] = traced.target
 
 
 def _passes_on(node: Node) -> bool:
