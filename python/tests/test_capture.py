@@ -87,6 +87,19 @@ def test_gradients_are_read_afresh_and_cleared(rank, tmp_path):
         step()
 
 
+@on_ranks(2)
+def test_a_scheduler_changes_a_rate_that_is_a_tensor(rank, tmp_path):
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weight], lr=torch.tensor(1.0))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    weight.grad = torch.ones(1)
+    step = loaded(tmp_path, optimizer.step)
+    for _ in range(3):
+        step()
+        scheduler.step()
+    assert weight.item() == -1.75
+
+
 AVERAGE = None
 
 

@@ -97,7 +97,8 @@ def _binding(state: State, traced: Traced) -> Binding | None:
         else:
             is_object = reach.is_holder(place) and not isinstance(value, _COMPARED)
             binding.guards[place] = type(value) if is_object else summary(value)
-    has_constants = any(is_constant(reach.values[place]) for place in binding.guards)
+    guarded = (reach.values[place] for place in binding.guards)
+    has_constants = any(is_constant(value) and value is not ABSENT for value in guarded)
     return binding if binding.sources or binding.assignments or has_constants else None
 
 
