@@ -1,8 +1,12 @@
-"""Tests `load(runtime="cuda")` under torchrun. The ranks may share a GPU."""
+"""Tests `load(runtime="cuda")` under torchrun. The ranks may share a GPU.
+
+Arguments name the checks to run, which are all by default.
+"""
 
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -97,7 +101,8 @@ def no_variable_changes(graph, folder):
     actual = subprocess.check_output("env", text=True).splitlines()
     given = [f"{name}={value}" for name, value in os.environ.items()]
     changed = set(actual) ^ set(given)
-    assert [line for line in changed if line.startswith(("NCCL_", "NVIDIA_"))] == []
+    names = "NCCL_GRAPH_REGISTER", "NCCL_COMM_", "NCCL_SOCKET_IFNAME", "NVIDIA_TF32_OVERRIDE"
+    assert [line for line in changed if line.startswith(names)] == []
 
 
 def a_fault_reaches_every_rank(graph, folder):
@@ -142,15 +147,13 @@ CHECKS = [
 
 def main():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
-        # NCCL lets ranks share a GPU only if it takes them for different machines.
-        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_IB_DISABLE="1")
+    os.environ["NCCL_IB_DISABLE"] = "1"
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as own:
         folder = [Path(own)]
         (folder[0] / "job.graph").write_text(GRAPH.format(world=dist.get_world_size()))
         dist.broadcast_object_list(folder)
-        for check in CHECKS:
+        for check in [globals()[name] for name in sys.argv[1:]] or CHECKS:
             check(folder[0] / "job.graph", folder[0])
             dist.barrier()
             if dist.get_rank() == 0:

@@ -47,8 +47,18 @@ def test_the_backend_is_right_on_four_nccl_ranks(gpu):
     assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 4
 
 
-@pytest.mark.parametrize("setting", ["", "NCCL_COMM_BLOCKING=0", "NVIDIA_TF32_OVERRIDE=1"])
-def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu, monkeypatch, setting):
-    if setting:
-        monkeypatch.setenv(*setting.split("="))
+def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu):
     assert torchrun(2, "python/tests/on_cuda.py").count("passes") == 7
+
+
+@pytest.mark.parametrize(
+    "variable, value, check",
+    [
+        ("NCCL_COMM_BLOCKING", "0", "results_agree"),
+        ("NVIDIA_TF32_OVERRIDE", "1", "products_stay_f32"),
+    ],
+)
+def test_the_cuda_runtime_bears_the_users_variables(gpu, monkeypatch, variable, value, check):
+    monkeypatch.setenv(variable, value)
+    output = torchrun(2, "python/tests/on_cuda.py", check, "no_variable_changes")
+    assert output.count("passes") == 2

@@ -76,11 +76,11 @@ fn ranks_of_one_machine_need_no_secret_and_leave_none_behind() {
 fn a_rank_that_cannot_read_the_secret_says_how_to_share_it() {
     let scripted = Scripted::new(2);
     let first = scripted.start(0, &[]);
-    let elsewhere = scripted.job.path("elsewhere");
-    let (status, message) = finish(scripted.start(1, &[("TMPDIR", elsewhere.to_str().unwrap())]));
+    let elsewhere = ("TMPDIR", "elsewhere");
+    let (status, message) = finish(scripted.start(1, &[elsewhere]));
     assert_eq!(status, Some(2));
     assert!(message.contains("Give all ranks the same COMMSAT_SECRET"), "{message}");
-    scripted.assert_finishes([first, scripted.start(1, &[])]);
+    scripted.assert_finishes([first, scripted.start(1, &[elsewhere, ("COMMSAT_CACHE", "tmp")])]);
 }
 
 #[test]
