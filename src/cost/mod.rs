@@ -12,6 +12,7 @@ mod curve;
 mod direct;
 mod file;
 mod fit;
+mod opaque;
 mod overrides;
 
 pub(crate) use calibrate::{Calibration, Residual, Timing, calibrate};
@@ -63,6 +64,12 @@ impl Cluster {
         let price = match operator.op() {
             op if is_free(op) => return Price::default(),
             op if op.is(Class::Collective) => collective::price(self, operator, operands, result),
+            _ if operator.communicates() => {
+                opaque::price(self, operator, self.gpu.operator_us(operator, operands, result))
+            }
+            Op::Call if operator.text("target").contains("functional.wait_tensor") => {
+                Price::default()
+            }
             _ => Price {
                 time_us: self.gpu.operator_us(operator, operands, result),
                 ..Price::default()

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::file::{self, DURATIONS, Microseconds};
+use super::opaque::priced_as;
 use super::{Cluster, largest};
 use crate::diagnostic::{Result, Source};
 use crate::ir::{Class, Op, Operator, Type};
@@ -48,8 +49,9 @@ impl Operation<'_> {
 
     /// The number of ranks that work together: 1 unless this is a collective.
     pub fn ranks(&self) -> usize {
-        let communicates = self.operator.op().is(Class::Collective);
-        if communicates { largest(self.operator.group().size()) as usize } else { 1 }
+        let own = self.operator.op().is(Class::Collective).then(|| self.operator.group());
+        let groups = self.operator.inner_collectives().map(|(.., group)| group).chain(own);
+        groups.map(|group| largest(group.size()) as usize).max().unwrap_or(1)
     }
 
     /// What the operation costs if it is not overridden.
@@ -105,7 +107,11 @@ impl Overrides {
             return predicted_us;
         }
         let listed = target(operator).and_then(|target| self.get(&format!("call:{target}")));
-        let predicted_us = listed.or_else(|| self.of(operator.op())).unwrap_or(predicted_us);
+        let inner = operator
+            .inner_collectives()
+            .map(|(kind, ..)| self.of(Op::named(priced_as(kind).name())?));
+        let general = inner.reduce(|a, b| Some(a? + b?)).unwrap_or_else(|| self.of(operator.op()));
+        let predicted_us = listed.or(general).unwrap_or(predicted_us);
         let operation = Operation { operator, operands, predicted_us };
         let given = self.model.as_ref().and_then(|model| model.time_us(&operation));
         given.filter(|time| DURATIONS.contains(time)).unwrap_or(predicted_us)

@@ -3,9 +3,9 @@
 use itertools::Itertools;
 
 use super::instantiate::Builder;
-use super::{Application, Bound, Declaration, Head, Parameter, Replacement, RuleSet, Term};
+use super::{Application, Bound, Declaration, Head, Parameter, Replacement, RuleSet, Term, Values};
 use crate::diagnostic::{Diagnostic, Result};
-use crate::ir::{Attr, AttrSpec, Class, Graph, Node, NodeId, Op, Operator, Type};
+use crate::ir::{Attr, AttrSpec, Class, Graph, Node, NodeId, Op, Operator, Purity, Type};
 
 /// A PyTorch operator's name in the one form that is compared.
 pub(super) fn full_target(name: &str) -> String {
@@ -59,31 +59,65 @@ impl Declaration {
         arguments.iter().map(bound).collect()
     }
 
-    pub(super) fn call_attrs(&self, arguments: Vec<Attr>, ty: Type) -> [(&'static str, Attr); 4] {
-        let (target, arguments) = (self.target.as_str().into(), Attr::list(arguments));
+    pub(super) fn call_attrs(
+        &self,
+        arguments: Vec<Attr>,
+        ty: Type,
+        collectives: Vec<Attr>,
+    ) -> [(&'static str, Attr); 5] {
+        // A chunk or a position differs from rank to rank, so equal operands do not give equal bits.
+        let is_own = self.holds(&|term| matches!(term, Term::World | Term::Nodes));
+        let purity = if is_own { Purity::Nondeterministic } else { self.purity };
         [
-            ("target", target),
-            ("args", arguments),
+            ("target", self.target.as_str().into()),
+            ("args", Attr::list(arguments)),
             ("result", ty.into()),
-            ("purity", self.purity.into()),
+            ("purity", purity.into()),
+            ("collectives", Attr::list(collectives)),
         ]
     }
 
     /// Whether its definition has a collective in it.
     pub fn communicates(&self) -> bool {
+        self.holds(&|term| {
+            matches!(term, Term::Apply(Application { head: Head::Op(op), .. }) if op.is(Class::Collective))
+        })
+    }
+
+    /// Whether such a term is in its definition, or in that of an operator that it uses.
+    fn holds(&self, is_wanted: &dyn Fn(&Term) -> bool) -> bool {
         let mut found = false;
         self.definition.iter().for_each(|definition| {
             definition.walk(&mut |term| match term {
-                Term::Apply(Application { head: Head::Op(op), .. }) => {
-                    found |= op.is(Class::Collective)
-                }
                 Term::Apply(Application { head: Head::Declared(inner), .. }) => {
-                    found |= inner.communicates()
+                    found |= inner.holds(is_wanted)
                 }
-                _ => {}
+                _ => found |= is_wanted(term),
             })
         });
         found
+    }
+
+    /// The `collectives` of a call whose arguments `builder` has bound.
+    pub(super) fn collectives<V: Values>(
+        &self,
+        builder: &mut Builder<V>,
+    ) -> Result<Vec<Attr>, String> {
+        let Some(definition) = self.definition.as_ref().filter(|_| self.communicates()) else {
+            return Ok(vec![]);
+        };
+        let known = builder.nodes.len();
+        builder.tensor(definition)?;
+        let listed = builder.nodes[known..].iter().flat_map(|node| match node.operator.op() {
+            Op::Call => node.operator.attr("collectives").as_list().unwrap_or_default().to_vec(),
+            op => Vec::from_iter(op.collective_kind().map(|kind| {
+                let sent = builder.facts(node.operands[0]).ty.clone();
+                Attr::Form(kind.into(), [sent.into(), node.operator.group().clone().into()].into())
+            })),
+        });
+        let listed = listed.collect();
+        builder.nodes.truncate(known);
+        Ok(listed)
     }
 
     /// The arguments and operands of `call` in declared form, however PyTorch passed them.
@@ -131,6 +165,20 @@ impl RuleSet {
         self.rebuild(graph, |_| true)
     }
 
+    /// What is taken on trust of the declared operators that `graph` calls.
+    pub fn trusted_definitions(&self, graph: &Graph) -> impl Iterator<Item = String> {
+        let called = graph.nodes().filter_map(|(_, node)| self.declaration_of(node));
+        let defined = called.filter(|declaration| declaration.definition.is_some());
+        defined.map(|Declaration { target, name, .. }| {
+            format!("`{target}` computes what `equals` says in the declaration of `{name}`")
+        })
+    }
+
+    fn declaration_of(&self, node: &Node) -> Option<&Declaration> {
+        let target = (node.op() == Op::Call).then(|| full_target(node.operator.text("target")))?;
+        self.operators().find(|declaration| declaration.target == target).map(|found| &**found)
+    }
+
     fn rebuild(&self, graph: &Graph, expands: fn(&Declaration) -> bool) -> Result<Graph> {
         let (mut new, mut moved) = (graph.emptied(), Vec::<NodeId>::new());
         for (_, node) in graph.nodes() {
@@ -148,9 +196,7 @@ impl RuleSet {
         operands: Vec<NodeId>,
         expands: fn(&Declaration) -> bool,
     ) -> Result<NodeId> {
-        let target = (node.op() == Op::Call).then(|| full_target(node.operator.text("target")));
-        let Some(declaration) = target.and_then(|t| self.operators().find(|d| d.target == t))
-        else {
+        let Some(declaration) = self.declaration_of(node) else {
             return Ok(graph.add_copy(node, operands));
         };
         let refuse = |why: String| {
@@ -176,8 +222,11 @@ impl RuleSet {
             return Err(refuse(format!("the graph says {}, the declaration {ty}", node.ty)).into());
         }
         let Some(root) = root else {
-            let id =
-                graph.add(&node.name, Op::Call, &operands, &declaration.call_attrs(arguments, ty));
+            // Without a definition, what import found in it is all that is known.
+            let found = node.operator.attr("collectives").as_list().unwrap_or_default();
+            let found = if declaration.definition.is_some() { &[] } else { found };
+            let attrs = declaration.call_attrs(arguments, ty, found.to_vec());
+            let id = graph.add(&node.name, Op::Call, &operands, &attrs);
             let id = id.map_err(refuse)?;
             graph.set_source(id, node.source.clone());
             return Ok(id);

@@ -236,9 +236,10 @@ impl<'a, V: Values> Builder<'a, V> {
                 let outer =
                     std::mem::replace(&mut self.bound, declaration.bind(&arguments, &operands));
                 let (known, ty) = (self.nodes.len(), self.ty(&declaration.result));
+                let collectives = declaration.collectives(self);
                 self.bound = outer;
                 self.nodes.truncate(known);
-                self.add(Op::Call, &declaration.call_attrs(arguments, ty?), operands)
+                self.add(Op::Call, &declaration.call_attrs(arguments, ty?, collectives?), operands)
             }
         }
     }

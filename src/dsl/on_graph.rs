@@ -59,7 +59,9 @@ impl Declaration {
         attrs: &[(&str, Attr)],
     ) -> Result<NodeId, String> {
         let arguments = self.positional(attrs)?;
-        let ty = Builder::new(&*graph, &self.bind(&arguments, operands)).ty(&self.result)?;
-        graph.add("", Op::Call, operands, &self.call_attrs(arguments, ty))
+        let bound = self.bind(&arguments, operands);
+        let mut builder = Builder::new(&*graph, &bound);
+        let (ty, collectives) = (builder.ty(&self.result)?, self.collectives(&mut builder)?);
+        graph.add("", Op::Call, operands, &self.call_attrs(arguments, ty, collectives))
     }
 }

@@ -77,6 +77,7 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
         }
         Content::Graph(document) => {
             let graph = weights::attach(*document, files, &path)?;
+            let graph = aten::with_collectives_listed(graph).map_err(Error::new)?;
             Imported { graph, with_own_chunks: None, listing: None }
         }
     };

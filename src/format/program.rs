@@ -103,6 +103,8 @@ pub(super) enum Recorded {
     Integer(Int),
     /// A complex tensor, with the dtype of its parts. Graphs have no type for it.
     Complex(TensorType),
+    /// A tensor of another dtype that graphs lack, as unsigned integers of the same width.
+    Bits(TensorType),
     /// Any other value that graphs have no type for.
     Foreign,
 }
@@ -115,6 +117,20 @@ pub(super) struct Layout {
 }
 
 impl Recorded {
+    /// A tensor whose dtype graphs lack, by the dtype's name in a dump's types or under `torch`.
+    pub fn unusual(dtype: &str, shape: Vec<Int>) -> Self {
+        let of = |dtype| TensorType::new(dtype, shape);
+        let is = |starts: &[&str]| starts.iter().any(|start| dtype.starts_with(start));
+        match dtype {
+            "c32" | "complex32" => Self::Complex(of(DType::F16)),
+            "c64" | "complex64" => Self::Complex(of(DType::F32)),
+            "c128" | "complex128" => Self::Complex(of(DType::F64)),
+            "b16" | "bits16" => Self::Bits(of(DType::U16)),
+            _ if is(&["f8", "f4", "float8", "float4", "b8x", "bits"]) => Self::Bits(of(DType::U8)),
+            _ => Self::Foreign,
+        }
+    }
+
     pub fn layout(&self) -> Option<&Arc<Layout>> {
         if let Self::Tensor(layout) = self { Some(layout) } else { None }
     }

@@ -50,10 +50,35 @@ impl Step {
         self.named_attrs().find(|(known, _)| *known == name).map(|(_, attr)| attr)
     }
 
+    pub fn set_attr(&mut self, name: &str, value: Attr) {
+        let index = self.named_attrs().position(|(known, _)| known == name);
+        self.attrs[index.expect("the operator table has the attribute")] = value;
+    }
+
     /// The name of a collective's group.
     pub fn group(&self) -> Option<&str> {
         self.op.is(Class::Collective).then(|| self.attr("group")?.as_text())?
     }
+
+    /// The names of the groups that an opaque call holds, in the order of its attributes.
+    pub fn inner_groups(&self) -> Vec<&str> {
+        let mut names = vec![];
+        for attr in self.attrs.iter().filter(|_| self.op == Op::Call) {
+            attr.walk(&mut |attr| names.extend(group_name(attr)));
+        }
+        names
+    }
+}
+
+/// Stands for the group `name` in the attributes of an opaque call.
+pub(super) fn named_group(name: &str) -> Attr {
+    Attr::Form("group".into(), [name.into()].into())
+}
+
+/// The name in a [`named_group`].
+pub(super) fn group_name(attr: &Attr) -> Option<&str> {
+    let Attr::Form(form, items) = attr else { return None };
+    items.first().filter(|_| &**form == "group")?.as_text()
 }
 
 impl Trace {

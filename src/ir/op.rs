@@ -298,7 +298,9 @@ operators! {
     /// Reads a tensor's one integer on the host. Later sizes may use it as `symbol`.
     Item "item" (ONE, symbol: Text) -> item;
     /// An operator that commsat does not know, called with `args`, where `$0` is the first operand.
-    Call "call" (ANY, target: Text, args: Arguments, result: Type, purity: Purity) -> declared;
+    /// If it communicates, `collectives` has a `kind(type, group)` for each time that it does.
+    Call "call" (ANY, target: Text, args: Arguments, result: Type, purity: Purity,
+        collectives: Arguments = Attr::List([].into())) -> call;
     /// One of the several results of a `call`.
     Get "get" (ONE, index: Int) -> get;
 }

@@ -131,6 +131,28 @@ impl Operator {
         declared.flatten().unwrap_or(Purity::Pure)
     }
 
+    /// The collectives inside a `call`: the kind of each, what a rank puts in, and the group.
+    pub fn inner_collectives(&self) -> impl Iterator<Item = (&'static str, &Type, &Group)> {
+        let listed = (self.op == Op::Call).then(|| self.attr("collectives").as_list());
+        listed.flatten().unwrap_or_default().iter().filter_map(inner_collective)
+    }
+
+    /// The same `call` with these `collectives`.
+    pub fn with_collectives(&self, listed: Vec<Attr>, operands: &[&Type]) -> Result<Self, String> {
+        let others = self.named_attrs().map(|(name, attr)| (name, attr.clone()));
+        let attrs = [("collectives", Attr::list(listed))].into_iter().chain(others).collect_vec();
+        Ok(Self::new(self.op, &attrs, operands)?.0)
+    }
+
+    /// The names under which reports count the collectives that this is or holds.
+    pub fn collective_kinds(&self) -> impl Iterator<Item = &'static str> {
+        self.op.collective_kind().into_iter().chain(self.inner_collectives().map(|inner| inner.0))
+    }
+
+    pub fn communicates(&self) -> bool {
+        self.collective_kinds().next().is_some()
+    }
+
     /// Whether this must run exactly once and in its place. An `item` must, since the sizes that
     /// use its symbol depend on it with no edge to say so.
     pub fn is_barrier(&self) -> bool {
@@ -140,6 +162,28 @@ impl Operator {
     fn misread(&self, name: &str) -> ! {
         unreachable!("the table gives `{}` no such attribute as `{name}`", self.op.name())
     }
+}
+
+/// The kinds of collective that a `call` can hold.
+pub(super) const INNER_KINDS: [&str; 11] = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+];
+
+/// Reads `kind(type, group)`.
+fn inner_collective(attr: &Attr) -> Option<(&'static str, &Type, &Group)> {
+    let Attr::Form(kind, items) = attr else { return None };
+    let [Attr::Type(sent), Attr::Group(group)] = &**items else { return None };
+    Some((INNER_KINDS.into_iter().find(|known| *known == &**kind)?, sent, group))
 }
 
 /// Also without its empty dimensions, so that no product of some of the sizes overflows.

@@ -84,7 +84,7 @@ impl Replication {
         let positions = || Self::of_int(&operator.group().positions());
         match operator.op() {
             Op::Input => operator.attr("replicated").as_group().map_or(Nowhere, Self::within),
-            Op::Call if operator.purity() != Purity::Pure => Nowhere,
+            Op::Call if operator.purity() != Purity::Pure || operator.communicates() => Nowhere,
             Op::AllGather | Op::Broadcast => {
                 let group = operator.group();
                 let sent = |part: &Vec<usize>| part.iter().map(|&r| shared.leader(r)).collect_vec();

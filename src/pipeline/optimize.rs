@@ -143,14 +143,16 @@ fn rewrite_and(
             rayon::join(|| improve(&input, rules, options), || estimate(&given, &options.cluster));
         let graphs = candidates.iter().map(|candidate| &candidate.graph).collect_vec();
         let padded = bounded.as_ref().map(|bounded| estimate(bounded, &options.cluster));
-        let Scheduled { graph: plan, estimate: after, origin } =
+        let Scheduled { graph: mut plan, estimate: after, origin } =
             choose(start, padded.as_ref().unwrap_or(&before), &graphs)?;
         verify(&plan)?;
         verify_effects(&plan, start)?;
+        let trusted = rules.trusted_definitions(graph).chain(rules.trusted_definitions(&plan));
+        plan.assumptions = start.assumptions.iter().cloned().chain(trusted).unique().collect();
         Ok(Optimized {
             steps: origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps),
             schedule_numerics: if origin.rounds { Numerics::Reassociate } else { Numerics::Exact },
-            assumptions: assumptions(start),
+            assumptions: plan.assumptions.iter().cloned().chain(priced_sizes(start)).collect(),
             given,
             input,
             plan,
@@ -162,10 +164,11 @@ fn rewrite_and(
     })?
 }
 
-fn assumptions(given: &Graph) -> Vec<String> {
+fn priced_sizes(given: &Graph) -> Option<String> {
     let is_guessed = given.nodes().any(|(_, node)| !node.ty.shape().iter().all(Int::is_static));
-    let guess = format!("each size that is not known ahead of the run is priced as {GUESSED_SIZE}");
-    given.assumptions.iter().cloned().chain(is_guessed.then_some(guess)).collect()
+    is_guessed.then(|| {
+        format!("each size that is not known ahead of the run is priced as {GUESSED_SIZE}")
+    })
 }
 
 /// Runs `work` on a pool with a thread for each core.

@@ -1,6 +1,6 @@
 //! A graph in the language of Graphviz.
 
-use crate::ir::{Class, Graph, Op};
+use crate::ir::{Graph, Op};
 
 pub(crate) fn dot(graph: &Graph) -> String {
     let escaped =
@@ -12,7 +12,7 @@ pub(crate) fn dot(graph: &Graph) -> String {
             Some(value) => (value.to_string(), "white"),
             None if node.op() == Op::Input => (format!("{}\n{}", node.name, node.ty), "lightblue"),
             None => {
-                let colour = if node.op().is(Class::Collective) { "orange" } else { "whitesmoke" };
+                let colour = if node.operator.communicates() { "orange" } else { "whitesmoke" };
                 (format!("{} = {}\n{}", node.name, node.op().name(), node.ty), colour)
             }
         };

@@ -28,9 +28,14 @@ pub(crate) fn explanation(optimized: &Optimized, reasons: &[(NodeId, Reason)]) -
         };
         format!("{}\n{}", mention(plan, *id), indented(&lines.join("\n")))
     });
-    let stays = match reasons {
-        [] => "No collective stays.\n".to_owned(),
-        _ => format!("Collectives that stay:\n{}", indented(&stays.collect::<String>())),
+    let opaque = plan.nodes().filter_map(|(id, node)| {
+        let kinds = node.operator.inner_collectives().map(|(kind, ..)| kind).join(", ");
+        let why = format!("no rule looks at the {kinds} inside an opaque call");
+        (!kinds.is_empty()).then(|| format!("{}\n{}", mention(plan, id), indented(&why)))
+    });
+    let stays = match stays.chain(opaque).collect::<String>() {
+        none if none.is_empty() => "No collective stays.\n".to_owned(),
+        stays => format!("Collectives that stay:\n{}", indented(&stays)),
     };
     format!("{}\n{stays}", chain(optimized))
 }

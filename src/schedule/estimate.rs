@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::timeline::Timeline;
 use super::work::Work;
 use crate::cost::{Cluster, Price};
-use crate::ir::{Graph, Op};
+use crate::ir::Graph;
 
 /// For the busiest rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -36,9 +36,9 @@ impl Estimate {
 pub(crate) fn estimate(graph: &Graph, cluster: &Cluster) -> Estimate {
     let work = Work::new(graph, cluster);
     let timeline = Timeline::of(&work);
-    let ops = work.ids().map(|id| graph[work.node(id)].op());
+    let kinds = work.ids().flat_map(|id| graph[work.node(id)].operator.collective_kinds());
     Estimate {
-        collectives: ops.filter_map(Op::collective_kind).counts().into_iter().collect(),
+        collectives: kinds.counts().into_iter().collect(),
         wire_bytes: work.least_price().wire_bytes as u64,
         time_us: timeline.end_us,
         exposed_us: timeline.exposed_us(),

@@ -108,7 +108,7 @@ impl Work {
         Price {
             time_us: self.busy_us(false).max(self.busy_us(true)),
             wire_bytes: self.tasks.iter().map(|task| task.price.wire_bytes).sum::<f64>().round(),
-            collectives: self.tasks.iter().filter(|task| task.is_collective()).count(),
+            collectives: self.tasks.iter().map(|task| task.price.collectives).sum(),
         }
     }
 
@@ -125,10 +125,10 @@ impl Work {
         for id in self.ids() {
             let task = &mut self.tasks[id];
             task.needs.extend(task.launch.reads.iter().flat_map(|read| &writers[read.0]));
-            let op = graph[task.launch.nodes[0]].op();
-            if op.is(Class::Collective) {
+            let operator = &graph[task.launch.nodes[0]].operator;
+            if operator.communicates() {
                 task.role = Role::Collective { wait: None };
-            } else if let (Op::Wait, &[collective]) = (op, task.needs.as_slice()) {
+            } else if let (Op::Wait, &[collective]) = (operator.op(), task.needs.as_slice()) {
                 task.role = Role::Wait { collective };
                 self.tasks[collective].role = Role::Collective { wait: Some(id) };
             }

@@ -63,12 +63,18 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
     if let Some(name) = call.name.strip_suffix("_coalesced") {
         let tensors = call.arguments.first().ok_or(Stop::Unknown)?.items()?;
+        // The call can stay opaque only before any of its collectives is launched.
+        tensors.iter().try_for_each(|x| t.type_of(x).map(drop))?;
         let results = tensors.iter().enumerate().map(|(index, x)| {
             let arguments = [std::slice::from_ref(x), &call.arguments[1..]].concat();
             let result = collective(t, &Call { name, arguments, ..call.clone() });
             result.map_err(|stop| stop.midway(index))
         });
         return Ok(Value::List(results.try_collect()?));
+    }
+    if let Some(x) = kept_by_one_rank(t, call) {
+        let x = t.memory.read(&mut t.b, x.tensor()?)?;
+        return Ok(t.fresh(x));
     }
     let dim = ("dim", Attr::from(0i64));
     let result = match call.name {
@@ -112,6 +118,16 @@ fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
+}
+
+/// The operand of an all_reduce or a broadcast that changes nothing, of whatever dtype, since its
+/// group has one rank.
+fn kept_by_one_rank<'a>(t: &Translator, call: &'a Call) -> Option<&'a Value> {
+    let ("all_reduce" | "broadcast", [x, how, group]) = (call.name, &*call.arguments) else {
+        return None;
+    };
+    let is_plain = how.equals(0.0) || how.text().is_ok_and(|op| !op.starts_with("premul"));
+    (is_plain && t.job.group_size(group.text().ok()?, t.rank) == Ok(1)).then_some(x)
 }
 
 /// Waits for a tensor, or for each of a list.

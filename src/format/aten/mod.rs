@@ -45,6 +45,7 @@ use rustc_hash::FxHashSet;
 use self::build::Builder;
 pub(super) use self::collective::groups_called;
 use self::memory::{Memory, View};
+pub(super) use self::opaque::with_collectives_listed;
 pub(super) use self::original::{Translation, without_reshapes};
 use self::signs::Signs;
 use self::untyped::Hidden;
@@ -134,9 +135,6 @@ impl<'a> Translator<'a> {
         let attrs = [("name", name.into()), ("result", Attr::Type(recorded_type(recorded)))];
         let id = self.b.add(Op::Input, &[], &attrs)?;
         self.b.steps[id.0].name = name.into();
-        if let Recorded::Complex(ty) = recorded {
-            self.hidden.insert(id, Hidden::Complex(ty.clone()));
-        }
         let whole = self.memory.allocate(id);
         let value = match recorded {
             Recorded::Integer(size) if size.same_as(size) => Value::Int(size.clone()),
@@ -177,6 +175,7 @@ impl<'a> Translator<'a> {
 
     /// Compares the type of `value` with what PyTorch recorded.
     fn check(&mut self, value: &Value, recorded: &Recorded) -> Outcome<()> {
+        self.note_hidden(value, recorded);
         let (Ok(inferred), Some(layout)) = (self.type_of(value), recorded.layout()) else {
             return Ok(());
         };

@@ -25,7 +25,30 @@ const KEEP_COMPLEX: &str = "add alias cat clone div embedding expand index index
 pub(super) enum Hidden {
     /// A complex tensor, with the dtype of its parts.
     Complex(TensorType),
+    /// As [`Recorded::Bits`].
+    Bits(TensorType),
     Dict(Vec<(Arc<str>, Type)>),
+}
+
+impl Hidden {
+    pub fn of(recorded: &Recorded) -> Option<Self> {
+        match recorded {
+            Recorded::Complex(ty) => Some(Self::Complex(ty.clone())),
+            Recorded::Bits(ty) => Some(Self::Bits(ty.clone())),
+            _ => None,
+        }
+    }
+
+    /// A type with as many bytes.
+    pub fn stand_in(&self) -> Type {
+        match self {
+            Self::Complex(ty) => {
+                TensorType::new(ty.dtype, ty.shape.iter().cloned().chain([Int::Const(2)])).into()
+            }
+            Self::Bits(ty) => ty.clone().into(),
+            Self::Dict(_) => Type::Unknown,
+        }
+    }
 }
 
 impl Translator<'_> {
@@ -37,9 +60,8 @@ impl Translator<'_> {
         let tuple = |items: Vec<TensorType>| Type::Tuple(items.into_iter().map_into().collect());
         let is_attention = call.name.trim_start_matches('_').starts_with("scaled_dot_product_");
         Ok(match (call.namespace, call.name, self.hidden(argument(0, ""))) {
-            ("aten", "view_as_real", Some(Hidden::Complex(ty))) => {
-                TensorType::new(ty.dtype, ty.shape.iter().cloned().chain([Int::Const(2)])).into()
-            }
+            ("aten", "view_as_real", Some(complex @ Hidden::Complex(_))) => complex.stand_in(),
+            ("_c10d_functional", "all_reduce", _) => tensor(0)?.into(),
             ("_operator", "getitem", Some(Hidden::Dict(entries))) => {
                 let key = argument(1, "").text()?;
                 entries.iter().find(|(name, _)| **name == *key).ok_or(Stop::Unknown)?.1.clone()
@@ -100,7 +122,8 @@ impl Translator<'_> {
                 let (_, shape) = ty.shape.split_last().ok_or(Stop::Unknown)?;
                 Ok(Hidden::Complex(TensorType::new(ty.dtype, shape.to_vec())))
             }
-            ("aten", "_conj" | "conj" | "resolve_conj") => {
+            ("aten", "_conj" | "conj" | "resolve_conj")
+            | ("_c10d_functional", "all_reduce" | "broadcast" | "wait_tensor") => {
                 self.hidden(first).cloned().ok_or(Stop::Unknown)
             }
             ("aten", name) if is_listed(KEEP_COMPLEX, name) => {
@@ -123,6 +146,13 @@ impl Translator<'_> {
                 Ok(Hidden::Dict(typed.collect()))
             }
             _ => Err(Stop::Unknown),
+        }
+    }
+
+    /// Keeps what the file records of a value that graphs have no type for.
+    pub(super) fn note_hidden(&mut self, value: &Value, recorded: &Recorded) {
+        if let (Value::Tensor(tensor), Some(hidden)) = (value, Hidden::of(recorded)) {
+            self.hidden.insert(self.memory.model(*tensor), hidden);
         }
     }
 

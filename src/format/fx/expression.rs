@@ -176,13 +176,14 @@ pub(super) fn parse_annotation(text: &str, sizes: &Sizes) -> Option<Recorded> {
         ));
     }
     let mut parts = annotation.into_inner().peekable();
-    let Some(dtype) = annotated_dtype(parts.next()?.as_str()) else {
-        return Some(Recorded::Foreign);
-    };
+    let name = parts.next()?.as_str();
     let mut list = || {
         let items =
             Expression::arguments(parts.next_if(|part| part.as_rule() == Rule::list)?, text);
         Some(items.ok()?.iter().map(|(_, item)| item.size(sizes)).collect_vec())
+    };
+    let Some(dtype) = annotated_dtype(name) else {
+        return Some(list().map_or(Recorded::Foreign, |shape| Recorded::unusual(name, shape)));
     };
     let ty = TensorType::new(dtype, list()?);
     let strides = list().filter(|strides| strides.len() == ty.ndim());

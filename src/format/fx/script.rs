@@ -125,11 +125,9 @@ fn typed(
         Some(Expression::Path(name)) => name,
         _ => "torch.float32",
     };
-    match (name, dtype(name)) {
-        (_, Some(dtype)) => Recorded::Tensor(Arc::new(layout(TensorType::new(dtype, shape)))),
-        ("torch.complex64", _) => Recorded::Complex(TensorType::new(DType::F32, shape)),
-        ("torch.complex128", _) => Recorded::Complex(TensorType::new(DType::F64, shape)),
-        _ => Recorded::Foreign,
+    match dtype(name) {
+        Some(dtype) => Recorded::Tensor(Arc::new(layout(TensorType::new(dtype, shape)))),
+        None => Recorded::unusual(name.trim_start_matches("torch."), shape),
     }
 }
 

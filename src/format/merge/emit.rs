@@ -9,7 +9,7 @@ use super::align::{Aligned, Form};
 use super::likeness::{Tuple, members};
 use super::world::{Guess, World};
 use crate::diagnostic::{Diagnostic, Result};
-use crate::format::trace::{Step, Trace};
+use crate::format::trace::{Step, Trace, group_name};
 use crate::ir::{Attr, Class, Graph, Group, Int, NodeId, Op, Type};
 
 /// These are sizes. A last shard is short without the others shrinking, so they follow no line.
@@ -138,7 +138,10 @@ impl<'a> Emitter<'a> {
             (None, Some(value)) => identity(model, &trace[*value].ty),
             (None, None) => model.attrs.clone(),
         });
-        let each = each.collect_vec();
+        let mut each = each.collect_vec();
+        if !model.inner_groups().is_empty() {
+            self.resolve_inner_groups(model, steps, &mut each)?;
+        }
         let group = match model.op.is(Class::Collective) {
             true => Some(self.world.partition(group_names(self.traces, steps))?),
             false => None,
@@ -163,6 +166,27 @@ impl<'a> Emitter<'a> {
             self.axes[..=latest].rotate_right(1);
         }
         Ok(added)
+    }
+
+    /// Puts the groups of an opaque call in the place of their names, in each trace's attributes.
+    fn resolve_inner_groups(
+        &mut self,
+        model: &Step,
+        steps: &Tuple,
+        each: &mut [Vec<Attr>],
+    ) -> Result<(), String> {
+        let names =
+            self.traces.iter().zip(steps).map(|(trace, id)| Some(trace[(*id)?].inner_groups()));
+        let names = names.collect_vec();
+        let groups = (0..model.inner_groups().len()).map(|index| {
+            self.world.partition(names.iter().map(|own| Some(own.as_ref()?[index])).collect())
+        });
+        let groups: Vec<Group> = groups.try_collect()?;
+        for attrs in each {
+            let mut groups = groups.iter().cloned();
+            attrs.iter_mut().for_each(|attr| *attr = with_groups(attr, &mut groups));
+        }
+        Ok(())
     }
 
     /// Adds the operator with each trace's attributes, continued along the first axis that fits.
@@ -302,6 +326,20 @@ impl<'a> Emitter<'a> {
 
 fn group_names<'a>(traces: &'a [Trace], calls: &Tuple) -> Vec<Option<&'a str>> {
     traces.iter().zip(calls).map(|(trace, call)| trace[(*call)?].group()).collect()
+}
+
+/// `attr` with the next of `groups` for each group that it names.
+fn with_groups(attr: &Attr, groups: &mut dyn Iterator<Item = Group>) -> Attr {
+    let mut each = |items: &[Attr]| items.iter().map(|item| with_groups(item, groups)).collect();
+    match attr {
+        _ if group_name(attr).is_some() => groups.next().map_or(Attr::None, Attr::Group),
+        Attr::List(items) => Attr::List(each(items)),
+        Attr::Form(name, items) => Attr::Form(name.clone(), each(items)),
+        Attr::Keyword(name, value) => {
+            Attr::Keyword(name.clone(), with_groups(value, groups).into())
+        }
+        _ => attr.clone(),
+    }
 }
 
 /// The attributes with which the operator of `model` leaves a value of type `ty` as it is.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use crate::format::trace::{Step, Trace};
+use crate::format::trace::{Step, Trace, group_name, named_group};
 use crate::ir::{Attr, AttrKind, DType, Int, NodeId, Op, Type};
 
 /// All of a step that ranks must share for it to be one node: everything but sizes and constants.
@@ -49,6 +49,8 @@ impl Outline {
 
 pub(super) fn without_numbers(attr: &Attr) -> Attr {
     match attr {
+        // Each part of a partition has a name of its own.
+        _ if group_name(attr).is_some() => named_group(""),
         Attr::Int(Int::Const(_)) | Attr::Real(_) => Attr::Int(Int::Const(0)),
         Attr::List(items) => Attr::list(items.iter().map(without_numbers)),
         Attr::Form(name, items) => {

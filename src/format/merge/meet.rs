@@ -44,14 +44,18 @@ pub(super) fn meet(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
 }
 
 /// The n-th call on a group meets the n-th call of each other member. Barriers, which have no
-/// group, must be the same on all ranks for one graph to hold them.
+/// group, must be the same on all ranks for one graph to hold them. One with a collective in it
+/// also takes its turn on that group.
 fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
     let mut calls = BTreeMap::<Option<&str>, Vec<Vec<NodeId>>>::new();
     for (index, trace) in traces.iter().enumerate() {
         for event in &trace.events {
             if let Event::Launch(id) = *event {
-                calls.entry(trace[id].group()).or_insert_with(|| vec![vec![]; traces.len()])[index]
-                    .push(id);
+                let inner = trace[id].inner_groups().into_iter().unique().map(Some);
+                for group in inner.chain([trace[id].group()]) {
+                    calls.entry(group).or_insert_with(|| vec![vec![]; traces.len()])[index]
+                        .push(id);
+                }
             }
         }
     }
@@ -63,8 +67,9 @@ fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
         for (&a, &b) in members.iter().tuple_windows() {
             compare(*group, (&traces[a], &calls[a]), (&traces[b], &calls[b]))?;
         }
-        let count = members.first().map_or(0, |&first| calls[first].len());
-        meetings.extend((0..count).map(|n| {
+        let Some(&first) = members.first() else { continue };
+        let own = calls[first].iter().positions(|&id| traces[first][id].group() == *group);
+        meetings.extend(own.map(|n| {
             let calls = members.iter().map(|&trace| (trace, calls[trace][n])).collect();
             Meeting { calls, launched: 0, done: false }
         }));
@@ -99,7 +104,7 @@ fn compare(group: Option<&str>, (a, a_calls): Calls, (b, b_calls): Calls) -> Res
 
 fn difference((a, x): (&Trace, NodeId), (b, y): (&Trace, NodeId)) -> Option<&'static str> {
     let (first, second) = (&a[x], &b[y]);
-    if first.group().is_none() {
+    if first.group().is_none() || second.group().is_none() {
         return (Outline::of(a, x) != Outline::of(b, y)).then_some("the operator or its arguments");
     }
     let (sent, other) = (a[first.operands[0]].ty.tensor()?, b[second.operands[0]].ty.tensor()?);

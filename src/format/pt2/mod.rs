@@ -197,16 +197,19 @@ fn recorded(graph: &schema::Graph, name: &str, sizes: &Sizes) -> Recorded {
     if let Some(value) = graph.sym_int_values.get(name) {
         return Recorded::Integer(size(value));
     }
-    let layout =
-        graph.tensor_values.get(name).filter(|meta| meta.layout == schema::STRIDED).and_then(
-            |meta| {
-                let ty = TensorType::new(schema::dtype(meta.dtype)?, meta.sizes.iter().map(size));
-                let strides = (meta.strides.len() == ty.ndim())
-                    .then(|| meta.strides.iter().map(size).collect());
-                Some(Layout { ty, strides, device: Some(meta.device.kind.clone()) })
-            },
-        );
-    layout.map_or(Recorded::Foreign, |layout| Recorded::Tensor(Arc::new(layout)))
+    let Some(meta) = graph.tensor_values.get(name).filter(|meta| meta.layout == schema::STRIDED)
+    else {
+        return Recorded::Foreign;
+    };
+    let shape = meta.sizes.iter().map(size);
+    let Some(dtype) = schema::dtype(meta.dtype) else {
+        let name = schema::foreign_dtype(meta.dtype).unwrap_or_default();
+        return Recorded::unusual(name.trim_start_matches("torch."), shape.collect());
+    };
+    let ty = TensorType::new(dtype, shape);
+    let strides =
+        (meta.strides.len() == ty.ndim()).then(|| meta.strides.iter().map(size).collect());
+    Recorded::Tensor(Arc::new(Layout { ty, strides, device: Some(meta.device.kind.clone()) }))
 }
 
 fn argument(given: &schema::Argument, sizes: &Sizes) -> Result<Argument, String> {

@@ -124,7 +124,8 @@ impl Writer<'_> {
                 }
                 _ => return Err(unknown()),
             },
-            Attr::Group(_) | Attr::Type(_) => return Err(unknown()),
+            Attr::Group(group) => format!("{}.name", self.group(group)),
+            Attr::Type(_) => return Err(unknown()),
         })
     }
 

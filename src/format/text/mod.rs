@@ -8,15 +8,16 @@ pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
 pub(super) use value::{Scope, is_name, parse_attr};
 
-use crate::ir::{Graph, MAX_WORLD_SIZE};
+use crate::ir::{Graph, MAX_WORLD_SIZE, Node};
 
 /// The latest version, in text and in JSON.
 const VERSION: u64 = 2;
 
 /// The first version that can hold `graph`, so that as many releases as possible read its file.
 pub(super) fn version_of(graph: &Graph) -> u64 {
-    let has_originals = graph.nodes().any(|(_, node)| node.original.is_some());
-    if has_originals || !graph.guesses.is_empty() { 2 } else { 1 }
+    let is_new =
+        |node: &Node| node.original.is_some() || node.operator.inner_collectives().count() > 0;
+    if graph.nodes().any(|(_, node)| is_new(node)) || !graph.guesses.is_empty() { 2 } else { 1 }
 }
 
 #[derive(pest_derive::Parser)]

@@ -52,6 +52,17 @@ fn element(value: &Attr, dtype: DType) -> Result<(), String> {
     require(dtype.is_float() || value.as_int().is_some(), "the value must be a whole number")
 }
 
+pub(super) fn call(operator: &Operator, operands: &[&Type]) -> Inferred {
+    let listed = operator.attr("collectives").as_list().unwrap_or_default();
+    if operator.inner_collectives().count() < listed.len() {
+        let kinds = super::operator::INNER_KINDS.join(", ");
+        return Err(format!(
+            "each of its `collectives` must be `KIND(TYPE, GROUP)`; the kinds are {kinds}"
+        ));
+    }
+    declared(operator, operands)
+}
+
 pub(super) fn declared(operator: &Operator, operands: &[&Type]) -> Inferred {
     let mut known = true;
     for attr in operator.attrs() {

@@ -30,7 +30,7 @@ fn side(title: &str, graph: &Graph, cluster: &Cluster) -> Value {
         let kind = match node.op() {
             Op::Literal => "number",
             Op::Input => "input",
-            op if op.is(Class::Collective) => "collective",
+            _ if node.operator.communicates() => "collective",
             op if op.is(Class::View) || op == Op::Wait => "view",
             _ => "compute",
         };

@@ -2,6 +2,7 @@
 
 mod calls;
 mod mistakes;
+mod opaque_collectives;
 mod ranks;
 mod traced;
 

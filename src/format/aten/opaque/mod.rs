@@ -1,12 +1,15 @@
 //! Carries a call that is not understood through the graph, with all that is needed to repeat it.
 
+mod collectives;
 mod declared;
+mod recognize;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
 
+pub(in crate::format) use self::recognize::with_collectives_listed;
 use super::memory::Tensor;
 use super::value::{Call, Outcome, Value, out_of_place};
 use super::{Translator, purity, recorded_type, view};
@@ -116,17 +119,26 @@ impl Translator<'_> {
         if has_symbolic_size(&ty) && !operands.iter().any(|id| has_symbolic_size(&type_of(id))) {
             purity = Purity::Effectful;
         }
+        let collectives = self.inner_collectives(statement, call, &args, &operands, &ty);
+        if !collectives.is_empty() {
+            purity = Purity::Effectful;
+        }
+        let args = self.with_named_group(call, args);
         let target = ("target", Attr::Text(statement.target.clone()));
         let attrs = [target, ("args", args), ("result", ty.into()), ("purity", purity.into())];
         let hidden = self.hidden_result(call).ok().filter(|_| result == Some(Type::Unknown));
         let whole = self.b.add(Op::Call, &operands, &attrs)?;
         self.hidden.extend(hidden.map(|hidden| (whole, hidden)));
         let step = &mut self.b.steps[whole.0];
+        // Their groups are only names so far, which the type rule would refuse.
+        step.set_attr("collectives", Attr::list(collectives));
         (step.name, step.source) = (statement.name.clone(), statement.source.clone());
         step.line = statement.line;
 
         for (index, &tensor) in written.iter().enumerate() {
             let value = self.pick(whole, index + usize::from(result.is_some()))?;
+            let hidden = self.hidden.get(&self.memory.model(tensor)).cloned();
+            self.hidden.extend(hidden.map(|hidden| (value, hidden)));
             self.memory.write(&mut self.b, tensor, value)?;
         }
         let value = match (returned, result) {
@@ -135,6 +147,7 @@ impl Translator<'_> {
             _ if written.is_empty() => self.unpack(whole)?,
             _ => self.pick(whole, 0).and_then(|own| self.unpack(own))?,
         };
+        self.note_hidden(&value, call.recorded);
         if let Some(awaited) = awaited {
             return self.complete(awaited, &value);
         }
