@@ -68,11 +68,10 @@ def _lead(door: str, ranks: Sequence[int], timeout: float) -> str:
     prefix = f"commsat/{secrets.token_hex(16)}"
     seats = {rank: f"{prefix}/nonce/{rank}" for rank in ranks[1:]}
     store().set(door, prefix)
-    failure = ""
-    for _ in polling(timeout):
-        if failure := peek(f"{door}/abandoned"):
-            store().set(f"{door}/abandoned", "")
-            break
+    # The others may have given up on this rank, or the note may be from an earlier attempt.
+    if failure := peek(f"{door}/abandoned"):
+        store().set(f"{door}/abandoned", "")
+    for _ in polling(timeout / 8 if failure else timeout):
         if store().check(list(seats.values())):
             nonces = [store().get(seat).decode() for seat in seats.values()]
             store().set(f"{prefix}/outcome", json.dumps({"nonces": nonces}))
@@ -86,22 +85,20 @@ def _lead(door: str, ranks: Sequence[int], timeout: float) -> str:
 def _follow(door: str, ranks: Sequence[int], timeout: float) -> str:
     nonce, seen, prefix = secrets.token_hex(16), "", ""
     for waited in polling(2 * timeout):
-        if (posted := peek(door)) != seen:
-            # If this rank's seat is taken, the prefix is from an earlier call or attempt.
-            seated = store().compare_set(f"{posted}/nonce/{dist.get_rank()}", "", nonce).decode()
-            seen, prefix = posted, posted if seated == nonce else ""
+        # The first rank writes an outcome before it posts another prefix, so none is missed.
+        posted = peek(door)
         outcome = json.loads(prefix and peek(f"{prefix}/outcome") or "{}")
         if nonce in outcome.get("nonces", ()):
             return prefix
         if "failure" in outcome:
             raise Error(outcome["failure"])
+        if posted != seen:
+            # If this rank's seat is taken, the prefix is from an earlier call or attempt.
+            seated = store().compare_set(f"{posted}/nonce/{dist.get_rank()}", "", nonce).decode()
+            seen, prefix = posted, posted if seated == nonce else ""
         # Once the first rank is there, its clock decides, and it knows who is missing.
         if waited > timeout and not prefix:
             break
     failure = absence(ranks[:1], "arrive", timeout)
     store().set(f"{door}/abandoned", failure)
     raise Error(failure)
-
-
-def key(*parts: object) -> str:
-    return "/".join(map(str, ["commsat", *parts]))

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import inspect
-import itertools
 import logging
 import multiprocessing
 import os
@@ -33,10 +32,10 @@ def serve(rank, size, store, pipe):
     torch._inductor.config.compile_threads = 1
     timeout = timedelta(seconds=PATIENCE_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
-    for count in itertools.count():
+    while True:
         name, arguments = pipe.recv()
         torch._dynamo.reset()
-        HISTORY.world, HISTORY.generation = None, count
+        HISTORY.world = None
         try:
             BODIES[name](rank, **arguments)
             dist.barrier()
@@ -139,3 +138,25 @@ def gather(x, group=None):
 
 def close(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+def total(x, group=None):
+    group, c10d = group or dist.group.WORLD, torch.ops._c10d_functional
+    return c10d.wait_tensor(c10d.all_reduce(x, "sum", group.group_name))
+
+
+def gram(x):
+    whole = gather(x)
+    return whole.T @ whole
+
+
+ORIGINAL, PLANNED = {"allgather": 1}, {"allreduce": 1}
+"""The launches of `gram`."""
+
+
+def launches(fast, step, *arguments):
+    """Checks two calls, of which the first may compile, and returns the second's collectives."""
+    close(fast(*arguments), step(*arguments))
+    got, launched = profiled(fast, *arguments)
+    close(got, step(*arguments))
+    return launched

@@ -1,22 +1,28 @@
-"""One rank fails, differs, is late or recompiles alone: right results or an error, never a hang."""
+"""One rank fails, differs, is late or restarts: right results or an error, never a hang."""
 
+import os
 import time
-from dataclasses import replace
+from datetime import timedelta
 from unittest import mock
 
-import commsat
 import pytest
 import torch
 import torch.distributed as dist
-from commsat._backend import meeting, offer, splice
-from ranks import close, gather, on_ranks, profiled, random, warnings_of_commsat
-
-ORIGINAL, PLANNED = {"allgather": 1}, {"allreduce": 1}
-
-
-def gram(x):
-    whole = gather(x)
-    return whole.T @ whole
+from commsat import _store
+from commsat._backend import groups, meeting, splice
+from commsat._backend.history import HISTORY
+from ranks import (
+    ORIGINAL,
+    PLANNED,
+    close,
+    gather,
+    gram,
+    launches,
+    on_ranks,
+    random,
+    total,
+    warnings_of_commsat,
+)
 
 
 def compiled(step, **options):
@@ -24,37 +30,10 @@ def compiled(step, **options):
     return torch.compile(step, backend="commsat", dynamic=False, options=options)
 
 
-def launches(fast, step, *arguments):
-    """Checks two calls, of which the first may compile."""
-    close(fast(*arguments), step(*arguments))
-    got, launched = profiled(fast, *arguments)
-    close(got, step(*arguments))
-    return launched
-
-
 def keeps_original(step, why, **options):
     with warnings_of_commsat() as said:
         assert launches(compiled(step, **options), step, random(32, 2)) == ORIGINAL
     assert len(said) == 1 and why in said[0], said
-
-
-def impatient():
-    """Shortens the meetings of a function that has been compiled with ample time."""
-    wait = meeting.Meeting._await
-
-    def short(self, names):
-        return wait(replace(self, timeout=0.5), names)
-
-    return mock.patch.object(meeting.Meeting, "_await", short)
-
-
-def raises_alone(rank, step, agreed, lone, why):
-    """All ranks call `step` with the `agreed` arguments, and then rank 1 with the `lone` ones."""
-    fast = compiled(step)
-    assert launches(fast, step, *agreed) == PLANNED
-    if rank:
-        with impatient(), pytest.raises(commsat.Error, match=why):
-            fast(*lone)
 
 
 @on_ranks(2)
@@ -72,7 +51,7 @@ def test_a_rank_that_fails_to_prepare_the_plan(rank):
 
 @on_ranks(2)
 def test_a_rank_that_holds_another_plan(rank):
-    with mock.patch.object(meeting, "digest", (lambda _: "other") if rank else offer.digest):
+    with mock.patch.object(meeting, "digest", (lambda _: "other") if rank else _store.digest):
         keeps_original(lambda x: gram(x), "rank 1 holds another plan")
 
 
@@ -91,17 +70,32 @@ def test_a_rank_with_another_graph(rank):
 
 @pytest.mark.parametrize("late", [0, 1])
 @on_ranks(2)
-def test_a_rank_that_is_late(rank, late):
-    store = dist.distributed_c10d._get_default_store()
-    hold = meeting.Meeting.hold
+def test_a_rank_that_is_late_to_the_first_compilation(rank, late):
+    def after_the_other_gave_up(*arguments):
+        if rank == late:
+            _store.store().wait([f"gave up {late}"])
+        try:
+            return _store.channel(*arguments)
+        finally:
+            _store.store().set(f"gave up {late}", "")
 
-    def hold_after_the_verdict(self, *arguments):
-        while rank == late and not store.check([f"{self.key}/verdict"]):
-            time.sleep(0.01)
-        return hold(self, *arguments)
-
-    with mock.patch.object(meeting.Meeting, "hold", hold_after_the_verdict):
+    with mock.patch("commsat._backend.rewrite.channel", after_the_other_gave_up):
         keeps_original(lambda x: gram(x), f"rank {late} did not arrive in 0.2 s", timeout=0.2)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("rows", [48, 32], ids=["together", "alone"])
+@on_ranks(2)
+def test_a_rank_that_is_later_than_the_timeout_to_a_recompilation(rank, late, rows):
+    def step(x, w):
+        return w @ gram(x)
+
+    fast = compiled(step)
+    assert launches(fast, step, random(32, 2), random(5, 2)) == PLANNED
+    (site,) = HISTORY.sites.values()
+    site.voting.timeout = 0.1
+    time.sleep(2 * (rank == late))
+    assert launches(fast, step, random(rows, 2), random(5 + (rank != late), 2)) == PLANNED
 
 
 @on_ranks(2)
@@ -116,103 +110,73 @@ def test_a_rank_that_never_compiles(rank):
 
 
 @on_ranks(2)
-def test_a_rank_that_compiles_the_same_graph_again(rank):
+def test_a_restart_does_not_obey_the_last_attempt(rank):
+    """Each agent counts restarts by itself, and the store still holds the old verdict."""
+
     def step(x):
         return gram(x)
 
     assert launches(compiled(step), step, random(32, 2)) == PLANNED
-    if rank:
-        torch._dynamo.reset()
-    assert launches(compiled(step), step, random(32, 2)) == PLANNED
+    torch._dynamo.reset()
+    HISTORY.world = None
+    time.sleep(1 - rank)
+    with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=str(rank)):
+        assert launches(compiled(step), step, random(64, 2)) == PLANNED
 
 
 @on_ranks(2)
-def test_a_rank_that_recompiles_alone_and_keeps_to_the_plan(rank):
-    def step(x, w):
-        return w @ gram(x)
+def test_a_rank_that_runs_eagerly_beside_a_plan_gets_no_number(rank):
+    group = dist.new_group(timeout=timedelta(seconds=600))
+
+    def step(a, b):
+        return total(a, group) + total(b, group)
+
+    fast, arguments = compiled(step), random(2, 4)
+    close(fast(*arguments), step(*arguments))
+    copy = dist.distributed_c10d._resolve_process_group(f"commsat_{group.group_name}_0")
+    assert groups.timeout(copy) == timedelta(seconds=600)
+    dist.barrier()
+    for each in (group, copy):
+        each._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
+    with pytest.raises(RuntimeError, match="Timed out|closed|reset"):
+        (step if rank else fast)(*arguments)
+
+
+@on_ranks(2)
+def test_two_functions_with_like_collectives_never_share_a_group(rank):
+    def first(a, b):
+        return total(a) + total(b)
+
+    def second(a, b):
+        return total(a) - total(b)
+
+    for step in (first, second):
+        assert launches(compiled(step), step, *random(2, 4)) == PLANNED
+    copies = [site.variants[0].adoptions["forward"].copy for site in HISTORY.sites.values()]
+    assert copies == [0, 1]
+
+
+@on_ranks(2)
+def test_two_groups_of_the_same_ranks_stay_two(rank):
+    ours, theirs = (dist.new_group(timeout=timedelta(seconds=limit)) for limit in (500, 700))
+
+    def step(a, b):
+        return total(a, ours) + total(b, ours), total(a * 2, theirs) + total(b * 2, theirs)
+
+    assert launches(compiled(step), step, *random(2, 4)) == {"allreduce": 2}
+    names = (f"commsat_{group.group_name}_0" for group in (ours, theirs))
+    copies = map(dist.distributed_c10d._resolve_process_group, names)
+    assert [groups.timeout(copy).seconds for copy in copies] == [500, 700]
+
+
+@on_ranks(4)
+def test_each_tensor_parallel_group_agrees_by_itself(rank):
+    group, _ = dist.new_subgroups(2)
+
+    def step(x):
+        whole = gather(x, group)
+        return whole.T @ whole
 
     fast = compiled(step)
-    assert launches(fast, step, random(32, 2), random(5, 2)) == PLANNED
-    with impatient():
-        assert launches(fast, step, random(32, 2), random(5 + rank, 2)) == PLANNED
-
-
-@pytest.mark.parametrize("suppress", [False, True])
-@on_ranks(2)
-def test_a_rank_that_recompiles_alone_and_cannot(rank, suppress):
-    def step(x, wants_rows):
-        whole = gather(x)
-        return whole.cumsum(0) if wants_rows else whole.T @ whole
-
-    fast, x = compiled(step), random(32, 2)
-    assert launches(fast, step, x, False) == PLANNED
-    if rank:
-        error = pytest.raises(commsat.Error, match="rank 1 recompiled `step` alone .* cannot keep")
-        with impatient(), torch._dynamo.config.patch(suppress_errors=suppress), error:
-            fast(x, True)
-
-
-@on_ranks(2)
-def test_a_rank_whose_graph_breaks_alone(rank):
-    def step(x, breaks):
-        if breaks:
-            torch._dynamo.graph_break()
-        return gram(x)
-
-    x = random(32, 2)
-    raises_alone(rank, step, (x, False), (x, True), "breaks in another place")
-
-
-@on_ranks(2)
-def test_a_rank_whose_graph_alone_stops_breaking(rank):
-    def inner(x, breaks):
-        if breaks:
-            torch._dynamo.graph_break()
-        return gram(x)
-
-    def step(x, breaks):
-        return inner(x, breaks)
-
-    x = random(32, 2)
-    raises_alone(rank, step, (x, True), (x, False), "breaks in another place")
-
-
-@on_ranks(2)
-def test_a_rank_that_alone_sends_as_much_in_another_shape(rank):
-    def step(x):
-        return gram(x)
-
-    raises_alone(rank, step, [random(32, 2)], [random(16, 4)], "recompiled `step` alone")
-
-
-@on_ranks(2)
-def test_a_rank_that_runs_out_of_recompilations(rank):
-    def step(x):
-        return gram(x)
-
-    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=False):
-        fast = compiled(step)
-        assert launches(fast, step, random(32, 2)) == PLANNED
-        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
-            fast(random(64, 2))
-
-
-@on_ranks(2)
-def test_ranks_that_recompile_together_and_then_part(rank):
-    def step(x, wants_rows):
-        return gather(x) if wants_rows else gram(x)
-
-    fast, x = compiled(step), random(32, 2)
-    for wants_rows in (False, True, False):
-        assert launches(fast, step, x, wants_rows) == (ORIGINAL if wants_rows else PLANNED)
-
-    # Rank 0 enters the call first, and is freed from its collective by the last line.
-    store = dist.distributed_c10d._get_default_store()
-    if rank == 0:
-        fast(x, True)
-        return
-    site = next(s for s in reversed(commsat._backend.HISTORY.sites.values()) if s.contested)
-    store.wait([f"{site.key}/call/{site.calls + 1}"])
-    with pytest.raises(commsat.Error, match="another rank runs another compiled graph of `step`"):
-        fast(x, False)
-    gather(x)
+    for rows in [(32, 32), (32, 48), (40, 32)]:
+        assert launches(fast, step, random(rows[rank // 2], 2)) == PLANNED

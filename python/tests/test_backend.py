@@ -1,11 +1,13 @@
 """`torch.compile(backend="commsat")` against eager PyTorch, on real ranks."""
 
+from unittest import mock
+
 import commsat
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
-from ranks import close, gather, on_ranks, profiled, random, warnings_of_commsat
+from ranks import close, gather, on_ranks, profiled, random, total, warnings_of_commsat
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -85,11 +87,36 @@ def test_replication_comes_from_placements_or_a_mark(rank):
     assert gathered_columns(random(8, 2)) == 8
     assert gathered_columns(DTensor.from_local(w, mesh, [Replicate()])) == 2
     assert gathered_columns(commsat.replicated(w.clone())) == 2
-    with pytest.raises(commsat.Error, match="`l_w_` was marked .* but is not marked so now"):
-        compiled(step)(x, random(8, 2))
+    close(compiled(step)(x, random(8, 2)), step(x, random(8, 2)))
     with warnings_of_commsat() as said:
         assert gathered_columns(commsat.replicated(random(8, 1))) == 8
-    assert "`l_w_` is marked as replicated, but differs between ranks 0 and 1" in said[0]
+    assert "`l_w_` is said to be replicated, but differs between ranks 0 and 1" in said[0]
+    assert gathered_columns(DTensor.from_local(random(8, 3), mesh, [Replicate()])) == 8
+
+
+UPDATES = {
+    "by a local value": (lambda w, g: w.add_(g), False),
+    "by a constant of the rank": (lambda w, g: w.mul_(2 + dist.get_rank()), False),
+    "in a part": (lambda w, g: w[:2].copy_(g[:2]), False),
+    "by a reduced value": (lambda w, g: w.mul_(0.5).sub_(gather(g)[:4]), True),
+}
+
+
+@pytest.mark.parametrize("how", UPDATES)
+@on_ranks(2)
+def test_an_input_is_replicated_only_if_its_update_is(rank, how):
+    update, stays_replicated = UPDATES[how]
+
+    def step(w, g):
+        out = total(w) * 1.5
+        update(w, g)
+        return out
+
+    ours, theirs, fast = commsat.replicated(torch.ones(4)), torch.ones(4), compiled(step)
+    for _ in range(3):
+        got, launched = profiled(fast, ours, random(4))
+        close(got, step(theirs, random(4)))
+    assert ("allreduce" not in launched) == stays_replicated
 
 
 @on_ranks(2)
@@ -183,6 +210,10 @@ def test_groups_are_read_from_the_live_job(rank):
 @on_ranks(1)
 def test_options_are_checked_also_without_peers(rank):
     close(compiled(lambda x: x @ x)(torch.eye(2)), torch.eye(2))
+    close(compiled(lambda x: x @ x, mode="reduce-overhead")(torch.eye(2)), torch.eye(2))
+    with mock.patch("torch._inductor.cudagraph_trees.reset_cudagraph_trees") as free_pools:
+        torch._dynamo.reset()
+    free_pools.assert_called()
     with pytest.raises(Exception, match="unknown option `numeric`; there are cluster"):
         compiled(lambda x: x @ x, numeric="exact")(torch.eye(2))
     with pytest.raises(Exception, match="invalid value 'rough'"):

@@ -6,6 +6,8 @@ the rewritten graph, and a hit can neither bring back an old plan nor skip the a
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,9 +25,11 @@ from commsat._native import Error
 from commsat._options import request
 from commsat._versions import warn_if_untested
 
-from .history import HISTORY
-from .inputs import Inputs, check_marks
-from .rewrite import Compilation
+from . import backward
+from .history import Site
+from .inputs import Inputs
+from .rewrite import Compilation, alone
+from .voting import ORIGINAL, Risk
 
 _TIMEOUT_SECONDS = 120
 
@@ -48,46 +52,58 @@ def compile_graph(
 ) -> Callable[..., Any]:
     warn_if_untested(torch.__version__)
     options = options or {}
-    search = request(options, others=("inductor", "ranks", "timeout"))
+    search = request(options, others=("inductor", "mode", "ranks", "timeout"))
     patches = {
-        **torch._inductor.list_mode_options(mode or "default"),
+        **torch._inductor.list_mode_options(mode or options.get("mode", "default")),
         **options.get("inductor", {}),
     }
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
         return _inductor(module, example_inputs, compile_fx_inner, patches)
 
-    ranks = _ranks(options)
     compilation = Compilation(
-        site=HISTORY.site(TracingContext.get_traced_code(), ranks),
+        traced=TracingContext.get_traced_code(),
         inputs=Inputs(module, example_inputs),
         request=search,
         objective=options.get("objective", "time"),
-        ranks=ranks,
+        ranks=_ranks(options["ranks"]) if "ranks" in options else None,
         timeout=float(options.get("timeout", _TIMEOUT_SECONDS)),
     )
 
     def rewrite_and_compile(graph: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
         record_original_output_strides(graph)
-        phase = "backward" if flags.get("is_backward") else "forward"
+        is_backward = flags.get("is_backward")
         with dynamo_timed("commsat"):
-            has_changed = compilation.rewrite(graph, phase)
-        if not has_changed:
-            return compile_fx_inner(graph, inputs, **flags)
-        with inductor_config.patch(reorder_for_locality=False):
-            return compile_fx_inner(graph, inputs, **flags)
+            has_changed = compilation.rewrite(graph, "backward" if is_backward else "forward")
+        lower = functools.partial(compile_fx_inner, graph, inputs, **flags)
+        with inductor_config.patch({"reorder_for_locality": False} if has_changed else {}):
+            return backward.compile_early(lower) if is_backward else lower()
 
+    # Inductor's passes change the graph that they are given.
+    original = GraphModule(module, _copied(module.graph))
     try:
         with autograd_config.patch(_AUTOGRAD_CONFIG):
             compiled = _inductor(module, example_inputs, rewrite_and_compile, patches)
     except RestartAnalysis:
         raise
     except Exception as error:
-        if isinstance(error, Error) or compilation.site.has_plan():
-            return _raising(error)
+        site = compilation.site
+        is_planned = (site and site.has_plan()) or compilation.variant.adoptions
+        # Dynamo may answer an error in compiling by running eagerly, on this rank alone.
+        if isinstance(error, Error) or is_planned:
+            return backward.raising(error)
         raise
-    finally:
-        _forbid_eager(compilation)
-    return _counted(compiled, compilation) if compilation.agreements else compiled
+    compilation.finish(_is_at_recompile_limit())
+    site = compilation.site
+    return _in_step_with_peers(compiled, original, compilation, site) if site else compiled
+
+
+def _reset() -> None:
+    """`torch._dynamo.reset()` calls this, to free the memory pools of Inductor's CUDA graphs."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+compile_graph.reset = _reset  # type: ignore[attr-defined]
 
 
 def _inductor(
@@ -97,38 +113,49 @@ def _inductor(
     return compiled
 
 
-def _ranks(options: Mapping[str, Any]) -> list[int]:
-    world = range(dist.get_world_size())
-    ranks = sorted(set(options.get("ranks", world)))
-    if dist.get_rank() not in ranks or not all(rank in world for rank in ranks):
+def _copied(graph: torch.fx.Graph) -> torch.fx.Graph:
+    copy = torch.fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def _ranks(given: Sequence[int]) -> list[int]:
+    ranks = sorted(set(given))
+    if dist.get_rank() not in ranks or not set(ranks) <= set(range(dist.get_world_size())):
         raise Error(f"option `ranks` must list ranks of the job, {dist.get_rank()} among them")
     return ranks
 
 
-def _counted(compiled: Callable[..., Any], compilation: Compilation) -> Callable[..., Any]:
-    site, agreements = compilation.site, compilation.agreements
-    marks = compilation.inputs.marks() if any(each.name for each in agreements) else []
+def _in_step_with_peers(
+    compiled: Callable[..., Any], original: Callable[..., Any], compilation: Compilation, site: Site
+) -> Callable[..., Any]:
+    """Runs `compiled` if the peers run its plan, and `original`, eagerly, if they run none."""
+    variant = compilation.variant
+    inputs = compilation.inputs
+    usual = site.usual_plan(variant)
 
     def run(*values: Any) -> Any:
-        check_marks(marks, values)
-        site.enter(agreements)
-        return compiled(*values)
+        site.calls += 1
+        variant.last_call = site.calls
+        if site.voting is None:
+            return compiled(*values)
+        wanted, objection = variant.plan, variant.objection
+        if wanted != ORIGINAL and (unmarked := inputs.lost_mark(values)):
+            wanted, objection = ORIGINAL, unmarked
+            site.voting.start(Risk.RIVALS)
+        chosen = site.voting.enter(wanted, usual)
+        if chosen == wanted == variant.plan:
+            return compiled(*values)
+        if chosen != ORIGINAL:
+            raise alone(site, objection or "its graph has another plan")
+        site.say("in some calls its ranks do not all have the same plan, and it then runs eagerly")
+        return original(*values)
 
     return run
 
 
-def _raising(error: Exception) -> Callable[..., Any]:
-    """Dynamo may answer an error in compiling by running eagerly, on this rank alone."""
-
-    def run(*_: Any) -> Any:
-        raise error
-
-    return run
-
-
-def _forbid_eager(compilation: Compilation) -> None:
-    """Past its recompile limit, Dynamo runs a function eagerly, perhaps on one rank alone."""
+def _is_at_recompile_limit() -> bool:
     config, compiled = torch._dynamo.config, CompileContext.current_compile_id().frame_compile_id
-    limit = min(config.recompile_limit, config.accumulated_recompile_limit)
-    if compilation.site.has_plan() and (compiled or 0) + 1 >= limit:
-        config.suppress_errors, config.fail_on_recompile_limit_hit = False, True
+    return bool(
+        (compiled or 0) + 1 >= min(config.recompile_limit, config.accumulated_recompile_limit)
+    )

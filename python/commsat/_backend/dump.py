@@ -29,7 +29,8 @@ def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Nod
 
     def fresh(stem: str) -> str:
         counts[stem] += 1
-        return f"{stem}_{counts[stem]}"
+        # A plan names new values like `add_1`, and must not come upon one of these names.
+        return f"{stem}_n{counts[stem]}"
 
     inputs = _symbols(stretch)
     for node in (x for member in stretch.members for x in member.all_input_nodes):

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
-from commsat._native import Error
 from commsat._replication import marked, replicas
+from commsat._sample import sample
 
-_SAMPLED_ELEMENTS = 4096
+from . import updates
 
 
 @dataclass(frozen=True)
 class Input:
     name: str
     replicas: list[int] | None
-    sample: str | None
-    """For a tensor that the user has marked, a digest of some of its elements."""
+    sample: str
+    """For a replicated tensor, a digest of some of its elements."""
+    update: str = ""
+    """For a replicated tensor that the function overwrites, a digest of how it does."""
 
 
 class Inputs:
     def __init__(self, module: GraphModule, values: Sequence[Any]) -> None:
         self._inputs: dict[int, Input] = {}
+        self._marks: dict[int, list[int]] = {}
         # Inductor would flatten a container, and number the inputs anew.
         if any(isinstance(value, list | tuple | dict) for value in values):
             return
@@ -36,35 +38,36 @@ class Inputs:
         for index, (node, value) in enumerate(zip(placeholders, values, strict=False)):
             if isinstance(value, Tensor):
                 name = node.name if node.name.isascii() else f"input{index}"
-                is_marked = marked(value) is not None and marked(value) == replicas(value)
-                self._inputs[index] = Input(
-                    name, replicas(value), _sample(value) if is_marked else None
-                )
+                equal = replicas(value)
+                self._inputs[index] = Input(name, equal, sample(value) if equal else "")
+                if equal and not isinstance(value, DTensor):
+                    self._marks[index] = equal
 
     def behind(self, placeholder: Node) -> Input | None:
         """The input that a placeholder of the forward or the backward graph holds."""
-        origin = placeholder.meta.get("desc")
-        if isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor":
-            origin = origin.base
-        return self._inputs.get(origin.idx) if isinstance(origin, PlainAOTInput) else None
+        index = _index(placeholder.meta.get("desc"))
+        return None if index is None else self._inputs.get(index)
 
-    def marks(self) -> list[tuple[int, Input]]:
-        """The inputs that the user has marked, by position."""
-        return [(index, known) for index, known in self._inputs.items() if known.sample]
+    def note_updates(self, module: GraphModule) -> None:
+        """Keeps an input replicated only where the forward graph's update of it is too."""
+        placeholders = module.graph.find_nodes(op="placeholder")
+        held = {node: known for node in placeholders if (known := self.behind(node))}
+        claims = {node: (known.name, known.replicas) for node, known in held.items()}
+        for node, (equal, update) in updates.lasting(module, claims).items():
+            index = _index(node.meta["desc"])
+            assert index is not None
+            self._inputs[index] = replace(held[node], replicas=equal, update=update)
+
+    def lost_mark(self, values: Sequence[Any]) -> str | None:
+        """Dynamo guards a DTensor's placements, but knows nothing of marks."""
+        for index, ranks in self._marks.items():
+            if marked(values[index]) != ranks:
+                name = self._inputs[index].name
+                return f"`{name}` was marked with `commsat.replicated`, but is not marked so now"
+        return None
 
 
-def check_marks(marks: Sequence[tuple[int, Input]], values: Sequence[Any]) -> None:
-    """Dynamo guards a DTensor's placements, but knows nothing of marks."""
-    for index, known in marks:
-        if marked(values[index]) != known.replicas:
-            raise Error(
-                f"`{known.name}` was marked with `commsat.replicated` when its graph was planned, "
-                "but is not marked so now"
-            )
-
-
-def _sample(x: Tensor) -> str:
-    flat = x.detach().reshape(-1)
-    some = flat[:: max(1, len(flat) // _SAMPLED_ELEMENTS)].cpu()
-    some = some.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return hashlib.sha256(bytes(some.tolist())).hexdigest()
+def _index(origin: Any) -> int | None:
+    if isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor":
+        origin = origin.base
+    return origin.idx if isinstance(origin, PlainAOTInput) else None

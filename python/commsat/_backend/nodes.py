@@ -60,6 +60,12 @@ def is_collective(node: Node) -> bool:
     return communicates and not is_wait(node)
 
 
+def is_equalizing(node: Node) -> bool:
+    """Whether the node is a collective that gives all ranks of its group the same value."""
+    is_named = is_collective(node) and isinstance(group_of(node), str)
+    return is_named and name_of(node).startswith(("all_reduce", "all_gather", "broadcast"))
+
+
 def is_item(node: Node) -> bool:
     """Whether the node picks one of several results."""
     return bool(node.target is operator.getitem)
@@ -82,10 +88,25 @@ def tensors_of(node: Node) -> list[Tensor]:
     return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
 
 
+def type_of(node: Node) -> tuple[object, ...]:
+    """A tensor's dtype and its sizes as text, which compare without a guard on any symbol."""
+    value = node.meta.get("val")
+    return (value.dtype, *map(str, value.shape)) if isinstance(value, Tensor) else (type(value),)
+
+
+def awaited(node: Node) -> Node:
+    """The wait for the node if it has one, and otherwise the node."""
+    return next((user for user in node.users if name_of(user) == "wait_tensor"), node)
+
+
+def group_of(node: Node) -> Any:
+    """A collective's argument that names its group, if it has one."""
+    names = [argument.name for argument in node.target._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("group_name")
+
+
 def process_group(node: Node) -> Any:
-    """The group of a collective."""
-    group = node.kwargs.get("group_name") or node.args[-1]
-    return torch.distributed.distributed_c10d._resolve_process_group(group)
+    return torch.distributed.distributed_c10d._resolve_process_group(group_of(node))
 
 
 def has_no_effect(node: Node) -> bool:

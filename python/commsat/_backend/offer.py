@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from commsat._native import Error, Optimizer, Program
 from commsat._replication import partitions
+from commsat._store import digest
 
 log = logging.getLogger("commsat")
 
@@ -19,10 +20,6 @@ _LEAST_GAIN = 0.01
 
 Plans = list[str | None]
 """The `.graph` text for each stretch, or `None` to keep it."""
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,21 @@ class Offer:
     replicas: dict[str, list[int]] = field(default_factory=dict)
     """For an input, the ranks that hold the same value."""
     samples: dict[str, str] = field(default_factory=dict)
-    """For an input that the user has marked, a digest of some of its elements."""
-    rivals: list[str] = field(default_factory=list)
-    """The earlier agreements that a peer might run while this rank runs this graph."""
+    """For a replicated input, a digest of some of its elements."""
+    updates: dict[str, str] = field(default_factory=dict)
+    """For a replicated input, a digest of how the function overwrites it."""
+    copies_in_use: list[int] = field(default_factory=list)
+    """The copies of the process groups that other functions with like collectives run on."""
     failure: str | None = None
 
     def identity(self) -> str:
         """Equal for offers of the same program."""
-        return digest(asdict(replace(self, samples={}, rivals=[])))
+        return digest(asdict(replace(self, samples={}, copies_in_use=[])))
+
+
+def outline(offer: Offer) -> str:
+    """The offer's dumps without their sizes, constants and groups."""
+    return re.sub(r"'group \w+'|-?\b\d[\d.e+-]*", "", "".join(offer.dumps))
 
 
 def output_name(stretch: int, index: int) -> str:
@@ -66,11 +70,24 @@ def check(offers: Sequence[Offer], ranks: Sequence[int]) -> None:
             first = offer.replicas[name][0]
             if offers[first].samples.get(name, sample) != sample:
                 where = f"ranks {ranks[first]} and {rank}"
-                raise Error(f"`{name}` is marked as replicated, but differs between {where}")
+                raise Error(f"`{name}` is said to be replicated, but differs between {where}")
+
+
+def _replicated_inputs(offers: Sequence[Offer]) -> dict[str, list[list[int]]]:
+    """The sets of ranks that hold an input's value now and after each call."""
+    equal = partitions({rank: offer.replicas for rank, offer in enumerate(offers)})
+    # An update that differs between ranks may feed any other, so then none is trusted.
+    drifts = any(
+        len({offers[rank].updates[name] for rank in ranks}) > 1
+        for name, sets in equal.items()
+        for ranks in sets
+    )
+    written = {name for offer in offers for name, update in offer.updates.items() if update}
+    return {name: sets for name, sets in equal.items() if not (drifts and name in written)}
 
 
 def plan(offers: Sequence[Offer], optimizer: Optimizer, objective: str) -> Plans:
-    equal = partitions({rank: offer.replicas for rank, offer in enumerate(offers)})
+    equal = _replicated_inputs(offers)
     plans: Plans = []
     for index, inputs in enumerate(offers[0].inputs):
         files = {f"rank {rank}": offer.dumps[index] for rank, offer in enumerate(offers)}
@@ -99,13 +116,3 @@ def _gains(report: dict[str, Any], objective: str) -> bool:
         return bool(after["time_us"] < before["time_us"] * (1 - _LEAST_GAIN))
     sides = [(side["wire_bytes"], sum(side["collectives"].values())) for side in (after, before)]
     return sides[0] < sides[1]
-
-
-def leaves_peers_alone(old: Plans, new: Plans, peers: Sequence[int]) -> bool:
-    """Whether the `peers` would run the very same code under the new plans."""
-
-    def code(plan: str | None) -> list[str]:
-        program = None if plan is None else Program.parse("plan", {"plan": plan})
-        return [program.python(peer) for peer in peers] if program else []
-
-    return len(old) == len(new) and all(code(a) == code(b) for a, b in zip(old, new, strict=True))

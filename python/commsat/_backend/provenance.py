@@ -9,14 +9,16 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 
+from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from . import nodes
 
 # These describe a node's value and arguments, which tracing has found anew.
 _TRACED = {"val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings"}
 _STATEMENT = "commsat_statement"
+_VALUES = "commsat_values"
 
 
 def marked(source: str) -> str:
@@ -28,16 +30,28 @@ def marked(source: str) -> str:
     for statement in statements:
         step.body.append(statement)
         if isinstance(statement, ast.Assign):
-            step.body += ast.parse(f"_mark({ast.unparse(statement.targets[0])!r})").body
+            variable = ast.unparse(statement.targets[0])
+            step.body += ast.parse(f"_mark({variable!r}, ({variable}))").body
     return f"{ast.unparse(module)}\nfrom {__name__} import mark as _mark\n"
 
 
-def mark(variable: str) -> None:
+def mark(variable: str, value: object) -> None:
     """Says that the nodes which were traced since the last mark compute `variable`."""
-    for node in reversed(get_proxy_mode().tracer.graph.nodes):
+    tracer = get_proxy_mode().tracer
+    for node in reversed(tracer.graph.nodes):
         if _STATEMENT in node.meta:
             break
         node.meta[_STATEMENT] = variable
+    if isinstance(value, Tensor):
+        holder = get_proxy_slot(value, tracer).proxy.node
+        holder.meta.setdefault(_VALUES, []).append(variable.removesuffix("_done"))
+
+
+def values_of(traced: Node, originals: Mapping[str, Node]) -> list[Node]:
+    """The nodes of the stretch that have the very same value as `traced`."""
+    named = (originals[name] for name in traced.meta.pop(_VALUES, ()) if name in originals)
+    # Import joins a collective with the copies that turn it to another dimension, under its name.
+    return [nodes.awaited(x) for x in named if nodes.type_of(x) == nodes.type_of(traced)]
 
 
 def inherit(traced: Node, originals: Mapping[str, Node]) -> None:

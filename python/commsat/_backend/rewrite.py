@@ -1,37 +1,44 @@
-"""Takes one post-grad graph through agreement, and rewrites it by the verdict."""
+"""Takes the post-grad graphs of one compilation through agreement, and rewrites them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 
 import torch
 import torch.distributed as dist
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from commsat._native import Error, Optimizer, Request
+from commsat._store import channel, digest, polling
 
-from . import dump, nodes, offer, splice, stretches
-from .history import HISTORY, Agreement, Message, Site, messages
+from . import groups, messages, offer
+from .described import Described
+from .history import HISTORY, Adoption, Site, Variant
 from .inputs import Inputs
-from .meeting import Meeting, describe
-from .offer import Offer, Plans, digest, log
+from .meeting import Meeting, Verdict, describe
+from .offer import Offer, Plans, log
+from .voting import ORIGINAL, Risk, Voting
 
 
 @dataclass
 class Compilation:
     """One run of the backend: a forward graph, and perhaps its backward."""
 
-    site: Site
+    traced: Sequence[CodeType]
     inputs: Inputs
     request: Request
     objective: str
-    ranks: Sequence[int]
+    ranks: Sequence[int] | None
     timeout: float
-    agreements: list[Agreement] = field(default_factory=list)
-    absence: str | None = None
-    """Why the ranks did not meet for the forward graph. They will not for the backward either."""
+    site: Site | None = None
+    """There is none until a graph has collectives."""
+    variant: Variant = field(default_factory=Variant)
+    has_met: bool = False
+    may_meet: bool = True
+    """A rank that has left out the meeting for the forward graph leaves out the backward's too."""
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
@@ -39,142 +46,123 @@ class Compilation:
 
     def rewrite(self, module: GraphModule, phase: str) -> bool:
         """Returns whether the graph has changed."""
-        sent = messages(module)
-        if not sent:
+        if phase == "forward":
+            self.inputs.note_updates(module)
+        if not (sent := messages.sent_by(module)):
             return False
-        graph = _Graph(module, self)
-        agreement = self._agree(graph, phase, sent)
-        if agreement not in self.site.agreements:
-            self.site.record(agreement)
-        self.agreements.append(agreement)
-        if agreement.name:
-            graph.apply(agreement.plans)
-        return bool(agreement.name)
+        used = groups.used_by(module)
+        ranks = self.site.ranks if self.site else self.ranks or groups.scope(used)
+        if len(ranks) == 1:
+            return False
+        self.site = site = self.site or HISTORY.site(self.traced, ranks)
+        self.variant.messages |= sent
+        graph, patience = Described(module, ranks), max(map(groups.timeout, used)).total_seconds()
+        if adoption := self._agree(site, graph, phase, patience):
+            self.variant.adoptions[phase] = adoption
+            graph.apply(adoption)
+        return adoption is not None
 
-    def _agree(self, graph: _Graph, phase: str, sent: set[Message]) -> Agreement:
-        site, rivals = self.site, self.site.rivals(phase, sent)
-        own = replace(graph.offer, rivals=sorted({rival.name for rival in rivals}))
-        original = Agreement(phase, sent, own.identity())
-        if not own.failure and (same := [a for a in rivals if a.offer == own.identity()]):
-            return same[0]
+    def finish(self, is_at_limit: bool) -> None:
+        """Records the variant, and starts a vote if the ranks could now pick different plans."""
+        site, variant = self.site, self.variant
+        if site is None:
+            return
+        has_rivals = any(rival.plan != variant.plan for rival in site.rivals(variant.messages))
+        # After a meeting, a rank cannot tell whether the new variant has a rival on a peer.
+        is_in_doubt = self.has_met and bool(site.variants)
+        site.variants.append(variant)
+        if site.voting and site.has_plan() and (is_at_limit or has_rivals or is_in_doubt):
+            site.voting.start(Risk.EAGER if is_at_limit else Risk(has_rivals))
 
-        if self.absence is None:
-            place = self.ranks.index(dist.get_rank())
-            meeting = Meeting(site.store, site.next_meeting(phase), self.ranks, place, self.timeout)
-            verdict = meeting.hold(own, self._plan, graph.prepare)
-            if verdict.kind == "adopt":
-                if digest(graph.plans) != verdict.plans:
-                    raise Error("the store holds the verdict of another job")
-                site.contested |= verdict.contested
-                return replace(original, plans=graph.plans, name=verdict.plans, meeting=meeting)
-            if verdict.kind == "keep":
-                self._say(verdict.reason)
-                return original
-            self.absence = verdict.reason
+    def _agree(self, site: Site, graph: Described, phase: str, patience: float) -> Adoption | None:
+        """The plans that `graph` has been prepared for, if it is to be rewritten."""
+        if site.voting and site.voting.has_given_up:
+            return None
+        own, variant = self._offer(site, graph), self.variant
+        variant.offers[phase] = identity = own.identity()
+        rivals = [rival for rival in site.rivals(variant.messages) if rival.is_joint]
+        if same := [x for x in rivals if x.offers.get(phase) == identity and not own.failure]:
+            self.may_meet = False
+            return self._keep_to(same[0].adoptions.get(phase), graph, own)
 
-        if rivals and rivals[0].name:
-            return replace(
-                rivals[0],
-                messages=sent,
-                offer=own.identity(),
-                plans=self._reproduce(own, rivals[0]),
+        if self.may_meet:
+            meeting, verdict = self._meet(site, graph, own, phase, patience)
+            if meeting and verdict.kind == "adopt":
+                return Adoption(graph.plans, graph.rewrites(), identity, meeting, verdict.copy)
+            self.may_meet = verdict.kind == "keep"
+            if self.may_meet or all(rival.plan == ORIGINAL for rival in rivals):
+                site.say(verdict.reason)
+            if self.may_meet:
+                return None
+        variant.is_joint = False
+        return self._keep_to(rivals[0].adoptions.get(phase), graph, own) if rivals else None
+
+    def _offer(self, site: Site, graph: Described) -> Offer:
+        try:
+            own = graph.offer(
+                self.inputs, digest([torch.__version__, self.optimizer.description()])
             )
-        if not rivals and HISTORY.planned_elsewhere(site, sent):
-            raise self._alone("its graph breaks in another place")
-        self._say(self.absence)
-        return original
-
-    def _plan(self, offers: list[Offer]) -> Plans:
-        offer.check(offers, self.ranks)
-        return offer.plan(offers, self.optimizer, self.objective)
-
-    def _reproduce(self, own: Offer, agreed: Agreement) -> Plans:
-        """Plans for this rank's new graph, under which its peers run what they already do."""
-        assert agreed.meeting is not None
-        place, offers = agreed.meeting.place, agreed.meeting.offers()
-        offers[place] = own
-        try:
-            plans = self._plan([replace(each, samples={}) for each in offers])
-        except Error as error:
-            raise self._alone(str(error)) from None
-        peers = [peer for peer in range(len(offers)) if peer != place]
-        if not offer.leaves_peers_alone(agreed.plans, plans, peers):
-            raise self._alone("its new graph would change what they must do")
-        return plans
-
-    def _alone(self, why: str) -> Error:
-        return Error(
-            f"rank {dist.get_rank()} recompiled `{self.site.name}` alone ({self.absence}), and "
-            f"cannot keep to the plan that its peers run: {why}\n"
-            "Make all ranks recompile in the same call, or none: TORCH_LOGS=recompiles shows the "
-            "cause, and torch._dynamo.mark_dynamic keeps a size from being one."
-        )
-
-    def _say(self, reason: str) -> None:
-        if reason and reason not in self.site.said:
-            self.site.said.add(reason)
-            log.warning("commsat keeps the original graph of `%s`: %s", self.site.name, reason)
-
-
-class _Graph:
-    """A post-grad graph with its stretches and its offer."""
-
-    def __init__(self, module: GraphModule, compilation: Compilation) -> None:
-        self.module, self.ranks = module, compilation.ranks
-        self.stretches: list[stretches.Stretch] = []
-        self.dumps: list[dump.Dump] = []
-        self.plans: Plans = []
-        """The plans that `replacements` were traced from."""
-        self.replacements: list[splice.Replacement] = []
-        try:
-            self.offer = self._describe(compilation)
         except Exception as error:
             log.debug("cannot describe the graph", exc_info=True)
-            self.offer = Offer(failure=describe(error))
+            return Offer(failure=describe(error))
+        return replace(own, copies_in_use=HISTORY.copies_in_use(site, self.variant.messages))
 
-    def _describe(self, compilation: Compilation) -> Offer:
-        own = Offer(settings=digest([torch.__version__, compilation.optimizer.description()]))
-        places = {rank: place for place, rank in enumerate(self.ranks)}
+    def _meet(
+        self, site: Site, graph: Described, own: Offer, phase: str, patience: float
+    ) -> tuple[Meeting | None, Verdict]:
+        try:
+            voting = site.voting or Voting(
+                channel(f"{site.key}/{site.calls}", site.ranks, self.timeout),
+                site.ranks,
+                self.timeout,
+                patience,
+            )
+        except Error as error:
+            if HISTORY.is_run_elsewhere(site, self.variant.messages):
+                raise alone(site, "its graph breaks in another place") from None
+            return None, Verdict("absent", str(error))
 
-        def group_name(collective: Node) -> str:
-            members = dist.get_process_group_ranks(nodes.process_group(collective))
-            if not places.keys() >= set(members):
-                raise Error(
-                    f"a collective on the ranks {members} reaches beyond the option `ranks`"
-                )
-            name = f"group {digest(members)[:8]}"
-            own.groups[name] = [places[rank] for rank in members]
-            return name
+        def plan(offers: list[Offer]) -> Plans:
+            offer.check(offers, site.ranks)
+            return offer.plan(offers, self.optimizer, self.objective)
 
-        names = {}
-        for node in self.module.graph.find_nodes(op="placeholder"):
-            if known := compilation.inputs.behind(node):
-                names[node] = known.name
-                if known.replicas:
-                    own.replicas[known.name] = sorted(
-                        places[r] for r in known.replicas if r in places
-                    )
-                if known.sample:
-                    own.samples[known.name] = known.sample
-        self.stretches = stretches.find(self.module.graph)
-        for index, stretch in enumerate(self.stretches):
-            self.dumps.append(dump.write(stretch, names, group_name))
-            own.dumps.append(self.dumps[-1].text)
-            own.inputs.append(list(self.dumps[-1].inputs))
-            names |= {x: offer.output_name(index, n) for n, x in enumerate(stretch.outputs)}
-        return own
+        meeting = Meeting(site.next_meeting(voting, phase), site.ranks, voting.place, self.timeout)
+        verdict = meeting.hold(own, plan, graph.prepare, functools.partial(self._await_peers, site))
+        if verdict.kind != "absent":
+            site.voting, self.has_met = voting, True
+        return meeting, verdict
 
-    def prepare(self, plans: Plans) -> None:
-        parts = zip(plans, self.stretches, self.dumps, strict=True)
-        self.replacements = [
-            splice.trace(plan, stretch, text, self.ranks) for plan, stretch, text in parts if plan
-        ]
-        self.plans = plans
+    def _await_peers(self, site: Site, have_come: Callable[[], bool]) -> None:
+        """A late peer may come with a graph that it has already, and run its plan unasked.
 
-    def apply(self, plans: Plans) -> None:
-        if plans != self.plans:
-            self.prepare(plans)
-        for replacement in reversed(self.replacements):
-            replacement.apply()
-        self.module.graph.lint()
-        self.module.recompile()
+        So where there is such a plan, this rank waits for as long as a collective would.
+        """
+        voting = site.voting
+        is_bound = any(rival.plan != ORIGINAL for rival in site.rivals(self.variant.messages))
+        for waited in polling(voting.patience if voting else self.timeout):
+            if have_come() or (voting and voting.gone_ahead(voting.calls + 1)):
+                return
+            if voting and waited > voting.timeout and (not is_bound or voting.all_vote()):
+                return
+
+    def _keep_to(self, adoption: Adoption | None, graph: Described, own: Offer) -> Adoption | None:
+        """Prepares `graph` to run beside peers that have earlier plans, if it can."""
+        try:
+            if adoption and adoption.offer == own.identity():
+                graph.prepare(adoption.plans)
+            elif adoption:
+                graph.prepare_to_follow(adoption, own)
+        except Exception as error:
+            log.debug("cannot keep to the agreed plan", exc_info=True)
+            self.variant.is_joint, self.variant.objection = False, describe(error)
+            return None
+        return adoption
+
+
+def alone(site: Site, why: str) -> Error:
+    return Error(
+        f"rank {dist.get_rank()} alone has changed its graph of `{site.name}`, and cannot keep to "
+        f"the plan that its peers have begun to run: {why}\n"
+        "Make all ranks change in the same call, or move what differs out of the function. "
+        "TORCH_LOGS=recompiles shows what changed."
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,8 @@ class Replacement:
     stretch: Stretch
     inputs: list[Node]
     graph: Graph
+    equals: dict[Node, Node]
+    """For a member of the stretch whose value the plan still computes, the node that does."""
 
     def apply(self) -> None:
         """Stretches must be replaced from the last, since its inputs are the earlier's outputs."""
@@ -50,6 +52,11 @@ def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Repl
     groups = [nodes.process_group(node) for node in stretch.collectives()]
     device = nodes.tensors_of(stretch.collectives()[0])[0].device
     step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)
+    return trace_step(step, stretch, dump)
+
+
+def trace_step(step: Callable[..., Sequence[Tensor]], stretch: Stretch, dump: Dump) -> Replacement:
+    """`step` takes the dump's inputs by name, and returns the stretch's outputs."""
 
     def run(*values: Tensor) -> list[Tensor]:
         outputs = step(**dict(zip(dump.inputs, values, strict=True)))
@@ -62,11 +69,13 @@ def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Repl
     with mode, enable_python_dispatcher():
         graph = make_fx(run, select_decomp_table())(*values).graph
     graph.eliminate_dead_code()
-    for node in graph.nodes:
-        provenance.inherit(node, dump.members)
     if graph.find_nodes(op="get_attr"):
         raise Error("the plan needs a constant tensor")
-    return Replacement(stretch, list(dump.inputs.values()), graph)
+    equals = {x: node for node in graph.nodes for x in provenance.values_of(node, dump.members)}
+    equals = dict(zip(stretch.outputs, graph.output_node().args[0], strict=True)) | equals
+    for node in graph.nodes:
+        provenance.inherit(node, dump.members)
+    return Replacement(stretch, list(dump.inputs.values()), graph, equals)
 
 
 def _storage(x: Tensor) -> StorageWeakRef:
@@ -75,13 +84,17 @@ def _storage(x: Tensor) -> StorageWeakRef:
 
 def _laid_out(x: Tensor, original: Tensor, held: set[StorageWeakRef]) -> Tensor:
     """`x` with the strides of `original`, in memory that is all its own and none of `held`."""
+    fills_memory = sym_eq(x.untyped_storage().nbytes(), x.numel() * x.element_size())
+    x = with_strides(x, original, _storage(x) in held or not statically_known_true(fills_memory))
+    held.add(_storage(x))
+    return x
+
+
+def with_strides(x: Tensor, original: Tensor, must_copy: bool = False) -> Tensor:
     if x.dtype != original.dtype or not bool(sym_eq(tuple(x.shape), tuple(original.shape))):
         raise Error(f"the plan gives {x.dtype} {x.shape}, not {original.dtype} {original.shape}")
-    layout = (x.stride(), x.untyped_storage().nbytes())
-    wanted = (original.stride(), x.numel() * x.element_size())
-    if _storage(x) in held or not statically_known_true(sym_eq(layout, wanted)):
+    if must_copy or not statically_known_true(sym_eq(x.stride(), original.stride())):
         order = original.dim_order()
         x = x.permute(order).clone(memory_format=torch.contiguous_format)
         x = x.permute([order.index(dim) for dim in range(x.ndim)])
-    held.add(_storage(x))
     return x

@@ -7,9 +7,10 @@ between devices and custom operators. commsat would move nothing across most of 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from torch.distributed import get_process_group_ranks
 from torch.fx import Graph, Node
 
 from . import nodes
@@ -46,6 +47,9 @@ def find(graph: Graph) -> list[Stretch]:
         if node in taken:
             continue
         if nodes.can_plan(node, first.device):
+            if nodes.is_collective(node) and _has_twin_group(node, members):
+                stretches.append(_close(members, node, exposed))
+                members = {}
             whole = [node, *_followers(node)]
             members.update(dict.fromkeys(whole))
             taken.update(whole)
@@ -53,6 +57,16 @@ def find(graph: Graph) -> list[Stretch]:
             stretches.append(_close(members, node, exposed))
             members = {}
     return [stretch for stretch in stretches if stretch.collectives() and _is_whole(stretch)]
+
+
+def _has_twin_group(collective: Node, members: Iterable[Node]) -> bool:
+    """Whether a member uses another process group of the same ranks.
+
+    A plan knows a group only by its ranks, but each has its own stream, priority and time-out.
+    """
+    own = nodes.process_group(collective)
+    others = {nodes.process_group(node) for node in members if nodes.is_collective(node)} - {own}
+    return any({*get_process_group_ranks(own)} == {*get_process_group_ranks(x)} for x in others)
 
 
 def _followers(node: Node) -> Iterator[Node]:

@@ -1,0 +1,126 @@
+"""Lets a rank that has recompiled alone run the core of its peers' plan inside its new graph."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from commsat._native import Error
+
+from . import core, matching, nodes, provenance, splice
+from .core import Rewrite
+from .dump import Dump
+from .stretches import Stretch
+
+
+def trace(
+    rewrite: Rewrite, stretch: Stretch, dump: Dump, unchanged: Collection[str]
+) -> splice.Replacement:
+    """`unchanged` names the inputs that are still replicated."""
+    try:
+        return _Weaver(rewrite, stretch, dump, unchanged, keeps_replicas=True).trace()
+    except (Error, RuntimeError):
+        return _Weaver(rewrite, stretch, dump, unchanged, keeps_replicas=False).trace()
+
+
+class _Weaver:
+    """Runs the core's steps in the plan's order, between the new graph's other nodes in theirs."""
+
+    def __init__(
+        self,
+        rewrite: Rewrite,
+        stretch: Stretch,
+        dump: Dump,
+        unchanged: Collection[str],
+        keeps_replicas: bool,
+    ) -> None:
+        self.stretch, self.dump = stretch, dump
+        self.names = {node: name for name, node in dump.members.items()}
+        found = core.find(rewrite, keeps_replicas)
+        new = matching.match(rewrite, found, dump, unchanged)
+        self.sources = {
+            **{node: new[old] for node, old in found.operands.items() if old in new},
+            **{new[old]: step for old, step in found.results.items() if old in new},
+        }
+        """For a node that is not run, the node of the other graph that gives its value."""
+        sent = [nodes.awaited(step) for step in found.steps if nodes.is_collective(step)]
+        needed = core.closure([*sent, *stretch.outputs], self._reads)
+        self.steps = deque(step for step in found.steps if step in needed)
+        self.rest = [x for x in stretch.members if x in needed and x not in self.sources]
+        if lost := [x for x in self.rest if nodes.is_collective(x)]:
+            raise Error(f"the plan has merged `{lost[0].name}` with work that has changed")
+        if needed & (found.operands.keys() - self.sources.keys()):
+            raise Error("the plan sends a value that the new graph does not have")
+        self.unsent = {self.sources[x] for x in found.operands if x in needed} & {*self.rest}
+        self.values: dict[Node, Any] = {}
+
+    def trace(self) -> splice.Replacement:
+        return splice.trace_step(self._step, self.stretch, self.dump)
+
+    def _step(self, **inputs: Any) -> list[Tensor]:
+        self.values = {self.dump.inputs[name]: value for name, value in inputs.items()}
+        while self.steps or self.rest:
+            if self.steps and self._is_due(self.steps[0]):
+                self._run_step(self.steps.popleft())
+            elif node := next(filter(self._is_ready, self.rest), None):
+                self.rest.remove(node)
+                self.values[node] = self._call(node, node.target)
+                provenance.mark(self.names[node], None)
+            else:
+                raise Error("its collectives depend on each other in another order")
+        return [self._value(node) for node in self.stretch.outputs]
+
+    def _is_due(self, step: Node) -> bool:
+        """A wait is put off until other work needs it, or holds memory for a later collective."""
+        can_go_on = (
+            self.rest and self._is_ready(self.rest[0]) and self.unsent.isdisjoint(self.values)
+        )
+        return self._is_ready(step) and not (nodes.is_wait(step) and can_go_on)
+
+    def _run_step(self, step: Node) -> None:
+        for operand in step.all_input_nodes:
+            self.unsent.discard(self.sources.get(operand, operand))
+            if not _allows(step, operand.meta["val"], self._value(operand)):
+                raise Error(f"the plan's `{nodes.name_of(step)}` holds only for the old sizes")
+        # The new graph's values may have other strides, which a view would not survive.
+        is_view = nodes.name_of(step) in ("view", "_unsafe_view")
+        self.values[step] = self._call(step, torch.ops.aten.reshape if is_view else step.target)
+        provenance.mark("", None)
+
+    def _call(self, node: Node, target: Any) -> Any:
+        return target(*map_arg(node.args, self._value), **map_arg(node.kwargs, self._value))
+
+    def _reads(self, node: Node) -> list[Node]:
+        if node in self.sources:
+            return [self.sources[node]]
+        is_outside = node.graph is self.stretch.end.graph and node not in self.names
+        return [] if is_outside else list(node.all_input_nodes)
+
+    def _is_ready(self, node: Node) -> bool:
+        return all(
+            x in self.values or (x in self.sources and self._is_ready(x)) for x in self._reads(node)
+        )
+
+    def _value(self, node: Node) -> Any:
+        if node not in self.values:
+            value = self._value(self.sources[node])
+            # The new graph takes views of the core's results by the strides that it knew.
+            if node in self.names:
+                value = splice.with_strides(value, node.meta["val"])
+            self.values[node] = value
+        return self.values[node]
+
+
+def _allows(step: Node, old: Any, new: Any) -> bool:
+    """Whether the step does to its new operand what it did to the old."""
+    if nodes.name_of(step) == "slice":
+        dim = step.args[1]
+        return matching.fits(old, new, True) and matching.fits(
+            old.shape[dim], new.shape[dim], False
+        )
+    return matching.fits(old, new, matching.takes_any_size(step))
