@@ -48,9 +48,9 @@ pub(super) struct Search {
 impl Search {
     pub fn load(&self) -> Result<(RuleSet, Options), Failure> {
         let cluster = self.prices.load()?;
-        let rules = rules::load(&self.rule_paths, !self.no_default_rules)?;
+        let mut rules = rules::load(&self.rule_paths, !self.no_default_rules)?;
         if !self.no_check_rules {
-            rules::vet(&rules)?;
+            rules::vet(&mut rules)?;
         }
         let names = |list: &String| list.split(',').map(|name| name.trim().to_owned()).collect();
         let options = Options {

@@ -8,6 +8,9 @@ use std::cmp::Ordering;
 use super::Sort;
 use crate::ir::{Attr, Class, DType, Group, Int, Op, Real, Replication, TensorType, Type};
 
+/// On a ring this long, a bf16 Gram matrix has about four times the error of one rounding.
+const SHORT_RING: usize = 64;
+
 /// What is known of a tensor: facts of the value, never of one way to compute it.
 #[derive(Clone, Copy)]
 pub(crate) struct Facts<'a> {
@@ -46,6 +49,11 @@ pub(crate) struct Function {
 impl Function {
     pub fn all() -> &'static [Self] {
         FUNCTIONS
+    }
+
+    /// Whether it is `computed_from`, which facts alone cannot answer.
+    pub fn follows_definitions(&self) -> bool {
+        self.name == "computed_from"
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -150,6 +158,8 @@ functions! {
         shape(x)?.iter().position(|size| size.modulo(n) == Int::Const(0) && *size != Int::Const(0))?;
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
+    /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators and views.
+    "computed_from" "computed_from(x, y)" (_x: Facts, _y: Facts) -> Condition = None::<bool>?;
     /// The type of a tensor, for an operator's `type`.
     "tensor" "tensor(t, shape)" (t: DType, sizes: &[Attr]) -> Type = Type::from(TensorType::new(t, ints(sizes)?));
 
@@ -158,7 +168,9 @@ functions! {
     /// Whether every value of dtype `narrow` is also a value of `wide`.
     "holds" "holds(wide, narrow)" (wide: DType, narrow: DType) -> Condition = wide.holds(narrow);
     /// Whether `t` overflows long before f32 does, as f16 and the 8-bit floats do.
-    "short_range" "short_range(t)" (t: DType) -> Condition = t.is_float() && !t.holds(DType::BF16);
+    "short_range" "short_range(t)" (t: DType) -> Condition = t.has_short_range();
+    /// Whether `t` is a float of fewer bits than f32.
+    "is_narrow" "is_narrow(t)" (t: DType) -> Condition = t.is_narrow();
     /// The bytes that one element of dtype `t` takes.
     "width" "width(t)" (t: DType) -> Number = t.bytes();
     /// The `op` that joins the partial results of the reduction `f`.
@@ -166,6 +178,8 @@ functions! {
 
     /// How many ranks this rank's part of `g` has.
     "ranks" "ranks(g)" (g: &Group) -> Number = g.size().clone();
+    /// Whether a sum across `g` may round to 16 bits at each hop: no part has more than 64 ranks.
+    "short_ring" "short_ring(g)" (g: &Group) -> Condition = g.parts().iter().all(|part| part.len() <= SHORT_RING);
     /// This rank's position in its part of `g`.
     "position" "position(g)" (g: &Group) -> Number = g.positions();
     /// The sum of `n` over the ranks before this one in its part of `g`.

@@ -1,10 +1,15 @@
 //! Tries a match's guards and builds the right side, without touching the graph.
 
+use std::ops::RangeBounds;
+
 use itertools::Itertools;
 
 use super::function::Given;
-use super::{Application, Bound, Facts, Head, Match, Rule, Slot, Term, Values};
-use crate::ir::{Attr, Op, Operator, Replication, Type};
+use super::{Application, Bound, Facts, Floats, Head, Match, Rule, Slot, Term, Values};
+use crate::ir::{Attr, Class, Op, Operator, Replication, Type};
+
+/// Through how many operators `computed_from` looks.
+const LONGEST_DERIVATION: usize = 6;
 
 /// A value of the graph, or an index into [`Replacement::nodes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +85,15 @@ impl Rule {
             Ok(new)
         });
         let roots = roots.try_collect().map_err(Refusal::Unfit)?;
+        let matched = found.definitions.iter().flat_map(|matched| &matched.operands);
+        let matched = matched.chain(&found.roots).map(|&id| values.facts(id).ty);
+        let floats = Floats::among(matched.chain(builder.nodes.iter().map(|node| &node.ty)));
+        if !self.floats.contains(&floats) {
+            return Err(Refusal::Unfit(format!(
+                "it is not `{}` in these dtypes",
+                self.numerics.name()
+            )));
+        }
         Ok(Replacement { nodes: builder.nodes, roots })
     }
 }
@@ -164,6 +178,10 @@ impl<'a, V: Values> Builder<'a, V> {
                 let holds = self.attr(&parts[0])? == Attr::Bool(true);
                 self.evaluate(&parts[if holds { 1 } else { 2 }])?
             }
+            Term::Function(function, arguments) if function.follows_definitions() => {
+                let (x, source) = (self.tensor(&arguments[0])?, self.tensor(&arguments[1])?);
+                Bound::Attr(matches!(x, Operand::Existing(x) if self.comes_from(x, source)).into())
+            }
             Term::Function(function, arguments) => {
                 let arguments: Vec<_> =
                     arguments.iter().map(|term| self.evaluate(term)).try_collect()?;
@@ -177,6 +195,40 @@ impl<'a, V: Values> Builder<'a, V> {
                 Bound::Attr(value.ok_or_else(|| format!("`{}` has no value here", function.usage))?)
             }
             Term::Each(..) => return Err("`...` stands where one value is needed".to_owned()),
+        })
+    }
+
+    fn comes_from(&self, x: V::Id, source: Operand<V::Id>) -> bool {
+        let mut level = vec![x];
+        for _ in 0..=LONGEST_DERIVATION {
+            if level.iter().any(|&value| self.is(value, source)) {
+                return true;
+            }
+            let definitions = level.iter().flat_map(|&value| self.values.definitions(value));
+            let steps = definitions.filter(|(operator, _)| {
+                matches!(operator.op().info().class, Some(Class::Pointwise | Class::View))
+            });
+            let mut below = vec![];
+            for &operand in steps.flat_map(|(_, operands)| operands) {
+                if !below.iter().any(|&known| self.values.same(known, operand)) {
+                    below.push(operand);
+                }
+            }
+            level = below;
+        }
+        false
+    }
+
+    /// Whether some definition of `value` is the expression `wanted`.
+    fn is(&self, value: V::Id, wanted: Operand<V::Id>) -> bool {
+        let new = match wanted {
+            Operand::Existing(id) => return self.values.same(value, id),
+            Operand::New(index) => &self.nodes[index],
+        };
+        self.values.definitions(value).any(|(operator, operands)| {
+            *operator == new.operator
+                && operands.len() == new.operands.len()
+                && operands.iter().zip(&new.operands).all(|(&a, &b)| self.is(a, b))
         })
     }
 

@@ -1,17 +1,18 @@
 //! Rules after checking: names resolved, `let`s expanded, every term of the right sort.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use super::Function;
 use crate::diagnostic::{Source, Span};
-use crate::ir::{Attr, AttrKind, Op, Purity};
+use crate::ir::{Attr, AttrKind, Op, Purity, Type};
 
 /// What a rule promises of the numbers, from the strictest class to the loosest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub(crate) enum Numerics {
     /// The same bits
     Exact,
-    /// Equal over the reals, with rounding error of the same order
+    /// Equal over the reals, with about the same bound on rounding error and the same range
     #[default]
     Reassociate,
     /// Equal over the reals but worse conditioned, or lossy
@@ -23,6 +24,43 @@ impl Numerics {
 
     pub fn name(self) -> &'static str {
         ["exact", "reassociate", "aggressive"][self as usize]
+    }
+}
+
+/// Sets of dtypes, each of which holds the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Floats {
+    /// Only integers and bools.
+    None,
+    /// Also f32 and f64.
+    Wide,
+    /// Also bf16.
+    LongRange,
+    All,
+}
+
+impl Floats {
+    pub const ALL: [Self; 4] = [Self::None, Self::Wide, Self::LongRange, Self::All];
+
+    /// The least set that holds the dtypes of `types`.
+    pub fn among<'a>(types: impl IntoIterator<Item = &'a Type>) -> Self {
+        let least = types.into_iter().filter_map(Type::tensor).map(|x| match x.dtype {
+            dtype if dtype.has_short_range() => Self::All,
+            dtype if dtype.is_narrow() => Self::LongRange,
+            dtype if dtype.is_float() => Self::Wide,
+            _ => Self::None,
+        });
+        least.max().unwrap_or(Self::None)
+    }
+
+    /// The next smaller set, if there is one.
+    pub fn fewer(self) -> Self {
+        Self::ALL[(self as usize).saturating_sub(1)]
+    }
+
+    /// The dtypes that it lacks, in words.
+    pub fn lacking(self) -> &'static str {
+        ["floats", "floats of 16 bits or fewer", "f16 and 8-bit floats", "no dtype"][self as usize]
     }
 }
 
@@ -215,6 +253,8 @@ pub(crate) struct Rule {
     pub right: Vec<Term>,
     pub guards: Vec<Guard>,
     pub numerics: Numerics,
+    /// It applies where the least set that holds the dtypes of both sides is within these bounds.
+    pub floats: (Bound<Floats>, Bound<Floats>),
     pub stage: Stage,
     /// The right-to-left direction of a two-way rule.
     pub reversed: bool,
@@ -310,6 +350,23 @@ pub(crate) struct Pack {
     pub operators: Vec<Arc<Declaration>>,
     pub rules: Vec<Arc<Rule>>,
     pub tests: Vec<Test>,
+}
+
+impl Pack {
+    /// Makes each rule aggressive beyond the dtypes in which it keeps its promise.
+    pub fn confine(&mut self, kept: &[Floats]) {
+        let parts = |(rule, &floats): (&Arc<Rule>, &Floats)| {
+            if floats == Floats::All {
+                return vec![rule.clone()];
+            }
+            let part = |numerics, floats| Arc::new(Rule { numerics, floats, ..Rule::clone(rule) });
+            vec![
+                part(rule.numerics, (Bound::Unbounded, Bound::Included(floats))),
+                part(Numerics::Aggressive, (Bound::Excluded(floats), Bound::Unbounded)),
+            ]
+        };
+        self.rules = self.rules.iter().zip(kept).flat_map(parts).collect();
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -64,6 +64,16 @@ impl DType {
         self.float_bits().is_some()
     }
 
+    /// Whether it is a float of fewer bits than f32, and so is computed in f32.
+    pub fn is_narrow(self) -> bool {
+        self.is_float() && self.bytes() < 4
+    }
+
+    /// Whether it is a float that overflows long before f32 does.
+    pub fn has_short_range(self) -> bool {
+        self.is_float() && !self.holds(BF16)
+    }
+
     pub fn is_integer(self) -> bool {
         self != Bool && !self.is_float()
     }

@@ -230,8 +230,9 @@ operators! {
     /// The i64 index of the first NaN, else the first minimum, along `dim`, which stays with size 1.
     Argmin "argmin" (ONE, dim: Dim) in Lanewise -> arg_extreme;
 
-    /// The product of the last two dimensions; the others broadcast.
-    Matmul "matmul" (TWO) -> matmul;
+    /// The product of the last two dimensions; the others broadcast. If `wide`, the factors are
+    /// floats narrower than f32, and the result is left in f32.
+    Matmul "matmul" (TWO, wide: Bool = false) -> matmul;
     /// `beta` * c + `alpha` * matmul(a, b) for floats c, a, b, rounded once. Neither factor is 0.
     Addmm "addmm" (THREE, alpha: Number = 1i64, beta: Number = 1i64) -> addmm;
 

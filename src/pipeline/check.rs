@@ -37,7 +37,7 @@ pub(crate) fn check_packs<'a>(
 }
 
 fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
-    match check_rule(set, rule, seed) {
+    match check_rule(set, pack, rule, seed) {
         Err(why) => Judgement::Unsound(why),
         Ok(_) if is_endless(set, pack, rule, seed) => Judgement::Endless(
             Diagnostic::error(format!("{} grows without bound", rule.title()))

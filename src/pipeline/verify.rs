@@ -17,6 +17,9 @@ use crate::verify::{Data, Distance, Inputs, Precision, Reference, Tensor, Value,
 /// Aggressive rules may add error, but beyond this relative one no digit of a result is left.
 const AGGRESSIVE_ERROR: f64 = 0.3;
 
+/// A graph whose values take fewer bytes than this is tried on more data.
+const SMALL_GRAPH: f64 = 1e6;
+
 /// What was seen of a plan that agrees with its original.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub(crate) struct Verification {
@@ -70,11 +73,13 @@ fn verify(original: &Graph, plan: &Graph, numerics: Numerics) -> Result<Verdict>
         changed.map(|index| (index, "only exact rules were used, but its bits changed".to_owned()))
     } else {
         let forgiven = if numerics == Numerics::Aggressive { AGGRESSIVE_ERROR } else { 0.0 };
-        reference.first_inaccurate(&before, &after, forgiven).map(|index| {
+        reference.first_inaccurate(&before, plan, &after, forgiven).map(|index| {
             let (before, after) = (spell(errors_before[index]), spell(errors_after[index]));
             (index, format!("its error against an f64 run grew from {before} to {after}"))
         })
     };
+    let is_bounded = numerics == Numerics::Reassociate;
+    let fault = fault.or_else(|| is_bounded.then(|| beyond_bound(original, plan))?);
     if let Some((index, why)) = fault {
         let (name, id) = named_results(original).nth(index).expect("the index is of a result");
         let message = format!("the plan changes `{name}` (node `{}`)", original[id].name);
@@ -87,6 +92,29 @@ fn verify(original: &Graph, plan: &Graph, numerics: Numerics) -> Result<Verdict>
         plan_error: worst(errors_after),
         not_finite: count(&before, |x| !x.is_finite()),
     }))
+}
+
+/// A result that the plan spoils on data that cancels or is of an extreme scale, and how. The CPU
+/// back end does not round a sum at each hop, so the reference evaluator runs both.
+fn beyond_bound(original: &Graph, plan: &Graph) -> Option<(usize, String)> {
+    const KINDS: [(Data, &str); 4] = [
+        (Data::Cancelling, "that cancel"),
+        (Data::Huge, "that are very large"),
+        (Data::Tiny, "that are very small"),
+        (Data::Levels, "of extreme scales"),
+    ];
+    let sizes = original.nodes().map(|(_, node)| crate::cost::bytes(&node.ty));
+    let is_small = sizes.sum::<f64>() * (original.world_size() as f64) < SMALL_GRAPH;
+    let mut random = fastrand::Rng::with_seed(0);
+    let draws = if is_small { 24 } else { 3 };
+    KINDS.iter().cycle().take(draws).find_map(|&(data, kind)| {
+        let inputs = random_inputs(original, data, &mut random).ok()?;
+        let reference = Reference::in_range(original, &inputs).ok()?;
+        let (index, before, after) = reference.first_beyond_bound(plan).ok()??;
+        let [before, after] =
+            [before, after].map(|x| spell(Distance::between(&x, &reference.results[index])));
+        Some((index, format!("on inputs {kind}, its error grew from {before} to {after}")))
+    })
 }
 
 /// Whether the CPU back end's bits follow from the graph's meaning alone. The order of a reduction
@@ -188,7 +216,7 @@ mod tests {
 
     const ROWS: &str = "input x: bf16[64, 8]";
     const TOTAL: &str = "output sum(all_gather(x, dim=0, group=world), dims=[0, 1])";
-    const PARTIAL: &str = "all_reduce(sum(x, dims=[0, 1]), op=\"sum\", group=world)";
+    const PARTIAL: &str = r#"cast(all_reduce(sum(cast(x, dtype=f32), dims=[0, 1]), op="sum", group=world), dtype=bf16)"#;
 
     #[test]
     fn honest_rounding_passes() {
@@ -206,6 +234,28 @@ mod tests {
     fn a_plan_that_loses_its_digits_is_caught() {
         let why = verdict(ROWS, "output x", "output sub(add(x, 512), 512)", Reassociate);
         assert!(why.unwrap_err().contains("its error against an f64 run grew from 0.0e0"));
+    }
+
+    #[test]
+    fn parts_that_cancel_are_caught() {
+        let inputs = "input a: f32[64]\ninput b: f32[64]";
+        let total = |x| format!("all_reduce({x}, op=\"sum\", group=world)");
+        let joined = format!("output {}", total("sub(a, b)"));
+        let apart = format!("output sub({}, {})", total("a"), total("b"));
+        assert!(verdict(inputs, &apart, &joined, Reassociate).is_ok());
+        assert!(verdict(inputs, &joined, &apart, Reassociate).unwrap_err().contains("that cancel"));
+    }
+
+    #[test]
+    fn a_scale_that_comes_too_late_is_caught() {
+        let early = "y = mul(x, 1e-20)\noutput mul(y, y)";
+        let why = verdict(
+            "input x: f32[8]",
+            early,
+            "output mul(mul(mul(x, x), 1e-20), 1e-20)",
+            Reassociate,
+        );
+        assert!(why.unwrap_err().contains("that are very large"));
     }
 
     #[test]

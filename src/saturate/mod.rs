@@ -55,6 +55,7 @@ pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Sa
         egraph.analysis.origin = id;
         originals.push(egraph.add_uncanonical(ENode { operator: node.operator.clone(), children }));
     }
+    originals.iter().for_each(|&id| egraph[id].data.is_given = true);
     let complete = run(&mut egraph, rewrites, budget.iterations);
     let outputs = graph.outputs.iter().map(|id| originals[id.0]).collect();
     Saturated { egraph, originals, outputs, complete }

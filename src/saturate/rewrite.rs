@@ -8,12 +8,12 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use egg::{Applier, Id, PatternAst, SearchMatches, Searcher, Subst, Symbol, Var};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::Step;
 use super::frontier::{Frontier, Outline};
 use super::language::{EGraph, ENode, Ledger};
-use crate::dsl::{Bound, Match, Replacement, Rule, Values};
+use crate::dsl::{Bound, Match, Numerics, Operand, Replacement, Rule, Values};
 use crate::ir::{Graph, Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
@@ -126,12 +126,30 @@ impl Applier<ENode, Ledger> for Compiled {
                     egraph.add_uncanonical(ENode { operator: new.operator.clone(), children }),
                 )
             });
-            for (left, right) in left_side(egraph, &found).into_iter().zip(right) {
+            for (left, mut right, root) in
+                izip!(left_side(egraph, &found), right, &replacement.roots)
+            {
+                if self.rule.numerics == Numerics::Reassociate && matches!(root, Operand::New(_)) {
+                    right = one_way(egraph, left, right);
+                }
                 changed.extend(unite(egraph, left, right, Some(self.rule.clone())).then_some(left));
             }
         }
         changed
     }
+}
+
+/// What `left` may be united with, so that it can be computed as `right` but not `right` as it.
+///
+/// R(a - b) may stand for R(a) - R(b), but the reverse loses digits. That matters only if the input
+/// asks for `right` itself, and then a fence keeps the two apart.
+fn one_way(egraph: &mut EGraph, left: Id, right: Id) -> Id {
+    if !egraph[right].data.is_given || egraph.same(left, right) {
+        return right;
+    }
+    let (operator, _) =
+        Operator::new(Op::Fence, &[], &[&egraph[right].data.ty]).expect("any value can be fenced");
+    egraph.add_uncanonical(ENode { operator, children: vec![right] })
 }
 
 /// Stands for all that decides what a rule makes of a match. A collision only loses a rewrite.

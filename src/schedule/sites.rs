@@ -55,7 +55,7 @@ impl<'a> Sites<'a> {
             let attrs = [("dim", 0i64.into()), ("group", node.operator.group().clone().into())];
             let multiply = |&id: &NodeId| {
                 let factors = [vec![ranks * height, depth], vec![depth, width(graph, id)]];
-                self.time_us(id, Op::Matmul, &[], &factors)
+                self.product_us(id, &factors)
             };
             let gather = self.time_us(collective, Op::AllGather, &attrs, &[vec![height, depth]]);
             Some([gather?, products.iter().map(multiply).sum::<Option<f64>>()?])
@@ -74,7 +74,7 @@ impl<'a> Sites<'a> {
             let factors = [vec![rows.iter().product(), depth], vec![depth, columns / chunks]];
             let part = [rows, &[columns / chunks]].concat();
             Some([
-                self.time_us(product, Op::Matmul, &[], &factors)?,
+                self.product_us(product, &factors)?,
                 self.time_us(collective, node.op(), &attrs(&node.operator), &[part])?,
             ])
         })?;
@@ -121,6 +121,13 @@ impl<'a> Sites<'a> {
         });
         let (time_us, chunks) = pipelined.min_by(|a, b| a.0.total_cmp(&b.0))?;
         (time_us < stages_us(1)?.iter().sum()).then_some(chunks)
+    }
+
+    /// Of a product of these shapes, in the dtypes of `product`.
+    fn product_us(&self, product: NodeId, factors: &[Vec<i64>]) -> Option<f64> {
+        let node = &self.graph[product];
+        let attrs = if node.op() == Op::Matmul { attrs(&node.operator) } else { vec![] };
+        self.time_us(node.operands[0], Op::Matmul, &attrs, factors)
     }
 
     /// Of `op` on operands of these shapes, in the dtype of `like`.

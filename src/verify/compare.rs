@@ -11,6 +11,8 @@ use crate::ir::Graph;
 
 /// How often a graph is shaken before a difference is taken to be real.
 const SHAKES: u64 = 8;
+/// The same for rounding in the graph's own dtypes, where a plan comes nearer to what is allowed.
+const FAITHFUL_SHAKES: u64 = 48;
 /// By what factor one error may exceed another of the same order.
 const SAME_ORDER: f64 = 3.0;
 
@@ -26,6 +28,9 @@ pub(crate) struct Distance {
 }
 
 impl Distance {
+    /// Explains any other.
+    const BOUNDLESS: Self = Self { gap: f64::INFINITY, scale: 0.0, mismatches: usize::MAX };
+
     pub fn between(value: &Value, reference: &Value) -> Self {
         let mut distance = Self::default();
         for (tensor, reference) in value.iter().zip(reference) {
@@ -82,6 +87,12 @@ impl<'a> Reference<'a> {
         Ok(Self { graph, inputs, precision, results: evaluate(graph, inputs, precision)? })
     }
 
+    /// Leaves out each result on whose way the graph overflows or underflows in its own dtypes.
+    pub fn in_range(graph: &'a Graph, inputs: &'a Inputs) -> Result<Self> {
+        let results = evaluate(graph, inputs, Rounding::in_range(Precision::Wide))?;
+        Ok(Self { graph, inputs, precision: Precision::Wide, results })
+    }
+
     pub fn distances(&self, results: &[Value]) -> Vec<Distance> {
         izip!(results, &self.results).map(|(got, wanted)| Distance::between(got, wanted)).collect()
     }
@@ -94,24 +105,58 @@ impl<'a> Reference<'a> {
         first_excess(&found, allowed, shakes.map(|(seed, side)| side.shaken(side.precision, seed)))
     }
 
-    /// The first of the `candidate` results whose error is of a higher order than this graph's,
-    /// which gave `own` when it was run in its dtypes. A relative error up to `forgiven` is none.
+    /// The first result of `plan` that breaks the promise of `reassociate`, with this graph's value
+    /// and the plan's, where each operator rounds as PyTorch and NCCL do.
+    pub fn first_beyond_bound(&self, plan: &Graph) -> Result<Option<(usize, Value, Value)>> {
+        if self.results.iter().all(Value::is_empty) {
+            return Ok(None);
+        }
+        let faithful = |graph| evaluate(graph, self.inputs, Precision::Faithful);
+        let (own, candidate) = (faithful(self.graph)?, faithful(plan)?);
+        let index = self.first_inaccurate(&own, plan, &candidate, 0.0);
+        Ok(index.map(|index| (index, own[index].clone(), candidate[index].clone())))
+    }
+
+    /// The first of the `candidate` results, which `plan` gave, whose error is of a higher order than
+    /// the bound on this graph's. That gave `own` when it was run in its dtypes. A relative error up
+    /// to `forgiven` is none.
     pub fn first_inaccurate(
         &self,
         own: &[Value],
+        plan: &Graph,
         candidate: &[Value],
         forgiven: f64,
     ) -> Option<usize> {
         let allowed = izip!(self.distances(own), own).map(|(error, value)| {
             error.larger(error.share(rounding::epsilon(value[0].dtype).max(forgiven / SAME_ORDER)))
         });
-        let shakes = (0..SHAKES).map(|seed| self.shaken(Precision::Faithful, seed));
+        let shake = |seed| self.shaken(Precision::Faithful, seed);
+        let excuses = std::iter::once_with(|| self.out_of_range(plan));
+        let shakes = (0..2).map(shake).chain(excuses).chain((2..FAITHFUL_SHAKES).map(shake));
         first_excess(&self.distances(candidate), allowed.collect(), shakes)
+    }
+
+    /// No bound holds for a result on whose way this graph overflows or underflows. Nor is it held
+    /// against `plan` that it does so where only a sum's cancelling saves this graph.
+    fn out_of_range(&self, plan: &Graph) -> Vec<Distance> {
+        let leaves = |graph, precision| {
+            let results = evaluate(graph, self.inputs, Rounding::in_range(precision));
+            results.unwrap_or_default().iter().map(Value::is_empty).collect_vec()
+        };
+        let own = leaves(self.graph, Precision::Wide);
+        let at_worst = leaves(self.graph, Precision::Uncancelled);
+        let planned = leaves(plan, Precision::Wide);
+        let excuse = |index| {
+            let holds = |verdicts: &[bool]| verdicts.get(index) == Some(&true);
+            let is_excused = holds(&own) || (holds(&at_worst) && holds(&planned));
+            if is_excused { Distance::BOUNDLESS } else { Distance::default() }
+        };
+        (0..self.results.len()).map(excuse).collect()
     }
 
     /// How far shaking moves each result; nothing if it moves an index out of range.
     fn shaken(&self, precision: Precision, seed: u64) -> Vec<Distance> {
-        let rounding = Rounding { precision, shaken: Some(super::seed_of([seed])) };
+        let rounding = Rounding { shaken: Some(super::seed_of([seed])), ..precision.into() };
         self.distances(&evaluate(self.graph, self.inputs, rounding).unwrap_or_default())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::hostile::Pattern;
 use super::{Cell, Inputs, Tensor, Value, rounding};
 use crate::diagnostic::{Error, Result};
 use crate::ir::{DType, Graph, Node, Type};
@@ -25,29 +26,34 @@ pub(crate) enum Data {
     Special,
     /// Near 1000, where a difference of large terms loses its digits.
     Offset,
-    /// Each input holds one positive number, from across the range of f16. Nothing cancels by chance.
+    /// Floats that differ only in their signs and last bits, so that sums cancel: across ranks,
+    /// along rows and between inputs.
+    Cancelling,
+    /// Each input holds like positive floats, from anywhere in the range of its dtype.
     Levels,
+    /// Positive floats whose squares overflow.
+    Huge,
+    /// Positive floats whose squares underflow.
+    Tiny,
 }
 
 /// Inputs that differ between ranks unless they are declared replicated. Stored ones keep their
 /// values, and integers that serve as indices are in range.
 pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Result<Inputs> {
     let limits = index_limits(graph);
+    let mut pattern = Pattern::new(graph, data, random);
     let inputs = graph.inputs().map(|(id, node)| {
         let mut value = Value::new();
-        let level = (data == Data::Levels).then(|| random.fork());
+        pattern.iter_mut().for_each(|pattern| pattern.next_input(random));
         for rank in 0..graph.world_size() {
             let sets = node.operator.attr("replicated").as_group();
             let tensor = match sets.and_then(|sets| sets.peers(rank).iter().find(|&&r| r < rank)) {
                 Some(&twin) => value[twin].clone(),
-                None => Arc::new(input_on(graph, node, rank, |dtype, row| {
-                    element(
-                        dtype,
-                        data,
-                        row,
-                        limits[id.0],
-                        level.clone().as_mut().unwrap_or(random),
-                    )
+                None => Arc::new(input_on(graph, node, rank, |dtype, row, index| {
+                    match pattern.as_ref().filter(|_| dtype.is_float()) {
+                        Some(pattern) => pattern.element(dtype, rank, index, random).into(),
+                        None => element(dtype, data, row, limits[id.0], random),
+                    }
                 })?),
             };
             value.push(tensor);
@@ -57,12 +63,12 @@ pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Resu
     inputs.collect()
 }
 
-/// `draw` is given the dtype and the length of a row.
+/// `draw` is given the dtype, the length of a row and the element's index.
 fn input_on(
     graph: &Graph,
     node: &Node,
     rank: usize,
-    mut draw: impl FnMut(DType, usize) -> Cell,
+    mut draw: impl FnMut(DType, usize, usize) -> Cell,
 ) -> Result<Tensor> {
     let typed = match &node.ty {
         Type::Tensor(tensor) => tensor.shape_at(rank).map(|shape| (tensor.dtype, shape)),
@@ -79,7 +85,7 @@ fn input_on(
         Some(ranks) => {
             cells.extend(ranks[rank].chunks(dtype.bytes()).map(|b| rounding::decode(dtype, b)));
         }
-        None => cells.extend((0..len).map(|_| draw(dtype, row))),
+        None => cells.extend((0..len).map(|index| draw(dtype, row, index))),
     }
     if cells.len() != len {
         return Err(refuse("which its stored value is not"));
@@ -114,8 +120,8 @@ fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mu
         (None, _) if dtype == DType::Bool => (0, 1),
         (None, Data::Scattered) => (low, high),
         (None, Data::Whole | Data::Special) => (-3, 3),
-        (None, Data::Positive | Data::Offset | Data::Levels) => (1, 9),
-        (None, Data::Signed | Data::Small) => (-9, 9),
+        (None, Data::Positive | Data::Offset | Data::Levels | Data::Huge | Data::Tiny) => (1, 9),
+        (None, Data::Signed | Data::Small | Data::Cancelling) => (-9, 9),
     };
     random.i128(least.max(low)..=most.min(high)).into()
 }
@@ -127,7 +133,9 @@ fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
         Data::Signed => bell(),
         Data::Small => bell() / (row as f64).sqrt(),
         Data::Offset => 1000.0 + bell(),
-        Data::Levels => [0.001, 300.0, 40_000.0][random.usize(..3)],
+        Data::Cancelling | Data::Levels | Data::Huge | Data::Tiny => {
+            unreachable!("it has a pattern")
+        }
         Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),
         Data::Positive => 0.05 + 0.9 * random.f64(),
         Data::Special if random.u8(..3) == 0 => SPECIAL[random.usize(..SPECIAL.len())],

@@ -6,6 +6,7 @@
 mod check;
 mod compare;
 mod evaluate;
+mod hostile;
 mod inputs;
 mod palette;
 mod rounding;

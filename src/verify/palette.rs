@@ -112,6 +112,9 @@ impl Palette {
         if self.chance(0.15) {
             return Attr::Real(Real::per_rank((0..self.world_size()).map(|_| self.pick(&USUAL))));
         }
+        if self.chance(0.1) {
+            return self.pick(&[1e-4, 1e4]).into();
+        }
         let mentioned = self.mentioned(Attr::to_real).filter(|_| self.chance(0.4));
         mentioned.map_or_else(|| self.pick(&USUAL).into(), Attr::Real)
     }
@@ -172,6 +175,10 @@ impl Palette {
             }
             (.., AttrKind::Ints) => Attr::list(self.tensor(&[]).shape.iter().cloned()),
             (.., AttrKind::Number) => self.number(),
+            (Op::Matmul, "wide", _) => {
+                let is_narrow = |x: &&Type| x.tensor().is_some_and(|x| x.dtype.is_narrow());
+                (operands.iter().all(is_narrow) && self.chance(0.3)).into()
+            }
             (.., AttrKind::Bool) => self.random.bool().into(),
             (.., AttrKind::ReduceOp) => self.pick(ReduceOp::NAMES).into(),
             (.., AttrKind::DType) if self.chance(0.3) => self.dtype.into(),

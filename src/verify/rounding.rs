@@ -8,28 +8,37 @@ use crate::ir::{DType, Op};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Precision {
     /// As the operator table says, with sums taken in an order that depends on operator and shapes.
+    /// A sum across ranks rounds at every hop, as NCCL's does.
     Faithful,
     /// In f64, except that a cast to a dtype that cannot hold its operand's still rounds.
     CastsOnly,
     /// In f64 throughout.
     Wide,
+    /// The same, but a sum in a dtype with the range of f32 adds its terms' magnitudes.
+    Uncancelled,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rounding {
     pub precision: Precision,
-    /// With a seed, each input and each computed value is also off by a few units in its last
-    /// place, which shows how far honest rounding can move a result.
+    /// With a seed, each computed value is also off by about as much as its rounding can be, which
+    /// shows how far honest rounding can move a result. In f64 the inputs are too.
     pub shaken: Option<u64>,
+    /// Whether a value that leaves the range of its dtype is empty, with all that follows from it.
+    pub stays_in_range: bool,
 }
 
 impl From<Precision> for Rounding {
     fn from(precision: Precision) -> Self {
-        Self { precision, shaken: None }
+        Self { precision, shaken: None, stays_in_range: false }
     }
 }
 
 impl Rounding {
+    pub(super) fn in_range(precision: Precision) -> Self {
+        Self { stays_in_range: true, ..precision.into() }
+    }
+
     /// Whether the steps within an operator round, and so their order matters.
     pub(super) fn rounds_each_step(self) -> bool {
         self.precision == Precision::Faithful && self.shaken.is_none()
@@ -40,6 +49,11 @@ impl Rounding {
         if self.rounds_each_step() && dtype != DType::F64 { (value as f32).into() } else { value }
     }
 
+    /// Rounds a partial result that goes to the next rank.
+    pub(super) fn while_sending(self, dtype: DType, x: Cell) -> Cell {
+        if self.rounds_each_step() && dtype.is_float() { round(dtype, x.real()).into() } else { x }
+    }
+
     /// Rounds the result of `op`, whose first operand has the dtype `from`.
     pub(super) fn finish(self, op: Op, from: Option<DType>, result: &mut Tensor) {
         let (dtype, cells) = (result.dtype, &mut result.cells);
@@ -48,9 +62,8 @@ impl Rounding {
         }
         let narrows = op == Op::Cast && from.is_some_and(|from| !dtype.holds(from));
         let faithful = self.precision == Precision::Faithful;
-        if let Some(seed) = self.shaken.filter(|_| is_inexact(op) || (op == Op::Cast && faithful)) {
-            let by = if faithful { 4.0 * epsilon(dtype) } else { 1e-13 };
-            cells.iter_mut().for_each(|cell| *cell = shake(dtype, cell.real(), seed, by).into());
+        if let Some(seed) = self.shaken.filter(|_| is_inexact(op) && !faithful) {
+            cells.iter_mut().for_each(|cell| *cell = shake(dtype, cell.real(), seed).into());
         }
         if faithful || (narrows && self.precision == Precision::CastsOnly) {
             cells.iter_mut().for_each(|cell| *cell = round(dtype, cell.real()).into());
@@ -59,7 +72,7 @@ impl Rounding {
 }
 
 /// Whether `op` makes new numbers, and does not only move or choose among its operands'.
-fn is_inexact(op: Op) -> bool {
+pub(super) fn is_inexact(op: Op) -> bool {
     use Op::*;
     let arithmetic = [Add, Sub, Mul, Div, Pow, Sqrt, Rsqrt, Reciprocal];
     let functions = [Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Erf, Sin, Cos, Tanh, Sigmoid];
@@ -68,16 +81,29 @@ fn is_inexact(op: Op) -> bool {
 }
 
 /// Equal numbers move alike, so that ties and replicas survive. Counts and masks do not move.
-fn shake(dtype: DType, x: f64, seed: u64, by: f64) -> f64 {
+fn shake(dtype: DType, x: f64, seed: u64) -> f64 {
     if x.fract() == 0.0 && x.abs() * epsilon(dtype) < 0.25 {
         return x;
     }
-    x * (1.0 + by * (2.0 * fastrand::Rng::with_seed(seed ^ x.to_bits()).f64() - 1.0))
+    x * (1.0 + 1e-13 * (2.0 * fastrand::Rng::with_seed(seed ^ x.to_bits()).f64() - 1.0))
 }
 
 /// The gap between 1 and the next float of `dtype`; 0 for an integer.
 pub(super) fn epsilon(dtype: DType) -> f64 {
     dtype.float_bits().map_or(0.0, |(_, fraction)| power_of_two(-(fraction as i32)))
+}
+
+/// The greatest finite value of a float.
+pub(super) fn largest(dtype: DType) -> f64 {
+    match dtype {
+        DType::F8E4M3 => 448.0,
+        _ => 2.0 / least_normal(dtype) * (2.0 - epsilon(dtype)),
+    }
+}
+
+/// The least positive value of a float that has all its digits.
+pub(super) fn least_normal(dtype: DType) -> f64 {
+    dtype.float_bits().map_or(1.0, |(exponent, _)| power_of_two(2 - (1 << (exponent - 1))))
 }
 
 fn power_of_two(exponent: i32) -> f64 {
@@ -156,6 +182,12 @@ mod tests {
                 assert!(same(round(DType::BF16, x.into()), bf16::from_f32(x).to_f64()), "{x}");
             }
         }
+    }
+
+    #[test]
+    fn the_ends_of_the_range_follow_from_the_fields() {
+        assert_eq!([DType::F16, DType::F64].map(largest), [f16::MAX.to_f64(), f64::MAX]);
+        assert_eq!(least_normal(DType::F32), f64::from(f32::MIN_POSITIVE));
     }
 
     #[test]

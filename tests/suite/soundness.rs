@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use crate::jobs::Job;
 use crate::support::{cases, commsat, commsat_cached, commsat_in, snapshot, stem};
 
 const HEADER: &str = "commsat graph 1\nworld 4\n";
@@ -19,7 +20,11 @@ fn the_built_in_rules_are_sound() {
 #[test]
 fn sound_rules_raise_no_false_alarm() {
     let printed = commsat(["rules", "check", "tests/cases/sound.rules"]).succeeded();
-    assert!(printed.ends_with("30 passed, 0 failed\n"), "{printed}");
+    let verdicts = printed.lines().filter_map(|line| {
+        let (name, verdict) = line.split_once(" ... ")?;
+        Some(format!("{name}: {}\n", verdict.split_once("; ")?.1))
+    });
+    snapshot("soundness", "confined", &verdicts.collect::<String>());
 }
 
 #[test]
@@ -62,6 +67,54 @@ fn a_users_rules_are_checked_once_for_each_text() {
     for _ in 0..2 {
         assert!(optimize().failed(1).contains("error: rule `own` is unsound"));
     }
+}
+
+#[test]
+fn plans_keep_sums_that_cancel_and_scales_that_protect() {
+    for case in cases("tests/cases/numerics") {
+        let job = Job::from_case(&case);
+        job.commsat(&[
+            "optimize",
+            "job.graph",
+            "--objective",
+            "bytes",
+            "--verify",
+            "-o",
+            "plan.graph",
+        ])
+        .succeeded();
+        let plan = fs::read_to_string(job.path("plan.graph")).unwrap();
+        assert!(!plan.contains("all_gather("), "{plan}");
+        fs::write(job.path("job.graph"), plan).unwrap();
+        job.run(&[]).succeeded();
+        job.assert_outputs();
+    }
+}
+
+#[test]
+fn a_users_rule_is_used_only_in_the_dtypes_in_which_it_keeps_its_bound() {
+    let rule = r#"sum(all_gather(x, dim=0, group=g), dims=[0])
+        => all_reduce(sum(x, dims=[0]), op="sum", group=g)"#;
+    let folder = workplace("", rule);
+    let (cache, command) = (folder.path().join("cache"), "optimize job.graph --rules own.rules");
+    let optimize = |dtype: &str, options: &str| {
+        let graph = "output sum(all_gather(x, dim=0, group=world), dims=[0])";
+        let text = format!("{HEADER}input x: {dtype}[64, 4]\n{graph}");
+        fs::write(folder.path().join("job.graph"), text).unwrap();
+        let command = format!("{command} --no-default-rules --objective bytes {options}");
+        commsat_cached(folder.path(), &cache, command.split_whitespace())
+    };
+    let first = optimize("bf16", "");
+    assert!(first.stderr.contains("rule `own` is aggressive in floats of 16 bits or fewer"));
+    let is_used = |ran: crate::support::Ran| ran.succeeded().contains("own (1)");
+    assert!(!is_used(first) && !is_used(optimize("bf16", "")) && !is_used(optimize("f16", "")));
+    assert!(is_used(optimize("f32", "")) && is_used(optimize("bf16", "--numerics aggressive")));
+}
+
+#[test]
+fn a_wide_product_is_stored_in_version_1() {
+    let path = "tests/cases/frozen/v1.wide.graph";
+    assert!(commsat(["show", path]).succeeded().contains("f32[2, 2] = matmul(a, b, wide=true)"));
 }
 
 #[test]

@@ -5,12 +5,12 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 
 use commsat_runtime::folders;
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 
 use crate::cli::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
-use crate::diagnostic::Error;
-use crate::dsl::{Pack, RuleSet};
+use crate::diagnostic::{Diagnostic, Error};
+use crate::dsl::{Floats, Pack, Rule, RuleSet};
 use crate::pipeline::{Judgement, check_packs};
 
 #[derive(clap::Args)]
@@ -27,14 +27,21 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let built_in = arguments.paths.is_empty();
     let set = super::load(&arguments.paths, built_in)?;
     let packs = set.packs.iter().filter(|pack| pack.built_in == built_in).collect_vec();
-    let judged = check_packs(&set, &packs, arguments.seed)?;
+    let mut judged = check_packs(&set, &packs, arguments.seed)?;
+    for (_, _, judgement) in &mut judged {
+        if let Judgement::Sound(held) = judgement
+            && let Some(why) = held.overstated.take()
+        {
+            *judgement = Judgement::Unsound(why);
+        }
+    }
     let mut passed = 0;
     for (pack, rule, judgement) in &judged {
         let verdict = match judgement {
-            Judgement::Sound(held) => {
-                let caveat = if held.may_overflow { "; it can overflow sooner in f16" } else { "" };
-                format!("ok, {} instances{caveat}", held.instances)
+            Judgement::Sound(held) if held.floats < Floats::All => {
+                format!("ok, {} instances; aggressive in {}", held.instances, held.floats.lacking())
             }
+            Judgement::Sound(held) => format!("ok, {} instances", held.instances),
             _ => "FAILED".to_owned(),
         };
         passed += usize::from(matches!(judgement, Judgement::Sound(_)));
@@ -45,22 +52,48 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     outcome(judged.into_iter().map(|(_, _, judgement)| judgement))
 }
 
-/// Checks the user's packs in `set`, but for those that have passed before.
-pub(in crate::cli) fn vet(set: &RuleSet) -> Outcome {
-    let own = set.packs.iter().filter(|pack| !pack.built_in && !pack.rules.is_empty());
-    let (packs, receipts): (Vec<_>, Vec<_>) = own
-        .map(|pack| (pack, Receipt::of(set, pack)))
-        .filter(|(_, receipt)| !receipt.is_kept())
-        .unzip();
+/// Checks the user's packs in `set`, but for those that have passed before. A rule becomes
+/// aggressive in the dtypes in which it rounds worse than its class allows.
+pub(in crate::cli) fn vet(set: &mut RuleSet) -> Outcome {
+    let own = set.packs.iter().positions(|pack| !pack.built_in && !pack.rules.is_empty());
+    let receipts = own.map(|index| (index, Receipt::of(set, &set.packs[index])));
+    let (mut verdicts, unchecked): (Vec<_>, Vec<_>) =
+        receipts.partition_map(|(index, receipt)| match receipt.read() {
+            Some(kept) => Either::Left((index, kept)),
+            None => Either::Right((index, receipt)),
+        });
+    let packs = unchecked.iter().map(|(index, _)| &set.packs[*index]).collect_vec();
     if !packs.is_empty() {
         eprintln!(
             "checking the rules in {}",
             packs.iter().map(|pack| &pack.source.name).format(", ")
         );
     }
-    outcome(check_packs(set, &packs, 0)?.into_iter().map(|(_, _, judgement)| judgement))?;
-    receipts.iter().for_each(Receipt::keep);
+    let judged = check_packs(set, &packs, 0)?;
+    let held = judged.iter().filter_map(|(_, rule, judgement)| match judgement {
+        Judgement::Sound(held) => Some((*rule, held.floats)),
+        Judgement::Unsound(_) | Judgement::Endless(_) => None,
+    });
+    let mut held = held.collect_vec().into_iter();
+    outcome(judged.into_iter().map(|(_, _, judgement)| judgement))?;
+    for ((index, receipt), pack) in unchecked.iter().zip(packs) {
+        let rules = held.by_ref().take(pack.rules.len());
+        let kept = rules.inspect(warn_if_confined).map(|(_, floats)| floats).collect_vec();
+        receipt.keep(&kept);
+        verdicts.push((*index, kept));
+    }
+    verdicts.iter().for_each(|(index, kept)| set.packs[*index].confine(kept));
     Ok(())
+}
+
+fn warn_if_confined(&(rule, floats): &(&Rule, Floats)) {
+    if floats < Floats::All {
+        let warning =
+            Diagnostic::warning(format!("{} is aggressive in {}", rule.title(), floats.lacking()))
+                .label(&rule.source, rule.span.clone(), "it can lose digits or overflow there")
+                .note("in those dtypes it is used only under `--numerics aggressive`");
+        eprintln!("{warning}");
+    }
 }
 
 fn outcome(judgements: impl Iterator<Item = Judgement>) -> Outcome {
@@ -78,11 +111,12 @@ fn outcome(judgements: impl Iterator<Item = Judgement>) -> Outcome {
     }
 }
 
-/// Says that a pack has passed. It holds all that the verdict depends on, so that no accident of
+/// Says that a pack has passed, and in which floats each of its rules has. It holds all that the verdict depends on, so that no accident of
 /// hashing passes another pack; a cache that is missing or unwritable only costs time.
 struct Receipt {
     path: Option<PathBuf>,
     text: String,
+    rules: usize,
 }
 
 impl Receipt {
@@ -92,19 +126,26 @@ impl Receipt {
         let text = format!("commsat {}\n{:?}\n", env!("CARGO_PKG_VERSION"), texts.collect_vec());
         let folder = folders::cache().map(|cache| cache.join("rules"));
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&text);
-        Self { path: folder.map(|folder| folder.join(format!("{hash:016x}"))), text }
+        Self {
+            path: folder.map(|folder| folder.join(format!("{hash:016x}"))),
+            text,
+            rules: pack.rules.len(),
+        }
     }
 
-    fn is_kept(&self) -> bool {
-        self.path
-            .as_ref()
-            .is_some_and(|path| fs::read_to_string(path).is_ok_and(|kept| kept == self.text))
+    fn read(&self) -> Option<Vec<Floats>> {
+        let kept = fs::read_to_string(self.path.as_ref()?).ok()?;
+        let named = |line| Floats::ALL.into_iter().find(|floats| format!("{floats:?}") == line);
+        let floats: Vec<_> =
+            kept.strip_prefix(&self.text)?.lines().map(named).collect::<Option<_>>()?;
+        (floats.len() == self.rules).then_some(floats)
     }
 
-    fn keep(&self) {
+    fn keep(&self, floats: &[Floats]) {
+        let text = format!("{}{:?}\n", self.text, floats.iter().format("\n"));
         let (Some(path), mut staged) = (&self.path, Staged::default()) else { return };
         if path.parent().is_some_and(|folder| fs::create_dir_all(folder).is_ok()) {
-            _ = staged.add(path, self.text.as_bytes()).and_then(|()| staged.commit());
+            _ = staged.add(path, text.as_bytes()).and_then(|()| staged.commit());
         }
     }
 }

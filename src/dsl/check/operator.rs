@@ -1,5 +1,7 @@
 //! Checks the declaration of a user's operator.
 
+use std::ops::Bound::Unbounded;
+
 use std::sync::Arc;
 
 use super::term::{Place, Scope};
@@ -159,6 +161,7 @@ fn definition_rule(
         right: vec![declaration.definition.clone()?],
         guards: vec![],
         numerics,
+        floats: (Unbounded, Unbounded),
         stage: Stage::Algebra,
         reversed: false,
         is_definition: true,

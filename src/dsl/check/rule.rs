@@ -1,5 +1,7 @@
 //! Checks a rule.
 
+use std::ops::Bound::Unbounded;
+
 use itertools::Itertools;
 
 use super::growth::growing_variable;
@@ -75,6 +77,7 @@ impl Checker<'_> {
             right: right?,
             guards: guards?,
             numerics,
+            floats: (Unbounded, Unbounded),
             stage,
             reversed,
             is_definition: false,

@@ -355,6 +355,20 @@ def _batched_addmm(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: floa
     return torch.baddbmm(c, a, b, beta=beta, alpha=alpha).reshape(shape)
 
 
+def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A product that is left in f32. PyTorch does that at 16-bit speed only on CUDA, and has no
+    derivative for it."""
+    needs_grad = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if not a.is_cuda or a.dtype == torch.float32 or needs_grad:
+        return a.float() @ b.float()
+    if b.ndim == 2:
+        rows = torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32)
+        return rows.unflatten(0, a.shape[:-1])
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (x.expand(*batch, *x.shape[-2:]).flatten(0, -3) for x in (a, b))
+    return torch.bmm(a, b, out_dtype=torch.float32).unflatten(0, batch)
+
+
 def _from_start(index: Tensor, size: int) -> Tensor:
     """Indices in which none counts from the end."""
     index = index.long()

@@ -132,6 +132,7 @@ impl Writer<'_> {
                 format!("{a}{cast}.{}({}, keepdim=True)", op.name(), dim())
             }
 
+            Op::Matmul if operator.flag("wide") => format!("_wide_matmul({a}, {b})"),
             Op::Matmul if self.multiplies_stacks(node) => format!("torch.bmm({a}, {b})"),
             Op::Matmul => infix("@"),
             Op::Addmm => {

@@ -73,7 +73,13 @@ pub(in crate::ir) fn arg_extreme(operator: &Operator, operands: &[&Type]) -> Inf
     Ok(x.with_size(dim, one).with_dtype(DType::I64).into())
 }
 
-pub(in crate::ir) fn matmul(_: &Operator, operands: &[&Type]) -> Inferred {
+pub(in crate::ir) fn matmul(operator: &Operator, operands: &[&Type]) -> Inferred {
+    let (product, wide) = (product(operands)?, operator.flag("wide"));
+    require(!wide || product.dtype.is_narrow(), "`wide` needs floats narrower than f32")?;
+    Ok(if wide { product.with_dtype(DType::F32) } else { product }.into())
+}
+
+fn product(operands: &[&Type]) -> Result<TensorType, String> {
     let (a, b) = (tensor(operands[0])?, tensor(operands[1])?);
     require(a.dtype == b.dtype, "the dtypes differ; cast one")?;
     require(a.dtype != DType::Bool, "needs numbers, not bools")?;
@@ -85,11 +91,11 @@ pub(in crate::ir) fn matmul(_: &Operator, operands: &[&Type]) -> Inferred {
         return Err(format!("the inner sizes {a_inner} and {b_inner} differ"));
     }
     let batch = broadcast_shapes(a_batch, b_batch)?;
-    Ok(TensorType::new(a.dtype, batch.into_iter().chain([rows.clone(), columns.clone()])).into())
+    Ok(TensorType::new(a.dtype, batch.into_iter().chain([rows.clone(), columns.clone()])))
 }
 
 pub(in crate::ir) fn addmm(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let product = matmul(operator, &operands[1..])?;
+    let product = Type::from(product(&operands[1..])?);
     tensor(operands[0])?;
     let sum = float(operator, &[&product, operands[0]])?;
     require(shapes_agree(sum.shape(), product.shape(), None), "the addend is the larger")?;

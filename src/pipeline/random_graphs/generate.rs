@@ -17,7 +17,10 @@ const MAX_ELEMENTS: i64 = 1500;
 /// Half of the graphs start as the left side of one of `rules`. All go on with random operators
 /// on gathered, replicated and plain inputs, and most end by sharding what was gathered.
 pub(super) fn generate(seed: u64, rules: &[&Arc<Rule>]) -> Graph {
-    let palette = Palette::new(fastrand::Rng::with_seed(seed), SCALE, vec![]);
+    let mut palette = Palette::new(fastrand::Rng::with_seed(seed), SCALE, vec![]);
+    if palette.chance(0.3) {
+        palette.dtype = palette.pick(&[DType::BF16, DType::F16]);
+    }
     let graph = Graph::new(palette.world_size());
     let mut grower = Grower { palette, graph, values: vec![], gathers: vec![] };
     if grower.palette.chance(0.5) {

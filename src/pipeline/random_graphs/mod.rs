@@ -41,14 +41,15 @@ fn cases(set: &RuleSet) -> impl Iterator<Item = (u64, Graph, Inputs)> {
 #[test]
 fn plans_keep_the_results() {
     let set = RuleSet::built_in();
-    let rewrites = Rewrites::new(set.rules(), 2);
+    let allowed = |loosest| set.rules().filter(move |rule| rule.numerics <= loosest);
+    let rewrites = Numerics::ALL.map(|loosest| Rewrites::new(allowed(loosest), 2));
     let mut uses: BTreeMap<&str, usize> = set.rules().map(|rule| (&*rule.name, 0)).collect();
     let (mut graphs, mut rewritten, mut failures) = (0, 0, vec![]);
-    let mut unfinished = BTreeSet::new();
+    let (mut unfinished, mut bounded) = (BTreeSet::new(), 0);
     for (seed, graph, inputs) in cases(&set) {
+        let numerics = if seed % 4 == 0 { Numerics::Aggressive } else { Numerics::Reassociate };
         let chosen = [Objective::Time, Objective::Bytes].map(|objective| {
-            let options =
-                Options { objective, numerics: Numerics::Aggressive, ..Options::default() };
+            let options = Options { objective, numerics, ..Options::default() };
             let optimized = optimize(&graph, &set, &options);
             let optimized =
                 optimized.unwrap_or_else(|why| panic!("seed {seed}: {why}\n{}", show(&graph)));
@@ -56,7 +57,7 @@ fn plans_keep_the_results() {
             let numerics = optimized.numerics();
             (optimized.plan, optimized.steps, numerics)
         });
-        let arbitrary = arbitrary_plan(&graph, &rewrites, seed)
+        let arbitrary = arbitrary_plan(&graph, &rewrites[numerics as usize], seed)
             .map(|(plan, steps)| (plan, steps, Numerics::Exact));
         let plans = chosen.into_iter().chain(arbitrary);
         let plans = plans.collect_vec();
@@ -66,14 +67,17 @@ fn plans_keep_the_results() {
             let rules = steps.iter().filter_map(|step| step.rule.as_ref()).collect_vec();
             rules.iter().for_each(|rule| *uses.get_mut(&*rule.name).unwrap() += 1);
             // A bucket may change the rounding where no rule does.
-            let exact =
-                rules.iter().map(|rule| rule.numerics).fold(numerics, Ord::max) == Numerics::Exact;
-            if !agree(&graph, &plan, &inputs, exact) {
+            let class = rules.iter().map(|rule| rule.numerics).fold(numerics, Ord::max);
+            bounded += usize::from(class == Numerics::Reassociate);
+            if !agree(&graph, &plan, &inputs, class == Numerics::Exact)
+                || (class == Numerics::Reassociate && !keeps_bound(&graph, &plan, seed))
+            {
                 failures.push(format!("seed {seed}:\n{}\n{}", show(&graph), show(&plan)));
             }
         }
     }
     println!("{graphs} graphs, {rewritten} rewritten, {} mismatches\n{uses:#?}", failures.len());
+    println!("{bounded} plans were held to the bound of `reassociate`");
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     println!("the search ran out of budget on these seeds: {unfinished:?}");
     assert!(100 * unfinished.len() <= graphs.max(100), "some rules feed each other without end");
@@ -89,7 +93,7 @@ fn the_cpu_back_end_agrees_with_the_reference_evaluator() {
         let results = results.unwrap_or_else(|why| panic!("seed {seed}: {why}\n{}", show(&graph)));
         let faithful = evaluate(&graph, &inputs, Precision::Faithful).unwrap();
         let reference = Reference::new(&graph, &inputs, Precision::Wide).unwrap();
-        if let Some(index) = reference.first_inaccurate(&faithful, &results, 0.0) {
+        if let Some(index) = reference.first_inaccurate(&faithful, &graph, &results, 0.0) {
             failures.push(format!("seed {seed}, result {index}:\n{}", show(&graph)));
         }
         let options = Options { objective: Objective::Bytes, ..Options::default() };
@@ -130,6 +134,17 @@ fn agree(graph: &Graph, plan: &Graph, inputs: &Inputs, exact: bool) -> bool {
     }
     let wide = |graph| Reference::new(graph, inputs, Precision::Wide).unwrap();
     wide(graph).first_unequal(&wide(plan)).is_none() || meets_infinity(graph, inputs)
+}
+
+/// Whether `plan` keeps the promise of `reassociate` on data that cancels or is of extreme scales.
+fn keeps_bound(graph: &Graph, plan: &Graph, seed: u64) -> bool {
+    let mut random = fastrand::Rng::with_seed(seed);
+    [Data::Cancelling, Data::Levels].into_iter().cycle().take(6).all(|data| {
+        let inputs = random_inputs(graph, data, &mut random).unwrap();
+        // An index that is computed from such data may be out of range.
+        let Ok(reference) = Reference::in_range(graph, &inputs) else { return true };
+        !matches!(reference.first_beyond_bound(plan), Ok(Some(_)))
+    })
 }
 
 /// Rules that reassociate promise nothing where a value is infinite.

@@ -52,7 +52,12 @@ impl Draft<'_> {
                 if let Some(Bound::Tensor(id)) = self.bound[*slot] {
                     return Ok(id);
                 }
-                let id = self.fresh(*slot)?;
+                let mut id = self.fresh(*slot)?;
+                if let Some(source) = source_of(self.rule, *slot) {
+                    let (source, op) =
+                        (self.operand(source)?, self.palette.pick(&[Op::Add, Op::Mul]));
+                    id = self.graph.add("", op, &[source, id], &[])?;
+                }
                 self.bound[*slot] = Some(Bound::Tensor(id));
                 Ok(id)
             }
@@ -188,6 +193,18 @@ impl Draft<'_> {
             _ => {}
         }
     }
+}
+
+/// What a guard asks the variable at `slot` to be computed from.
+fn source_of(rule: &Rule, slot: Slot) -> Option<&Term> {
+    rule.guards.iter().find_map(|guard| match &guard.condition {
+        Term::Function(function, arguments) if function.follows_definitions() => {
+            let source = &arguments[1];
+            (arguments[0] == Term::Variable(slot) && !source.slots().contains(&slot))
+                .then_some(source)
+        }
+        _ => None,
+    })
 }
 
 /// The operands of which the rule asks for the `value`, or whether they have one.

@@ -13,23 +13,26 @@ use crate::verify::{Tensor, Value};
 /// The most characters of a tensor that are shown.
 const WIDTH: usize = 100;
 
+/// The most ranks that are shown.
+const MOST_RANKS: usize = 33;
+
 const USE_LIMIT: &str = "a guard that only limits the search belongs under `limit`, not `where`";
 
 pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String>) -> Diagnostic {
     let graph = &found.instance.whole;
     let (label, results) = match &found.fault {
-        Fault::Differ { left, right } if found.trial == Trial::Range => (
-            "its right side overflows where its left side does not".to_owned(),
-            vec![("left", left), ("right", right)],
-        ),
         Fault::Differ { left, right } => {
             let what = if matches!(found.trial, Trial::Bits(_)) { "bits" } else { "values" };
             (format!("its sides have different {what}"), vec![("left", left), ("right", right)])
         }
-        Fault::Inaccurate { left, right, truth } => (
-            "its right side loses digits that its left side keeps".to_owned(),
-            vec![("left", left), ("right", right), ("true value", truth)],
-        ),
+        Fault::Inaccurate { left, right, truth } => {
+            let is_finite = |x: &Value| x.iter().flat_map(|x| x.numbers()).all(f64::is_finite);
+            let label = match is_finite(left) && !is_finite(right) {
+                true => "its right side overflows where its left side does not",
+                false => "its right side loses digits that its left side keeps",
+            };
+            (label.to_owned(), vec![("left", left), ("right", right), ("true value", truth)])
+        }
         Fault::Fails(why) => (format!("only its right side fails: {why}"), vec![]),
         Fault::FalseFact(id, value) => {
             let (node, result) = (&graph[*id], vec![("result", value)]);
@@ -38,7 +41,7 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
             (format!("`{name}` is taken to give equal results on ranks where it does not"), result)
         }
     };
-    let ranks = (0..graph.world_size()).map(|rank| {
+    let ranks = (0..graph.world_size().min(MOST_RANKS)).map(|rank| {
         let inputs = graph
             .inputs()
             .map(|(_, x)| format!("{} = {}", x.name, shown(&found.inputs[&x.name][rank])));

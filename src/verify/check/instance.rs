@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use super::draft::draft;
-use crate::dsl::{Match, Refusal, Rule, RuleSet};
-use crate::ir::{Attr, DType, Graph, Int, Node, NodeId, Op, Replication};
+use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
+use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, ReduceOp, Replication};
 use crate::verify::Palette;
 
 /// The most elements that an instance's values may have on one rank.
@@ -73,14 +73,18 @@ impl Instance {
         })
     }
 
-    /// Whether the left side does. Its inputs may be narrower.
-    pub fn computes_in_f32(&self) -> bool {
-        let left = self.whole.nodes().take(self.first_right).map(|(_, node)| node);
-        let computed = left.filter(|node| node.op() != Op::Input);
-        let mut floats =
-            computed.filter_map(|node| node.ty.tensor()).filter(|x| x.dtype.is_float());
-        floats.next().is_some_and(|x| x.dtype == DType::F32)
-            && floats.all(|x| x.dtype == DType::F32)
+    pub fn floats(&self) -> Floats {
+        Floats::among(self.whole.nodes().map(|(_, node)| &node.ty))
+    }
+
+    /// Whether only the right side adds narrow floats across ranks, and so rounds at each hop.
+    pub fn adds_hops(&self) -> bool {
+        let first = self.whole.nodes().position(|(_, node)| {
+            matches!(node.op(), Op::AllReduce | Op::ReduceScatter)
+                && matches!(node.operator.reduce_op(), ReduceOp::Sum | ReduceOp::Avg)
+                && node.ty.tensor().is_some_and(|x| x.dtype.is_narrow())
+        });
+        first.is_some_and(|first| first >= self.first_right)
     }
 
     pub fn has_empty_product(&self) -> bool {

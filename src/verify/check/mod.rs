@@ -13,23 +13,46 @@ mod trial;
 
 #[cfg(test)]
 pub(crate) use self::draft::draft;
-pub(crate) use self::search::Held;
-use self::search::{Finding, Search};
-use crate::diagnostic::Result;
-use crate::dsl::{Rule, RuleSet};
+use self::search::{Counterexample, Finding, Search};
+use self::trial::Trial;
+use crate::diagnostic::{Error, Result};
+use crate::dsl::{Floats, Pack, Rule, RuleSet};
 use crate::ir::Graph;
 
-/// How `rule` held, or a counterexample, or why it could not be tried.
-/// `set` gives the meaning of the user's own operators.
-pub(crate) fn check_rule(set: &RuleSet, rule: &Rule, seed: u64) -> Result<Held> {
+/// How a rule fared that is true over the reals.
+pub(crate) struct Held {
+    pub instances: usize,
+    /// Where it keeps the bound of its class on rounding error and range.
+    pub floats: Floats,
+    /// A counterexample to that bound, if it holds in no float that the rule applies to.
+    pub overstated: Option<Error>,
+}
+
+/// How `rule` of `pack` held, or a counterexample, or why it could not be tried. A built-in rule
+/// must keep its bound in every dtype. `set` gives the meaning of the user's own operators.
+pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Result<Held> {
     let rule = &without_limits(rule);
-    let mut search = Search::new(set, rule, seed);
-    match search.run() {
-        Finding::Holds(held) => Ok(held),
-        Finding::Untested(obstacle) => Err(explain::untested(rule, &obstacle).into()),
-        Finding::Refuted(found) => {
-            let found = search.shrink(*found);
-            Err(explain::refuted(rule, &found, remedy::remedy(set, rule, &found, seed)).into())
+    let (mut search, mut excess) = (Search::new(set, rule, seed), None);
+    let refuted = |mut search: Search, found: Box<Counterexample>| {
+        search.floats = search.floats.max(found.instance.floats());
+        let found = search.shrink(*found);
+        Error::from(explain::refuted(rule, &found, remedy::remedy(set, rule, &found, seed)))
+    };
+    loop {
+        match search.run() {
+            Finding::Holds(instances, tried) => {
+                let (floats, excess) = (search.floats, excess.filter(|_| tried == Floats::None));
+                let overstated = excess.map(|found| refuted(search, found));
+                return Ok(Held { instances, floats, overstated });
+            }
+            Finding::Untested(obstacle) => return Err(explain::untested(rule, &obstacle).into()),
+            Finding::Refuted(found)
+                if matches!(found.trial, Trial::Accuracy(_)) && !pack.built_in =>
+            {
+                search.floats = found.instance.floats().fewer();
+                excess = Some(found);
+            }
+            Finding::Refuted(found) => return Err(refuted(search, found)),
         }
     }
 }

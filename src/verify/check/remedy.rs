@@ -3,8 +3,9 @@
 use itertools::{Itertools, iproduct};
 
 use super::search::{Counterexample, Finding, Search};
+use super::trial::Trial;
 use crate::dsl::{
-    Application, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
+    Application, Floats, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
 };
 use crate::ir::{Attr, AttrKind, Class, ReduceOp};
 
@@ -18,10 +19,17 @@ pub(super) fn remedy(
     found: &Counterexample,
     seed: u64,
 ) -> Option<String> {
-    let check = |rule: &Rule| Search::new(set, rule, seed).run();
+    let check = |rule: &Rule| {
+        let mut search = Search::new(set, rule, seed);
+        // A user's rule passes if it keeps its bound in f32.
+        if !matches!(found.trial, Trial::Accuracy(_)) {
+            search.floats = Floats::Wide;
+        }
+        search.run()
+    };
     let mut looser = Numerics::ALL.into_iter().filter(|&numerics| numerics > rule.numerics);
     let holds = |&numerics: &Numerics| {
-        matches!(check(&Rule { numerics, ..rule.clone() }), Finding::Holds(_))
+        matches!(check(&Rule { numerics, ..rule.clone() }), Finding::Holds(..))
     };
     if let Some(numerics) = looser.find(holds) {
         return Some(format!("numerics {}", numerics.name()));
@@ -42,7 +50,7 @@ pub(super) fn remedy(
             }
             attempts.next()?;
             match check(&amended) {
-                Finding::Holds(_) => {
+                Finding::Holds(..) => {
                     return Some(format!("where {}", added.iter().map(|g| &g.text).format(", ")));
                 }
                 Finding::Refuted(next) if added.len() < 2 => pending.push_back((added, *next)),

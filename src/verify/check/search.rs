@@ -7,9 +7,9 @@ use itertools::Itertools;
 
 use super::instance::{Instance, Obstacle, elements};
 use super::trial::{Fault, Outcome, Trial};
-use crate::dsl::{Rule, RuleSet, Term};
+use crate::dsl::{Floats, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
-use crate::verify::{Cell, Inputs, Palette, Scale, Tensor, random_inputs, seed_of};
+use crate::verify::{Cell, Data, Inputs, Palette, Scale, Tensor, random_inputs, seed_of};
 
 /// Small instances are quick and find most faults; some faults need room.
 const SCALES: [Scale; 4] = [
@@ -24,6 +24,10 @@ const SHRUNK_SCALES: [Scale; 4] = [
     SCALES[0],
     SCALES[1],
 ];
+/// The error of a 16-bit sum that rounds at each hop shows only on many ranks.
+const LONG_RING: Scale = Scale { ranks: 400, ndim: 2, size: 2 };
+const LONG_RING_DRAWS: usize = 60;
+const LONG_RING_ELEMENTS: i64 = 5000;
 
 /// How many instances must pass, and how many more for each operator that a class stands for.
 const INSTANCES: usize = 600;
@@ -44,15 +48,9 @@ pub(super) struct Counterexample {
     pub fault: Fault,
 }
 
-pub(crate) struct Held {
-    pub instances: usize,
-    /// Whether the right side overflowed in f16 where the left did not. Most reordering can, so
-    /// only a built-in rule fails for it.
-    pub may_overflow: bool,
-}
-
 pub(super) enum Finding {
-    Holds(Held),
+    /// On this many instances, of which those tried for accuracy had at most these floats.
+    Holds(usize, Floats),
     Refuted(Box<Counterexample>),
     /// The furthest that any draw came.
     Untested(Obstacle),
@@ -65,7 +63,8 @@ pub(super) struct Search<'a> {
     mentioned: Vec<Attr>,
     random: Rng,
     misfits: usize,
-    may_overflow: bool,
+    /// Where the rule is held to its bound on rounding error and range.
+    pub floats: Floats,
 }
 
 impl<'a> Search<'a> {
@@ -77,13 +76,14 @@ impl<'a> Search<'a> {
             }
         }
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
-        Self { set, rule, mentioned, random, misfits: 0, may_overflow: false }
+        Self { set, rule, mentioned, random, misfits: 0, floats: Floats::All }
     }
 
     pub fn run(&mut self) -> Finding {
         let members: usize = self.rule.variables.iter().map(|v| v.members.len()).sum();
         let wanted = INSTANCES + INSTANCES_PER_MEMBER * members;
         let (mut passed, mut work, mut furthest) = (0, 0, None);
+        let (mut tried, mut adds_hops) = (Floats::None, false);
         for &scale in SCALES.iter().cycle().take(wanted * DRAWS_PER_INSTANCE) {
             let instance = match self.draw(scale) {
                 Ok(instance) => instance,
@@ -97,6 +97,10 @@ impl<'a> Search<'a> {
                 Ok(true) if !instance.is_trivial() => passed += 1,
                 Ok(_) => furthest = Obstacle::Trivial.or_later(furthest).into(),
             }
+            if instance.floats() <= self.floats {
+                tried = tried.max(instance.floats());
+                adds_hops |= instance.adds_hops();
+            }
             work += (elements(&instance.whole) / ELEMENTS_PER_INSTANCE) as usize;
             let effort =
                 if passed < LEAST_INSTANCES { 0 } else { self.misfits / MISFITS_PER_INSTANCE };
@@ -104,10 +108,27 @@ impl<'a> Search<'a> {
                 break;
             }
         }
+        if adds_hops && let Some(counterexample) = self.on_long_rings() {
+            return Finding::Refuted(counterexample);
+        }
         match furthest {
             Some(obstacle) if passed == 0 => Finding::Untested(obstacle),
-            _ => Finding::Holds(Held { instances: passed, may_overflow: self.may_overflow }),
+            _ => Finding::Holds(passed, tried),
         }
+    }
+
+    fn on_long_rings(&mut self) -> Option<Box<Counterexample>> {
+        let trial = Trial::Accuracy(Data::Levels);
+        if !Trial::all(self.rule.numerics).contains(&trial) {
+            return None;
+        }
+        (0..LONG_RING_DRAWS).find_map(|_| {
+            let mut palette = Palette::new(self.random.fork(), LONG_RING, vec![]);
+            palette.dtype = DType::BF16;
+            let instance = Instance::draw(self.set, self.rule, &mut palette).ok()?;
+            let is_small = elements(&instance.whole) <= LONG_RING_ELEMENTS;
+            is_small.then(|| self.test_by(&instance, &[trial]).err())?
+        })
     }
 
     /// Instances that are not trivial, as far as a bounded number of draws gives them.
@@ -144,9 +165,16 @@ impl<'a> Search<'a> {
 
     /// Whether any trial had something to compare.
     fn test(&mut self, instance: &Instance) -> Result<bool, Box<Counterexample>> {
-        let mut compared = false;
-        let trials = Trial::all(self.rule.numerics).iter();
-        let trials = trials.filter(|trial| trial.suits(self.rule, instance));
+        self.test_by(instance, Trial::all(self.rule.numerics))
+    }
+
+    fn test_by(
+        &mut self,
+        instance: &Instance,
+        trials: &[Trial],
+    ) -> Result<bool, Box<Counterexample>> {
+        let (mut compared, rule, floats) = (false, self.rule, self.floats);
+        let trials = trials.iter().filter(|trial| trial.suits(rule, instance, floats));
         for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
             let Ok(inputs) = random_inputs(&instance.whole, trial.data(), &mut self.random) else {
                 continue;
@@ -154,9 +182,6 @@ impl<'a> Search<'a> {
             match trial.run(instance, &inputs) {
                 Outcome::Void => {}
                 Outcome::Passed => compared = true,
-                Outcome::Failed(_) if trial == Trial::Range && !self.is_built_in() => {
-                    self.may_overflow = true;
-                }
                 Outcome::Failed(fault) => {
                     let instance = instance.clone();
                     return Err(Box::new(Counterexample { instance, trial, inputs, fault }));
@@ -164,11 +189,6 @@ impl<'a> Search<'a> {
             }
         }
         Ok(compared)
-    }
-
-    fn is_built_in(&self) -> bool {
-        let mut packs = self.set.packs.iter();
-        packs.any(|pack| pack.built_in && Arc::ptr_eq(&pack.source, &self.rule.source))
     }
 
     /// Orders counterexamples by how hard they are to read.
@@ -196,6 +216,10 @@ impl Counterexample {
     /// Replaces each input element by 0 or a small whole number, where the fault survives that.
     fn simplify_numbers(&mut self) {
         const MOST_ELEMENTS: usize = 64;
+        // Each try evaluates all ranks, so a long ring would take minutes.
+        if self.instance.whole.world_size() > MOST_ELEMENTS {
+            return;
+        }
         for name in self.inputs.keys().cloned().collect_vec() {
             for rank in 0..self.inputs[&name].len() {
                 // Backwards, so that the numbers that matter are left at the front.

@@ -1,10 +1,10 @@
 //! Evaluates both sides of an instance, and holds them to a numerics class.
 
-use itertools::{Itertools, izip};
+use itertools::izip;
 
 use super::instance::Instance;
-use crate::dsl::{Application, Head, Numerics, Rule, Term};
-use crate::ir::{DType, Graph, NodeId, Replication};
+use crate::dsl::{Application, Floats, Head, Numerics, Rule, Term};
+use crate::ir::{NodeId, Replication};
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate};
 
 /// One way to put a rule to the test.
@@ -16,10 +16,8 @@ pub(super) enum Trial {
     Values(Data),
     /// The sides are equal in f64 wherever the left is defined.
     Reals(Data),
-    /// In f32, the right side's error is of the same order as the left's.
+    /// In their dtypes, the right side's error is of the order of the bound on the left's.
     Accuracy(Data),
-    /// In f16, the right side overflows only where the left does.
-    Range,
     /// What is proved replicated has the same bits on those ranks.
     Facts,
 }
@@ -62,10 +60,10 @@ impl Trial {
                 Values(Positive),
                 Values(Scattered),
                 Values(Special),
-                Accuracy(Signed),
-                Accuracy(Offset),
-                Range,
                 Facts,
+                Accuracy(Cancelling),
+                Accuracy(Offset),
+                Accuracy(Levels),
             ],
             Numerics::Aggressive => {
                 &[Reals(Whole), Reals(Signed), Reals(Positive), Reals(Scattered), Facts]
@@ -78,21 +76,17 @@ impl Trial {
             Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
                 data
             }
-            Self::Range => Data::Levels,
             Self::Facts => Data::Signed,
         }
     }
 
-    /// Whether running it on `instance` can show anything.
-    pub fn suits(self, rule: &Rule, instance: &Instance) -> bool {
+    /// Whether running it on `instance` can show anything. Accuracy is asked for only in `floats`.
+    pub fn suits(self, rule: &Rule, instance: &Instance, floats: Floats) -> bool {
         let mut computed = instance.whole.nodes().filter(|(_, node)| !node.operands.is_empty());
-        let inputs = instance.whole.inputs().filter_map(|(_, node)| node.ty.tensor());
-        let mut floats = inputs.map(|x| x.dtype).filter(|dtype| dtype.is_float()).peekable();
         match self {
             Self::Facts if defines_a_collective(rule) => false,
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
-            Self::Accuracy(_) => floats.peek().is_some() && instance.computes_in_f32(),
-            Self::Range => floats.any(|dtype| dtype == DType::F16),
+            Self::Accuracy(_) => (Floats::Wide..=floats).contains(&instance.floats()),
             // An empty product drops a NaN that a product of zeros would keep.
             Self::Values(Data::Special) => !instance.has_empty_product(),
             _ => true,
@@ -102,7 +96,10 @@ impl Trial {
     /// Rare instances get more data, since only a few numbers show what they can.
     pub fn repeats(self, instance: &Instance) -> usize {
         match self {
-            Self::Range => 8,
+            Self::Accuracy(Data::Cancelling | Data::Levels) if instance.floats() > Floats::Wide => {
+                6
+            }
+            Self::Accuracy(Data::Cancelling | Data::Levels) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
@@ -114,7 +111,6 @@ impl Trial {
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
             Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
             Self::Accuracy(_) => accuracy(instance, inputs),
-            Self::Range => range(instance, inputs),
             Self::Facts => facts(instance, inputs),
         };
         outcome.unwrap_or(Outcome::Void)
@@ -156,29 +152,13 @@ fn bits(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
 }
 
 fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
-    let faithful = |graph: &Graph| evaluate(graph, inputs, Precision::Faithful).ok();
-    let (left, right) = (faithful(&instance.left)?, faithful(&instance.right)?);
     let truth = Reference::new(&instance.left, inputs, Precision::Wide).ok()?;
-    let Some(root) = truth.first_inaccurate(&left, &right, 0.0) else { return Some(passed(&left)) };
-    let excused = any(&faithful(&instance.expanded)?[..instance.first_right], |x| !x.is_finite());
-    let [left, right, truth] = [&left, &right, &truth.results].map(|side| side[root].clone());
-    (!excused).then_some(Outcome::Failed(Fault::Inaccurate { left, right, truth }))
-}
-
-fn range(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
-    let faithful = |graph: &Graph| evaluate(graph, inputs, Precision::Faithful).ok();
-    let overflows = |values: &[Value]| any(values, |x| !x.is_finite());
-    let right = faithful(&instance.right)?;
-    // An overflow on the way to one root excuses no other.
-    let steps = |root: usize| {
-        let mut left = instance.left.clone();
-        left.outputs = vec![left.outputs[root]];
-        left.outputs = left.liveness().iter().positions(|&live| live).map(NodeId).collect();
-        faithful(&left)
-    };
-    let mut spoilt = right.chunks(1).positions(overflows);
-    let root = spoilt.find(|&root| steps(root).is_some_and(|values| !overflows(&values)))?;
-    Some(differ(&faithful(&instance.left)?, &right, root))
+    Some(match truth.first_beyond_bound(&instance.right).ok()? {
+        Some((root, left, right)) => {
+            Outcome::Failed(Fault::Inaccurate { left, right, truth: truth.results[root].clone() })
+        }
+        None => passed(&truth.results),
+    })
 }
 
 fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {

@@ -53,15 +53,18 @@ pub(super) fn exchange_rows(site: &Site, operands: &[&Value]) -> Result<Vec<Cell
     Ok(cells)
 }
 
-/// As in a ring, each element starts at another rank.
+/// As in NCCL's ring: each element starts at another rank, each hop rounds to the dtype, and an
+/// average is a sum of shares.
 fn reduce(site: &Site, sent: &[&Tensor]) -> Vec<Cell> {
     let (how, order) = (site.node.operator.reduce_op(), fold::order(site, sent.len()));
+    let stored = |x: Cell| site.rounding.while_sending(site.dtype, x);
+    let share = |x: Cell| stored((x.real() / sent.len() as f64).into());
     let total = |element: usize| {
         let ring = order.iter().map(|position| sent[(position + element) % sent.len()]);
         let terms = ring.map(|x| x.cells[element]);
-        let total = terms.reduce(|a, b| fold::combine(site, fold::combiner(how), a, b));
-        let total = total.expect("a group has no empty part");
-        if how == ReduceOp::Avg { (total.real() / sent.len() as f64).into() } else { total }
+        let terms = terms.map(|x| if how == ReduceOp::Avg { share(x) } else { x });
+        let total = terms.reduce(|a, b| stored(fold::combine(site, fold::combiner(how), a, b)));
+        total.expect("a group has no empty part")
     };
     (0..sent[0].cells.len()).map(total).collect()
 }

@@ -25,6 +25,10 @@ pub(super) fn order(site: &Site, count: usize) -> Vec<usize> {
 
 /// One step of a fold by the pointwise operator `op`.
 pub(super) fn combine(site: &Site, op: Op, a: Cell, b: Cell) -> Cell {
+    if site.magnitudes {
+        let (a, b) = (a.real().abs(), b.real().abs());
+        return if op == Op::Mul { a.max(1.0) * b.max(1.0) } else { a + b }.into();
+    }
     let cell = pointwise::binary(op, site.dtype, a, b, |x| x);
     if site.dtype.is_float() {
         site.rounding.while_computing(site.dtype, cell.real()).into()
@@ -116,7 +120,7 @@ pub(super) fn multiply(site: &Site, operands: &[&Tensor]) -> Vec<Cell> {
     let b = b.broadcast(&[batch, &[inner, columns]].concat());
     let (order, mut cells) =
         (order(site, inner), vec![Cell::default(); site.shape.iter().product()]);
-    let plain = site.dtype.is_float() && !site.rounding.rounds_each_step();
+    let in_f32 = site.rounding.rounds_each_step() && site.dtype != DType::F64;
     for (matrix, result) in cells.chunks_mut((rows * columns).max(1)).enumerate() {
         let (a, b) = (&a.cells[matrix * rows * inner..], &b.cells[matrix * inner * columns..]);
         // A band of `b` stays in the cache while every row of the result takes from it.
@@ -124,12 +128,16 @@ pub(super) fn multiply(site: &Site, operands: &[&Tensor]) -> Vec<Cell> {
             for (row, sums) in result.chunks_mut(columns).enumerate() {
                 for &k in band {
                     let (x, pairs) = (a[row * inner + k], sums.iter_mut().zip(&b[k * columns..]));
-                    if plain {
-                        pairs.for_each(|(sum, y)| *sum = (sum.real() + x.real() * y.real()).into());
-                    } else {
+                    if !site.dtype.is_float() {
                         pairs.for_each(|(sum, &y)| {
                             *sum = combine(site, Op::Add, *sum, combine(site, Op::Mul, x, y));
                         });
+                    } else if site.magnitudes {
+                        add_terms(pairs, |sum, y| sum + (x.real() * y).abs());
+                    } else if in_f32 {
+                        add_terms(pairs, |sum, y| (sum as f32 + (x.real() * y) as f32).into());
+                    } else {
+                        add_terms(pairs, |sum, y| sum + x.real() * y);
                     }
                 }
             }
@@ -138,8 +146,16 @@ pub(super) fn multiply(site: &Site, operands: &[&Tensor]) -> Vec<Cell> {
     if let [addend] = addend {
         let (alpha, beta) = (site.number("alpha"), site.number("beta"));
         for (cell, &c) in cells.iter_mut().zip(&addend.broadcast(&site.shape).cells) {
-            *cell = (alpha.real() * cell.real() + beta.real() * c.real()).into();
+            let (product, c) = (alpha.real() * cell.real(), beta.real() * c.real());
+            *cell = if site.magnitudes { product.abs() + c.abs() } else { product + c }.into();
         }
     }
     cells
+}
+
+fn add_terms<'a>(
+    pairs: impl Iterator<Item = (&'a mut Cell, &'a Cell)>,
+    step: impl Fn(f64, f64) -> f64,
+) {
+    pairs.for_each(|(sum, y)| *sum = step(sum.real(), y.real()).into());
 }

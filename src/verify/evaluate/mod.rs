@@ -8,13 +8,14 @@ mod fold;
 mod layout;
 mod opaque;
 mod pointwise;
+mod worst_case;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Cell, Rounding, Tensor};
+use super::{Cell, Precision, Rounding, Tensor};
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Attr, Class, DType, Graph, Int, Node, Op, Operator, Purity, Stage, Stages, Type};
 
@@ -34,10 +35,14 @@ pub(crate) fn evaluate(
     if graph.host_syncs().is_empty() {
         return evaluate_static(graph, inputs, rounding);
     }
-    let (mut stages, mut inputs, mut results) = (Stages::new(graph), inputs.clone(), vec![]);
+    let whole = graph;
+    let (mut stages, mut inputs, mut results) = (Stages::new(whole), inputs.clone(), vec![]);
     while let Some(stage) = stages.next() {
         let Stage { graph, reads, keeps, .. } = stage.map_err(Error::new)?;
         results = evaluate_static(&graph, &inputs, rounding)?;
+        if results.iter().any(Value::is_empty) {
+            return Ok(vec![Value::new(); whole.results().count()]);
+        }
         let numbers =
             |value: &Value| value.iter().map(|x| x.cells[0].whole(x.dtype) as i64).collect_vec();
         inputs.extend(keeps.into_iter().zip(results[reads.len()..].iter().cloned()));
@@ -85,6 +90,9 @@ fn on_all_ranks(
     rounding: Rounding,
 ) -> Result<Value, String> {
     let mut value = Value::with_capacity(graph.world_size());
+    if operands.iter().any(|operand| operand.is_empty()) {
+        return Ok(value);
+    }
     for rank in 0..graph.world_size() {
         if let Some(twin) = (0..rank).find(|&other| compute_alike(node, operands, rank, other)) {
             value.push(value[twin].clone());
@@ -92,21 +100,37 @@ fn on_all_ranks(
         }
         let site = Site::new(graph, node, rank, rounding)?;
         let own = operands.iter().map(|operand| &*operand[rank]).collect_vec();
-        let cells = match node.op() {
-            Op::AllToAllVDev => collective::exchange_rows(&site, operands)?,
-            op if op.is(Class::Collective) => collective::apply(&site, operands[0]),
-            op if op.is(Class::Pointwise) => pointwise::apply(&site, &own),
-            op if op.is(Class::Reduction) => fold::reduce(&site, own[0]),
-            op if op.is(Class::Lanewise) => fold::along_lanes(&site, own[0]),
-            Op::Matmul | Op::Addmm => fold::multiply(&site, &own),
-            Op::Call | Op::Get => opaque::apply(&site, &own),
-            _ => layout::apply(&site, &own)?,
+        let mut cells = compute(&site, operands, &own)?;
+        let shaken = rounding.shaken.filter(|_| rounding.precision == Precision::Faithful);
+        let reach = match site.accumulates() && (shaken.is_some() || rounding.stays_in_range) {
+            true => Some(compute(&Site { magnitudes: true, ..site.clone() }, operands, &own)?),
+            false => None,
         };
+        if let Some(seed) = shaken {
+            site.shake(&own, &mut cells, reach.as_deref(), seed);
+        }
+        if rounding.stays_in_range && site.leaves_range(&own, &cells, reach.as_deref()) {
+            return Ok(Value::new());
+        }
         let mut result = Tensor { dtype: site.dtype, shape: site.shape, cells };
         rounding.finish(node.op(), own.first().map(|x| x.dtype), &mut result);
         value.push(result.into());
     }
     Ok(value)
+}
+
+/// Not yet rounded. `own` has this rank's part of each of `operands`.
+fn compute(site: &Site, operands: &[&Value], own: &[&Tensor]) -> Result<Vec<Cell>, String> {
+    Ok(match site.op() {
+        Op::AllToAllVDev => collective::exchange_rows(site, operands)?,
+        op if op.is(Class::Collective) => collective::apply(site, operands[0]),
+        op if op.is(Class::Pointwise) => pointwise::apply(site, own),
+        op if op.is(Class::Reduction) => fold::reduce(site, own[0]),
+        op if op.is(Class::Lanewise) => fold::along_lanes(site, own[0]),
+        Op::Matmul | Op::Addmm => fold::multiply(site, own),
+        Op::Call | Op::Get => opaque::apply(site, own),
+        _ => layout::apply(site, own)?,
+    })
 }
 
 /// Whether two ranks apply the same function to the very same tensors.
@@ -140,6 +164,7 @@ fn numbers_on(operator: &Operator, rank: usize) -> Vec<Option<u64>> {
 }
 
 /// One node on one rank. Its attributes and sizes are static.
+#[derive(Clone)]
 struct Site<'a> {
     graph: &'a Graph,
     node: &'a Node,
@@ -148,6 +173,8 @@ struct Site<'a> {
     /// Of the result.
     dtype: DType,
     shape: Vec<usize>,
+    /// Whether it accumulates the magnitudes of its terms, so that nothing cancels.
+    magnitudes: bool,
 }
 
 impl<'a> Site<'a> {
@@ -164,7 +191,11 @@ impl<'a> Site<'a> {
         };
         let shape = shape.filter(|_| !numbers_on(&node.operator, rank).contains(&None));
         let shape = shape.ok_or("its sizes are not known ahead of the run")?;
-        Ok(Self { graph, node, rank, rounding, dtype, shape })
+        let mut site = Self { graph, node, rank, rounding, dtype, shape, magnitudes: false };
+        site.magnitudes = rounding.precision == Precision::Uncancelled
+            && site.accumulates()
+            && !dtype.has_short_range();
+        Ok(site)
     }
 
     fn op(&self) -> Op {

@@ -84,6 +84,7 @@ pub enum Work {
 }
 
 /// `out = alpha * a @ b + beta * c`, rounded once. All views have the same batch dimensions.
+/// `out` and `c` have the factors' dtype, or the one in which that is computed.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Matmul {

@@ -198,10 +198,13 @@ fn check_matmul(Matmul { a, b, addend, out, .. }: &Matmul) -> Check {
     let ([batch @ .., m, n], [.., k]) = (&out.shape[..], &a.shape[..]) else {
         return Err("a matrix needs two dimensions");
     };
-    let is = |view: &View, rows, columns| {
-        view.dtype == out.dtype && view.shape == [batch, &[rows, columns]].concat()
+    let is = |view: &View, dtype, rows, columns| {
+        view.dtype == dtype && view.shape == [batch, &[rows, columns]].concat()
     };
-    let fits = is(a, *m, *k) && is(b, *k, *n) && addend.iter().all(|(_, c)| is(c, *m, *n));
+    let fits = is(a, b.dtype, *m, *k)
+        && is(b, a.dtype, *k, *n)
+        && [a.dtype, a.dtype.compute()].contains(&out.dtype)
+        && addend.iter().all(|(_, c)| is(c, out.dtype, *m, *n));
     require(fits, "the matrices do not fit")
 }
 

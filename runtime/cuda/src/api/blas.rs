@@ -67,7 +67,9 @@ pub(crate) struct Matrix {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Gemm {
-    /// A float of 16 bits or more.
+    /// Of A and B: a float of 16 bits or more.
+    pub factors: DType,
+    /// Of C and D: the same, or f32.
     pub dtype: DType,
     pub batch: usize,
     pub alpha: f64,
@@ -179,7 +181,8 @@ impl Blas {
     /// Takes the heuristic's first choice, and finds others too if `for_tuning`.
     pub(crate) fn prepare(&self, gemm: &Gemm, for_tuning: bool) -> Result<Prepared> {
         let api = self.api;
-        let [a, b, c, d] = gemm.matrices.map(|matrix| self.layout(gemm, matrix));
+        let dtypes = [gemm.factors, gemm.factors, gemm.dtype, gemm.dtype];
+        let [a, b, c, d] = std::array::from_fn(|i| self.layout(gemm, dtypes[i], gemm.matrices[i]));
         let (operation, layouts) = (self.operation(gemm)?, [a?, b?, c?, d?]);
         let preference = self.preference(gemm)?;
         let [a, b, c, d] = layouts.each_ref().map(|layout| layout.0);
@@ -227,9 +230,9 @@ impl Blas {
         Ok(operation)
     }
 
-    fn layout(&self, gemm: &Gemm, matrix: Matrix) -> Result<Owned<Layout>> {
+    fn layout(&self, gemm: &Gemm, dtype: DType, matrix: Matrix) -> Result<Owned<Layout>> {
         use LayoutAttribute::*;
-        let (api, dtype) = (self.api, data_type(gemm.dtype));
+        let (api, dtype) = (self.api, data_type(dtype));
         let (rows, columns, stride) =
             (matrix.rows as u64, matrix.columns as u64, matrix.column_stride);
         // SAFETY: the call writes one handle.

@@ -9,7 +9,7 @@ use crate::api::blas::{Gemm, Matrix};
 impl Builder<'_> {
     pub(super) fn matmul(&mut self, matmul: &Matmul) {
         let Matmul { a, b, alpha, addend, out, .. } = matmul;
-        let native = matches!(out.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
+        let native = matches!(a.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         let sizes_fit = [a, b, out].iter().all(|view| {
             let [batch @ .., rows, columns] = &view.shape[..] else { return false };
             [batch.iter().product(), *rows, *columns].iter().all(|size| (1..1 << 31).contains(size))
@@ -33,7 +33,7 @@ impl Builder<'_> {
     }
 
     fn gemm(&mut self, Matmul { a, b, alpha, addend, out, .. }: &Matmul, d: Matrix) {
-        let (a, b) = (self.factor(a), self.factor(b));
+        let (factors, a, b) = (a.dtype, self.factor(a), self.factor(b));
         let (beta, c) = addend.as_ref().map_or((0.0, d), |(beta, c)| {
             // C must lie as D does, or else be copied into D and updated in place.
             let alike = self.column_major(c).filter(|c| c.batch_stride == d.batch_stride);
@@ -45,6 +45,7 @@ impl Builder<'_> {
         let (dtype, batch) = (out.dtype, out.len() / (d.rows * d.columns));
         self.program.launches.push(Launch::Gemm(self.program.gemms.len()));
         self.program.gemms.push(Gemm {
+            factors,
             dtype,
             batch,
             alpha: alpha.to_f64(),
