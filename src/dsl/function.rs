@@ -6,7 +6,9 @@
 use std::cmp::Ordering;
 
 use super::Sort;
-use crate::ir::{Attr, Class, DType, Group, Int, Op, Real, Replication, TensorType, Type};
+use crate::ir::{
+    Attr, Class, DType, Group, Int, Op, Operator, Real, Replication, TensorType, Type,
+};
 
 /// On a ring this long, a bf16 Gram matrix has about four times the error of one rounding.
 const SHORT_RING: usize = 64;
@@ -32,7 +34,7 @@ impl Facts<'_> {
 pub(super) enum Given<'a> {
     Tensor(Facts<'a>),
     Attr(&'a Attr),
-    Operator(Op),
+    Operator(&'a Operator),
 }
 
 pub(crate) struct Function {
@@ -95,7 +97,7 @@ macro_rules! parameters {
 
 parameters! {
     Facts<'a>: Some(Sort::Tensor), Given::Tensor(facts) => facts;
-    Op: Some(Sort::Operator), Given::Operator(op) => op;
+    &'a Operator: Some(Sort::Operator), Given::Operator(operator) => operator;
     &'a Attr: None, Given::Attr(attr) => attr;
     Number<'a>: Some(Sort::Number), Given::Attr(attr) => Number(attr);
     &'a Int: Some(Sort::Number), Given::Attr(Attr::Int(int)) => int;
@@ -174,7 +176,7 @@ functions! {
     /// The bytes that one element of dtype `t` takes.
     "width" "width(t)" (t: DType) -> Number = t.bytes();
     /// The `op` that joins the partial results of the reduction `f`.
-    "combiner" "combiner(f)" (f: Op) -> Text = f.combiner()?;
+    "combiner" "combiner(f)" (f: &Operator) -> Text = f.op().combiner()?;
 
     /// How many ranks this rank's part of `g` has.
     "ranks" "ranks(g)" (g: &Group) -> Number = g.size().clone();
@@ -194,6 +196,9 @@ functions! {
     "across" "across(g, h)" (g: &Group, h: &Group) -> Group = g.levels(h)?.1;
     /// Whether the number or list `a` is proved equal on the ranks of each part of `g`.
     "uniform" "uniform(a, g)" (a: &Attr, g: &Group) -> Condition = Replication::of_attr(a).covers(g);
+    /// Whether every attribute of the operator `f` is proved equal on the ranks of each part of `g`.
+    "uniform_operator" "uniform_operator(f, g)" (f: &Operator, g: &Group) -> Condition =
+        f.attrs().iter().all(|attr| Replication::of_attr(attr).covers(g));
 
     /// The length of a list.
     "len" "len(list)" (list: &[Attr]) -> Number = list.len();

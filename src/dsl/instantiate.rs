@@ -187,7 +187,7 @@ impl<'a, V: Values> Builder<'a, V> {
                     arguments.iter().map(|term| self.evaluate(term)).try_collect()?;
                 let given = arguments.iter().filter_map(|argument| match argument {
                     Bound::Tensor(operand) => Some(Given::Tensor(self.facts(*operand))),
-                    Bound::Operator(operator) => Some(Given::Operator(operator.op())),
+                    Bound::Operator(operator) => Some(Given::Operator(operator)),
                     Bound::Attr(attr) => Some(Given::Attr(attr)),
                     Bound::Tensors(_) => None,
                 });

@@ -243,7 +243,7 @@ mod tests {
         let joined = format!("output {}", total("sub(a, b)"));
         let apart = format!("output sub({}, {})", total("a"), total("b"));
         assert!(verdict(inputs, &apart, &joined, Reassociate).is_ok());
-        assert!(verdict(inputs, &joined, &apart, Reassociate).unwrap_err().contains("that cancel"));
+        assert!(verdict(inputs, &joined, &apart, Reassociate).unwrap_err().contains("on inputs"));
     }
 
     #[test]

@@ -67,6 +67,8 @@ pub(super) struct Ledger {
     pub origin: NodeId,
     /// The classes that changed since the iteration began.
     pub touched: Vec<Id>,
+    /// The classes from this id on were added in this iteration.
+    pub first_new: Id,
     pub frontier: Frontier,
     /// The fingerprints of the matches that were tried.
     pub tried: FxHashSet<u64>,
@@ -84,6 +86,7 @@ impl Ledger {
             cut_short: false,
             origin: NodeId(0),
             touched: vec![],
+            first_new: Id::from(0),
             frontier: Frontier::default(),
             tried: FxHashSet::default(),
             steps: vec![],

@@ -110,6 +110,11 @@ impl Applier<ENode, Ledger> for Compiled {
                 egraph.analysis.cut_short = true;
                 break;
             }
+            // New classes are merged with their equals only between iterations. Rewriting each of
+            // them now would multiply the forms at every link of a chain.
+            if !changed.is_empty() && has_new_class(egraph, &found) {
+                continue;
+            }
             if !egraph.analysis.tried.insert(fingerprint(egraph, self.index, &found)) {
                 continue;
             }
@@ -137,6 +142,11 @@ impl Applier<ENode, Ledger> for Compiled {
         }
         changed
     }
+}
+
+fn has_new_class(egraph: &EGraph, found: &Match<Id>) -> bool {
+    let mut operands = found.definitions.iter().flat_map(|matched| &matched.operands);
+    operands.any(|&operand| egraph.find(operand) >= egraph.analysis.first_new)
 }
 
 /// What `left` may be united with, so that it can be computed as `right` but not `right` as it.
@@ -203,6 +213,7 @@ pub(super) fn begin_iteration(egraph: &mut EGraph, reach: usize) {
         cancel_equal_gathers(egraph, class);
     }
     egraph.rebuild();
+    egraph.analysis.first_new = Id::from(egraph.nodes().len());
     let touched = std::mem::take(&mut egraph.analysis.touched);
     egraph.analysis.frontier = Frontier::around(egraph, touched, reach);
 }

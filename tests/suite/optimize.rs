@@ -37,7 +37,9 @@ fn muon_trades_its_gather_for_gram_reductions_in_every_spelling() {
                 "{case} {form}"
             );
             let rules = report["rules"].as_object().unwrap().iter();
-            let contractions = rules.filter(|(name, _)| name.starts_with("contract_gathered"));
+            let contractions = rules.filter(|(name, _)| {
+                name.starts_with("contract_gathered") || name.ends_with("gram_gathered")
+            });
             assert!(contractions.map(|(_, n)| n.as_u64().unwrap()).sum::<u64>() >= 5, "{case}");
         }
     }

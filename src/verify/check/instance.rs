@@ -6,6 +6,7 @@ use super::draft::draft;
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
 use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, ReduceOp, Replication};
 use crate::verify::Palette;
+use crate::verify::rounding::is_inexact;
 
 /// The most elements that an instance's values may have on one rank.
 const MAX_ELEMENTS: i64 = 1 << 16;
@@ -85,6 +86,20 @@ impl Instance {
                 && node.ty.tensor().is_some_and(|x| x.dtype.is_narrow())
         });
         first.is_some_and(|first| first >= self.first_right)
+    }
+
+    /// The right side without a last cast that stands for the rounding of the left side's root.
+    pub fn right_before_rounding(&self) -> Graph {
+        let mut right = self.right.clone();
+        for (root, &original) in right.outputs.iter_mut().zip(&self.left.outputs) {
+            let (node, rounds) = (&self.right[*root], is_inexact(self.left[original].op()));
+            let is_float =
+                |id: NodeId| self.right[id].ty.tensor().is_some_and(|x| x.dtype.is_float());
+            if rounds && node.op() == Op::Cast && is_float(*root) && is_float(node.operands[0]) {
+                *root = node.operands[0];
+            }
+        }
+        right
     }
 
     pub fn has_empty_product(&self) -> bool {

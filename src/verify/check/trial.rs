@@ -118,7 +118,8 @@ impl Trial {
 
     fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Option<Outcome> {
         let left = Reference::new(&instance.left, inputs, precision).ok()?;
-        let right = match Reference::new(&instance.right, inputs, precision) {
+        let right = instance.right_before_rounding();
+        let right = match Reference::new(&right, inputs, precision) {
             Ok(right) => right,
             Err(why) => return Some(fails(&why)),
         };

@@ -59,12 +59,15 @@ fn reduce(site: &Site, sent: &[&Tensor]) -> Vec<Cell> {
     let (how, order) = (site.node.operator.reduce_op(), fold::order(site, sent.len()));
     let stored = |x: Cell| site.rounding.while_sending(site.dtype, x);
     let share = |x: Cell| stored((x.real() / sent.len() as f64).into());
+    // In f64 the sum comes first, so that whole numbers that cancel give exactly 0.
+    let shares_first = how == ReduceOp::Avg && site.rounding.rounds_each_step();
     let total = |element: usize| {
         let ring = order.iter().map(|position| sent[(position + element) % sent.len()]);
         let terms = ring.map(|x| x.cells[element]);
-        let terms = terms.map(|x| if how == ReduceOp::Avg { share(x) } else { x });
+        let terms = terms.map(|x| if shares_first { share(x) } else { x });
         let total = terms.reduce(|a, b| stored(fold::combine(site, fold::combiner(how), a, b)));
-        total.expect("a group has no empty part")
+        let total = total.expect("a group has no empty part");
+        if how == ReduceOp::Avg && !shares_first { share(total) } else { total }
     };
     (0..sent[0].cells.len()).map(total).collect()
 }

@@ -27,7 +27,9 @@ pub(super) fn order(site: &Site, count: usize) -> Vec<usize> {
 pub(super) fn combine(site: &Site, op: Op, a: Cell, b: Cell) -> Cell {
     if site.magnitudes {
         let (a, b) = (a.real().abs(), b.real().abs());
-        return if op == Op::Mul { a.max(1.0) * b.max(1.0) } else { a + b }.into();
+        // A partial product can leave the range at either end.
+        let extent = |x: f64| if x == 0.0 { 1.0 } else { x.max(1.0 / x) };
+        return if op == Op::Mul { extent(a) * extent(b) } else { a + b }.into();
     }
     let cell = pointwise::binary(op, site.dtype, a, b, |x| x);
     if site.dtype.is_float() {

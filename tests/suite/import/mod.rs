@@ -36,7 +36,7 @@ pub fn show_files(files: &[(&str, &[u8])], arguments: &[&str]) -> Ran {
 /// A dump of `forward(self, x)`, in which `aten.` and `c10d.` are written out.
 pub fn dump(x: &str, lines: &[&str]) -> String {
     let body = lines.join("\n        ").replace("aten.", "torch.ops.aten.");
-    let body = body.replace("c10d.", "torch.ops._c10d_functional.");
+    let body = body.replace(" c10d.", " torch.ops._c10d_functional.");
     format!("class Step(torch.nn.Module):\n    def forward(self, x: \"{x}\"):\n        {body}\n")
 }
 
