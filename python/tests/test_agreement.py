@@ -95,7 +95,8 @@ def test_a_rank_that_is_later_than_the_timeout_to_a_recompilation(rank, late, ro
     (site,) = HISTORY.sites.values()
     site.voting.timeout = 0.1
     time.sleep(2 * (rank == late))
-    assert launches(fast, step, random(rows, 2), random(5 + (rank != late), 2)) == PLANNED
+    is_alone = rows == 32 and rank != late
+    assert launches(fast, step, random(rows, 2), random(5 + is_alone, 2)) == PLANNED
 
 
 @on_ranks(2)

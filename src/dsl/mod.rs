@@ -22,13 +22,13 @@ mod vocabulary;
 pub(crate) use class::{BUILT_IN_CLASSES, nameable};
 pub(crate) use function::{Facts, Function};
 pub(crate) use grammar::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
-pub(crate) use instantiate::{Operand, Refusal, Replacement};
+pub(crate) use instantiate::{Refusal, Replacement};
 pub(crate) use layout::format;
 pub(crate) use load::RuleSet;
 pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
 pub(crate) use rule::{
     Application, Declaration, Floats, Guard, Head, NamedClass, Numerics, Pack, Parameter, Rule,
-    Slot, Sort, Stage, Term, Test, Variable,
+    Slot, Sort, Stage, Term, Test, Validity, Variable,
 };
 pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

@@ -193,6 +193,7 @@ impl Reader<'_> {
             limits: self.arguments(within(pair, Rule::limits, Rule::argument))?,
             numerics: self.names(within(pair, Rule::numerics, Rule::name)),
             stage: self.names(within(pair, Rule::stage, Rule::name)),
+            is_irreversible: all(pair, Rule::kw_irreversible).next().is_some(),
         })
     }
 

@@ -3,6 +3,8 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Function;
 use crate::diagnostic::{Source, Span};
 use crate::ir::{Attr, AttrKind, Op, Purity, Type};
@@ -27,8 +29,15 @@ impl Numerics {
     }
 }
 
+/// How far the checker found a rule to keep its bound on rounding error and range.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Validity {
+    pub floats: Floats,
+    pub is_irreversible: bool,
+}
+
 /// Sets of dtypes, each of which holds the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Floats {
     /// Only integers and bools.
     None,
@@ -40,7 +49,7 @@ pub(crate) enum Floats {
 }
 
 impl Floats {
-    pub const ALL: [Self; 4] = [Self::None, Self::Wide, Self::LongRange, Self::All];
+    const ALL: [Self; 4] = [Self::None, Self::Wide, Self::LongRange, Self::All];
 
     /// The least set that holds the dtypes of `types`.
     pub fn among<'a>(types: impl IntoIterator<Item = &'a Type>) -> Self {
@@ -255,6 +264,8 @@ pub(crate) struct Rule {
     pub numerics: Numerics,
     /// It applies where the least set that holds the dtypes of both sides is within these bounds.
     pub floats: (Bound<Floats>, Bound<Floats>),
+    /// Whether computing the right side as the left one would break the promise of `reassociate`.
+    pub is_irreversible: bool,
     pub stage: Stage,
     /// The right-to-left direction of a two-way rule.
     pub reversed: bool,
@@ -354,16 +365,16 @@ pub(crate) struct Pack {
 
 impl Pack {
     /// Makes each rule aggressive beyond the dtypes in which it keeps its promise.
-    pub fn confine(&mut self, kept: &[Floats]) {
-        let parts = |(rule, &floats): (&Arc<Rule>, &Floats)| {
-            if floats == Floats::All {
-                return vec![rule.clone()];
-            }
-            let part = |numerics, floats| Arc::new(Rule { numerics, floats, ..Rule::clone(rule) });
-            vec![
-                part(rule.numerics, (Bound::Unbounded, Bound::Included(floats))),
-                part(Numerics::Aggressive, (Bound::Excluded(floats), Bound::Unbounded)),
-            ]
+    pub fn confine(&mut self, kept: &[Validity]) {
+        let parts = |(rule, &Validity { floats, is_irreversible }): (&Arc<Rule>, &Validity)| {
+            let part = |numerics, floats| {
+                Arc::new(Rule { numerics, floats, is_irreversible, ..Rule::clone(rule) })
+            };
+            let beyond = (Bound::Excluded(floats), Bound::Unbounded);
+            let within = part(rule.numerics, (Bound::Unbounded, Bound::Included(floats)));
+            [within]
+                .into_iter()
+                .chain((floats < Floats::All).then(|| part(Numerics::Aggressive, beyond)))
         };
         self.rules = self.rules.iter().zip(kept).flat_map(parts).collect();
     }

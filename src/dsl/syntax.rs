@@ -85,6 +85,7 @@ pub(crate) struct Rule {
     pub limits: Vec<Argument>,
     pub numerics: Vec<Name>,
     pub stage: Vec<Name>,
+    pub is_irreversible: bool,
 }
 
 #[derive(Debug)]

@@ -13,7 +13,7 @@ pub(super) const CHOICES: [&str; 4] = ["numerics", "stage", "purity", "objective
 /// The keywords that open the clauses of an item.
 pub(super) fn clauses(item: &str) -> &'static [&'static str] {
     match item {
-        "rule" => &["where", "limit", "let", "numerics", "stage"],
+        "rule" => &["where", "limit", "let", "numerics", "irreversible", "stage"],
         "operator" => &["torch", "type", "equals", "purity", "numerics"],
         "test" => &["fires", "silent", "numerics", "objective", "graph"],
         _ => &[],

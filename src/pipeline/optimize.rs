@@ -91,10 +91,7 @@ impl Optimized {
 
     /// The loosest class among the rules that the plan needs and its schedule.
     pub fn numerics(&self) -> Numerics {
-        self.steps
-            .iter()
-            .filter_map(|step| Some(step.rule.as_ref()?.numerics))
-            .fold(self.schedule_numerics, Numerics::max)
+        self.steps.iter().map(Step::numerics).fold(self.schedule_numerics, Numerics::max)
     }
 }
 

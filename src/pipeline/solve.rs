@@ -51,7 +51,8 @@ impl Rules {
 pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution {
     let mut saturated = saturate(graph, &rules.careful, Budget::for_graph(graph));
     let restarts = rules.bold.as_ref().map(|bold| (bold, saturated.restarts(graph, bold)));
-    let careful = cheapest(graph, &mut saturated, options);
+    let first = cheapest(graph, &mut saturated, options);
+    let careful = within_bound(first, graph, &rules.careful, options);
     let Some((bold, restarts)) = restarts else { return careful };
 
     // Fences may hide something from the careful rules, so their own plan stays in the race.
@@ -64,6 +65,21 @@ pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution
     bold.steps.iter_mut().for_each(|step| step.at = origins[step.at.0]);
     let (fired, complete) = (&bold.fired | &careful.fired, bold.complete && careful.complete);
     Solution { fired, complete, ..if bold.score < careful.score { bold } else { careful } }
+}
+
+/// `found`, or a solution without the irreversible rules that its proof uses backwards.
+///
+/// An e-graph holds only equalities. R(a - b) may stand for R(a) - R(b), and where a graph needs
+/// both, extraction could as well put the second for the first, which loses digits.
+fn within_bound(found: Solution, graph: &Graph, rules: &Rewrites, options: &Options) -> Solution {
+    let reversed = found.steps.iter().filter(|step| step.numerics() == Numerics::Aggressive);
+    let reversed = reversed.filter_map(|step| step.rule.as_ref()).collect_vec();
+    if reversed.is_empty() {
+        return found;
+    }
+    let rules = rules.without(|rule| reversed.iter().any(|other| other.name == rule.name));
+    let mut saturated = saturate(graph, &rules, Budget::for_graph(graph));
+    within_bound(cheapest(graph, &mut saturated, options), graph, &rules, options)
 }
 
 fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solution {

@@ -52,8 +52,6 @@ pub(super) struct ClassFacts {
     pub revision: u32,
     /// The earliest node of the input that this value is, or that was being rewritten when it arose.
     pub origin: NodeId,
-    /// Whether the input itself computes this value.
-    pub is_given: bool,
 }
 
 /// What one saturation records besides the e-graph itself.
@@ -111,13 +109,12 @@ impl Analysis<ENode> for Ledger {
             rounds: Facts::rounds_after(node.operator.op(), operands.iter().map(|f| f.rounds)),
             revision: 0,
             origin: egraph.analysis.origin,
-            is_given: false,
         }
     }
 
     fn remake(egraph: &mut EGraph, node: &ENode, id: Id) -> ClassFacts {
-        let ClassFacts { origin, rounds, is_given, .. } = egraph[id].data;
-        ClassFacts { origin, rounds, is_given, ..Self::make(egraph, node, id) }
+        let ClassFacts { origin, rounds, .. } = egraph[id].data;
+        ClassFacts { origin, rounds, ..Self::make(egraph, node, id) }
     }
 
     /// Replication that is proved of one form of a value holds for all its forms.
@@ -127,7 +124,6 @@ impl Analysis<ENode> for Ledger {
         kept.revision += u32::from(changed.0 || other.rounds < kept.rounds);
         kept.replication = joined;
         kept.origin = kept.origin.min(other.origin);
-        kept.is_given |= other.is_given;
         kept.rounds = kept.rounds.min(other.rounds);
         changed
     }

@@ -39,6 +39,8 @@ pub(crate) struct Saturated {
     /// For each node of the graph, its own term.
     originals: Vec<Id>,
     outputs: Vec<Id>,
+    /// Whether an irreversible rule has merged values that the input asks for separately.
+    has_conflict: bool,
     /// Whether the rules had nothing more to add when the work ended.
     pub complete: bool,
 }
@@ -55,19 +57,36 @@ pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Sa
         egraph.analysis.origin = id;
         originals.push(egraph.add_uncanonical(ENode { operator: node.operator.clone(), children }));
     }
-    originals.iter().for_each(|&id| egraph[id].data.is_given = true);
-    let complete = run(&mut egraph, rewrites, budget.iterations);
+    // The reversible rules go first, to learn which values only an irreversible one makes equal.
+    let is_reversible = |rule: &Rule| !rule.is_irreversible;
+    let limit = egraph.analysis.node_limit;
+    egraph.analysis.node_limit -= budget.nodes / 2;
+    let is_settled = run(&mut egraph, rewrites, budget.iterations, |_, rule| is_reversible(rule));
+    let classes = egraph.classes().map(|class| class.id).collect_vec();
+
+    egraph.analysis.touched.extend(&classes);
+    (egraph.analysis.node_limit, egraph.analysis.cut_short) = (limit, false);
+    let is_due = |iteration, rule: &Rule| iteration > 0 || !(is_settled && is_reversible(rule));
+    let complete = run(&mut egraph, rewrites, budget.iterations, is_due);
+    let has_conflict = !classes.iter().map(|&id| egraph.find(id)).all_unique();
     let outputs = graph.outputs.iter().map(|id| originals[id.0]).collect();
-    Saturated { egraph, originals, outputs, complete }
+    Saturated { egraph, originals, outputs, has_conflict, complete }
 }
 
-/// Applies all rewrites until nothing changes, and says whether it got that far. egg's `Runner`
+/// Applies the rewrites until nothing changes, and says whether it got that far. egg's `Runner`
 /// would do, but in a debug build it expands every term to a tree, which never ends on a deep graph.
-fn run(egraph: &mut EGraph, rewrites: &Rewrites, iterations: usize) -> bool {
-    for _ in 0..iterations {
+fn run(
+    egraph: &mut EGraph,
+    rewrites: &Rewrites,
+    iterations: usize,
+    is_due: impl Fn(usize, &Rule) -> bool,
+) -> bool {
+    for iteration in 0..iterations {
         rewrite::begin_iteration(egraph, rewrites.reach);
-        let found = rewrites.compiled().iter().map(|rewrite| rewrite.search(egraph)).collect_vec();
-        for (rewrite, matches) in rewrites.compiled().iter().zip(found) {
+        let due =
+            rewrites.rules().zip(rewrites.compiled()).filter(|(rule, _)| is_due(iteration, rule));
+        let found = due.map(|(_, rewrite)| (rewrite, rewrite.search(egraph))).collect_vec();
+        for (rewrite, matches) in found {
             rewrite.apply(egraph, &matches);
         }
         egraph.rebuild();

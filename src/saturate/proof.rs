@@ -1,6 +1,6 @@
 //! Which applications of rules lead from the input to a plan.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use egg::Id;
 
 use super::language::ENode;
 use super::{Chosen, Saturated};
-use crate::dsl::Rule;
+use crate::dsl::{Numerics, Rule};
 use crate::ir::{Attr, NodeId, Op, Operator, Purity, Type};
 
 #[derive(Clone, Debug)]
@@ -17,6 +17,18 @@ pub(crate) struct Step {
     pub rule: Option<Arc<Rule>>,
     /// The node of the input whose value, or a part of it, was rewritten.
     pub at: NodeId,
+    /// Whether the plan may rest on going from the rule's right side to its left.
+    pub is_backward: bool,
+}
+
+impl Step {
+    pub fn numerics(&self) -> Numerics {
+        match &self.rule {
+            Some(rule) if self.is_backward && rule.is_irreversible => Numerics::Aggressive,
+            Some(rule) => rule.numerics,
+            None => Numerics::Exact,
+        }
+    }
 }
 
 impl Saturated {
@@ -34,16 +46,26 @@ impl Saturated {
         let explanation = self.egraph.explain_id_equivalence(before, after);
 
         // The proof shares its subproofs, and would be exponentially long as a tree.
-        let (mut seen, mut used) = (HashSet::new(), BTreeSet::new());
+        let (mut seen, mut used) = (HashSet::new(), BTreeMap::new());
         let mut pending = Vec::from_iter(&explanation.explanation_trees);
         while let Some(term) = pending.pop() {
             if seen.insert(Rc::as_ptr(term)) {
-                let reasons = term.forward_rule.iter().chain(&term.backward_rule);
-                used.extend(reasons.filter_map(|reason| reason.as_str().parse::<usize>().ok()));
+                for (reason, is_backward) in
+                    [(term.forward_rule, false), (term.backward_rule, true)]
+                {
+                    if let Some(index) = reason.and_then(|x| x.as_str().parse::<usize>().ok()) {
+                        *used.entry(index).or_default() |= is_backward;
+                    }
+                }
                 pending.extend(term.child_proofs.iter().flatten());
             }
         }
-        used.into_iter().map(|index| self.egraph.analysis.steps[index].clone()).collect()
+        // With no conflict, a backward step is a detour of the proof that a later step undoes.
+        used.values_mut().for_each(|is_backward| *is_backward &= self.has_conflict);
+        let steps = &self.egraph.analysis.steps;
+        used.into_iter()
+            .map(|(index, is_backward)| Step { is_backward, ..steps[index].clone() })
+            .collect()
     }
 
     /// One term over all outputs, so that one proof covers them.

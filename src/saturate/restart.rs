@@ -5,7 +5,7 @@
 
 use itertools::Itertools;
 
-use super::rewrite::MATCHES_PER_CLASS;
+use super::rewrite::{MATCHES_PER_CLASS, is_known};
 use super::{Rewrites, Saturated};
 use crate::dsl::{Match, Numerics, Values};
 use crate::ir::{Graph, NodeId, Op, Type};
@@ -32,7 +32,9 @@ impl Saturated {
             let applies = rules.iter().any(|rule| {
                 let matches = rule.matches(egraph, self.originals[id.0], MATCHES_PER_CLASS);
                 let mut open = matches.iter().filter(|found| !is_hidden(found));
-                open.any(|found| rule.instantiate(egraph, found).is_ok())
+                open.any(|found| {
+                    rule.instantiate(egraph, found).is_ok_and(|new| !is_known(egraph, found, &new))
+                })
             });
             let before = node.operands.iter().map(|operand| chains[operand.0]).max().unwrap_or(0);
             let chain = before + usize::from(applies);

@@ -8,12 +8,12 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use egg::{Applier, Id, PatternAst, SearchMatches, Searcher, Subst, Symbol, Var};
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 
 use super::Step;
 use super::frontier::{Frontier, Outline};
 use super::language::{EGraph, ENode, Ledger};
-use crate::dsl::{Bound, Match, Numerics, Operand, Replacement, Rule, Values};
+use crate::dsl::{Bound, Match, Replacement, Rule, Values};
 use crate::ir::{Graph, Op, Operator};
 
 /// Keeps one rule from spending the whole budget in one class.
@@ -47,6 +47,10 @@ impl Rewrites {
     pub fn may_apply(&self, graph: &Graph) -> bool {
         let ops = graph.nodes().map(|(_, node)| node.op()).unique().collect_vec();
         self.rules.iter().any(|rule| rule.may_match(&ops))
+    }
+
+    pub fn without(&self, is_dropped: impl Fn(&Rule) -> bool) -> Self {
+        Self::new(self.rules().filter(|rule| !is_dropped(rule)), self.ranks_per_node)
     }
 
     pub(super) fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -131,12 +135,7 @@ impl Applier<ENode, Ledger> for Compiled {
                     egraph.add_uncanonical(ENode { operator: new.operator.clone(), children }),
                 )
             });
-            for (left, mut right, root) in
-                izip!(left_side(egraph, &found), right, &replacement.roots)
-            {
-                if self.rule.numerics == Numerics::Reassociate && matches!(root, Operand::New(_)) {
-                    right = one_way(egraph, left, right);
-                }
+            for (left, right) in left_side(egraph, &found).into_iter().zip(right) {
                 changed.extend(unite(egraph, left, right, Some(self.rule.clone())).then_some(left));
             }
         }
@@ -147,19 +146,6 @@ impl Applier<ENode, Ledger> for Compiled {
 fn has_new_class(egraph: &EGraph, found: &Match<Id>) -> bool {
     let mut operands = found.definitions.iter().flat_map(|matched| &matched.operands);
     operands.any(|&operand| egraph.find(operand) >= egraph.analysis.first_new)
-}
-
-/// What `left` may be united with, so that it can be computed as `right` but not `right` as it.
-///
-/// R(a - b) may stand for R(a) - R(b), but the reverse loses digits. That matters only if the input
-/// asks for `right` itself, and then a fence keeps the two apart.
-fn one_way(egraph: &mut EGraph, left: Id, right: Id) -> Id {
-    if !egraph[right].data.is_given || egraph.same(left, right) {
-        return right;
-    }
-    let (operator, _) =
-        Operator::new(Op::Fence, &[], &[&egraph[right].data.ty]).expect("any value can be fenced");
-    egraph.add_uncanonical(ENode { operator, children: vec![right] })
 }
 
 /// Stands for all that decides what a rule makes of a match. A collision only loses a rewrite.
@@ -179,7 +165,7 @@ fn fingerprint(egraph: &EGraph, rule: usize, found: &Match<Id>) -> u64 {
     hasher.finish()
 }
 
-fn is_known(egraph: &EGraph, found: &Match<Id>, replacement: &Replacement<Id>) -> bool {
+pub(super) fn is_known(egraph: &EGraph, found: &Match<Id>, replacement: &Replacement<Id>) -> bool {
     let known = replacement.commit(|new, children| {
         egraph.lookup(ENode { operator: new.operator.clone(), children }).ok_or(())
     });
@@ -203,7 +189,7 @@ fn left_side(egraph: &mut EGraph, found: &Match<Id>) -> Vec<Id> {
 
 fn unite(egraph: &mut EGraph, left: Id, right: Id, rule: Option<Arc<Rule>>) -> bool {
     let (index, at) = (egraph.analysis.steps.len(), egraph[left].data.origin);
-    egraph.analysis.steps.push(Step { rule, at });
+    egraph.analysis.steps.push(Step { rule, at, is_backward: false });
     egraph.union_trusted(left, right, index.to_string())
 }
 

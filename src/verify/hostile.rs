@@ -1,10 +1,12 @@
 //! Floats that show up a rewrite's rounding and range: they cancel, or are of an extreme scale.
 
-use fastrand::Rng;
-use itertools::Itertools;
+use std::sync::Arc;
 
-use super::Data;
+use fastrand::Rng;
+use itertools::{Itertools, izip};
+
 use super::rounding::{epsilon, largest, least_normal, round};
+use super::{Data, Inputs, Precision, Tensor, evaluate};
 use crate::ir::{DType, Graph, Group};
 
 /// What the elements of one input have in common.
@@ -69,6 +71,38 @@ impl Pattern {
         };
         round(dtype, sign * self.magnitude * (1.0 + f64::from(random.u8(..4)) * epsilon(dtype)))
     }
+}
+
+/// `inputs` with one of them chosen to cancel all else in the first result, by one secant step.
+pub(super) fn with_result_near_zero(
+    graph: &Graph,
+    mut inputs: Inputs,
+    random: &mut Rng,
+) -> Option<Inputs> {
+    let result = &graph[*graph.outputs.first()?].ty;
+    let (_, input) =
+        random.choice(graph.inputs().filter(|(_, x)| x.ty == *result).collect_vec())?;
+    let dtype = result.tensor().map(|x| x.dtype).filter(|dtype| dtype.is_float())?;
+    let start = inputs[&input.name].clone();
+    let with_cells = |x: &Tensor, cells| Arc::new(Tensor { cells, ..x.clone() });
+    let mut result_at = |step: f64| {
+        let moved = |x: &Arc<Tensor>| {
+            with_cells(x, x.cells.iter().map(|cell| (cell.real() + step).into()).collect())
+        };
+        inputs.insert(input.name.clone(), start.iter().map(moved).collect());
+        Some(evaluate(graph, &inputs, Precision::Wide).ok()?.swap_remove(0))
+    };
+    let (here, there) = (result_at(0.0)?, result_at(1.0)?);
+    let solved = (0..start.len()).map(|rank| input.replication.leader(rank)).map(|rank| {
+        let cells = izip!(&start[rank].cells, &here[rank].cells, &there[rank].cells);
+        let roots = cells.map(|(&x, here, there)| {
+            let root = x.real() - here.real() / (there.real() - here.real());
+            if root.abs() < 100.0 { round(dtype, root).into() } else { x }
+        });
+        with_cells(&start[rank], roots.collect())
+    });
+    inputs.insert(input.name.clone(), solved.collect());
+    Some(inputs)
 }
 
 const LEVELS: usize = 6;

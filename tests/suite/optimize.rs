@@ -118,6 +118,9 @@ fn frozen_samples_still_open_whole() {
     let text = commsat(["show", &format!("{folder}/v1.graph")]).succeeded();
     snapshot("optimize", "frozen_v1", &text);
     assert_eq!(commsat(["show", &format!("{folder}/v1.graph.json")]).succeeded(), text);
+    let second = commsat(["show", &format!("{folder}/v2.graph")]).succeeded();
+    snapshot("optimize", "frozen_v2", &second);
+    assert_eq!(commsat(["show", &format!("{folder}/v2.graph.json")]).succeeded(), second);
     snapshot(
         "optimize",
         "frozen_v1_job",

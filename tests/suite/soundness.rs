@@ -112,6 +112,23 @@ fn a_users_rule_is_used_only_in_the_dtypes_in_which_it_keeps_its_bound() {
 }
 
 #[test]
+fn a_users_rule_is_not_used_backwards_where_that_loses_digits() {
+    let total = |x| format!("all_reduce({x}, op=\"sum\", group=world)");
+    let (apart, joined) = (format!("sub({}, {})", total("a"), total("b")), total("sub(a, b)"));
+    let inputs = "input a: f32[4]\ninput b: f32[4]";
+    let graph = format!("{inputs}\noutput {}, {}, exp({apart}), {joined}", total("a"), total("b"));
+    let folder = workplace("", &format!("{apart} => {joined}"));
+    fs::write(folder.path().join("job.graph"), format!("{HEADER}{graph}")).unwrap();
+    let command = "optimize job.graph --rules own.rules --no-default-rules --objective bytes \
+        --passes none -o -";
+    // The second run reads the verdict from the cache.
+    for _ in 0..2 {
+        let ran = commsat_cached(folder.path(), &folder.path().join("cache"), command.split(' '));
+        assert!(ran.succeeded().contains("sub(a, b)"));
+    }
+}
+
+#[test]
 fn a_wide_product_is_stored_in_version_1() {
     let path = "tests/cases/frozen/v1.wide.graph";
     assert!(commsat(["show", path]).succeeded().contains("f32[2, 2] = matmul(a, b, wide=true)"));

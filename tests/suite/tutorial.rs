@@ -101,7 +101,7 @@ fn the_readme_shows_what_its_example_prints() {
     let mut page = pieces("README.md");
     let shown = page.iter_mut().find(|block| block.starts_with("text\n")).unwrap();
     *shown = format!("text\n{}", commsat_in(&root(), ["optimize", "examples/muon"]).succeeded());
-    assert!(shown.contains("contract_gathered"), "{shown}");
+    assert!(shown.contains("gram_gathered"), "{shown}");
     keep_current("README.md", &page.join(FENCE));
 }
 

@@ -81,8 +81,8 @@ def _symbols(stretch: Stretch) -> dict[str, Node]:
     sizes += [node.meta.get("val") for node in around]
     wanted = {s for size in sizes if isinstance(size, SymInt) for s in size.node.expr.free_symbols}
     found: dict[str, Node] = {}
-    for node in stretch.end.graph.nodes if wanted else ():
-        if node is stretch.end:
+    for node in stretch.last.graph.nodes if wanted else ():
+        if node is stretch.last.next:
             break
         if isinstance(value := node.meta.get("val"), SymInt) and value.node.expr in wanted:
             found.setdefault(str(value.node.expr), node)

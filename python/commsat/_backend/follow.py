@@ -98,7 +98,7 @@ class _Weaver:
     def _reads(self, node: Node) -> list[Node]:
         if node in self.sources:
             return [self.sources[node]]
-        is_outside = node.graph is self.stretch.end.graph and node not in self.names
+        is_outside = node.graph is self.stretch.last.graph and node not in self.names
         return [] if is_outside else list(node.all_input_nodes)
 
     def _is_ready(self, node: Node) -> bool:

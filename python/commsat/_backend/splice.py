@@ -35,9 +35,9 @@ class Replacement:
 
     def apply(self) -> None:
         """Stretches must be replaced from the last, since its inputs are the earlier's outputs."""
-        stretch, graph = self.stretch, self.stretch.end.graph
+        stretch, graph = self.stretch, self.stretch.last.graph
         copies = dict(zip(self.graph.find_nodes(op="placeholder"), self.inputs, strict=True))
-        with graph.inserting_before(stretch.end):
+        with graph.inserting_before(stretch.last.next):
             new = dict(zip(stretch.outputs, graph.graph_copy(self.graph, copies), strict=True))
             for view in stretch.views:
                 new[view] = graph.node_copy(view, lambda x: new.get(x, x))

@@ -23,8 +23,8 @@ class Stretch:
     """The members whose values the plan must give."""
     views: list[Node]
     """The members that are taken anew after the plan, so that they share memory as before."""
-    end: Node
-    """The first node after it."""
+    last: Node
+    """The node that its plan will follow."""
 
     def collectives(self) -> list[Node]:
         return [node for node in self.members if nodes.is_collective(node)]
@@ -97,7 +97,7 @@ def _close(members: dict[Node, None], end: Node, exposed: set[Node]) -> Stretch:
             outputs.add(parent)
         else:
             sharers[base] -= 1
-    return Stretch(list(members), [node for node in members if node in outputs], views[::-1], end)
+    return Stretch(list(members), [node for node in members if node in outputs], views[::-1], end.prev)
 
 
 def _is_whole(stretch: Stretch) -> bool:

@@ -10,7 +10,7 @@ use itertools::{Either, Itertools};
 use crate::cli::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::{Diagnostic, Error};
-use crate::dsl::{Floats, Pack, Rule, RuleSet};
+use crate::dsl::{Floats, Pack, Rule, RuleSet, Validity};
 use crate::pipeline::{Judgement, check_packs};
 
 #[derive(clap::Args)]
@@ -38,8 +38,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let mut passed = 0;
     for (pack, rule, judgement) in &judged {
         let verdict = match judgement {
-            Judgement::Sound(held) if held.floats < Floats::All => {
-                format!("ok, {} instances; aggressive in {}", held.instances, held.floats.lacking())
+            Judgement::Sound(held) if held.validity.floats < Floats::All => {
+                let lacking = held.validity.floats.lacking();
+                format!("ok, {} instances; aggressive in {lacking}", held.instances)
             }
             Judgement::Sound(held) => format!("ok, {} instances", held.instances),
             _ => "FAILED".to_owned(),
@@ -71,14 +72,14 @@ pub(in crate::cli) fn vet(set: &mut RuleSet) -> Outcome {
     }
     let judged = check_packs(set, &packs, 0)?;
     let held = judged.iter().filter_map(|(_, rule, judgement)| match judgement {
-        Judgement::Sound(held) => Some((*rule, held.floats)),
+        Judgement::Sound(held) => Some((*rule, held.validity)),
         Judgement::Unsound(_) | Judgement::Endless(_) => None,
     });
     let mut held = held.collect_vec().into_iter();
     outcome(judged.into_iter().map(|(_, _, judgement)| judgement))?;
     for ((index, receipt), pack) in unchecked.iter().zip(packs) {
         let rules = held.by_ref().take(pack.rules.len());
-        let kept = rules.inspect(warn_if_confined).map(|(_, floats)| floats).collect_vec();
+        let kept = rules.inspect(warn_if_confined).map(|(_, validity)| validity).collect_vec();
         receipt.keep(&kept);
         verdicts.push((*index, kept));
     }
@@ -86,7 +87,7 @@ pub(in crate::cli) fn vet(set: &mut RuleSet) -> Outcome {
     Ok(())
 }
 
-fn warn_if_confined(&(rule, floats): &(&Rule, Floats)) {
+fn warn_if_confined(&(rule, Validity { floats, .. }): &(&Rule, Validity)) {
     if floats < Floats::All {
         let warning =
             Diagnostic::warning(format!("{} is aggressive in {}", rule.title(), floats.lacking()))
@@ -111,8 +112,9 @@ fn outcome(judgements: impl Iterator<Item = Judgement>) -> Outcome {
     }
 }
 
-/// Says that a pack has passed, and in which floats each of its rules has. It holds all that the verdict depends on, so that no accident of
-/// hashing passes another pack; a cache that is missing or unwritable only costs time.
+/// Records that a pack has passed, and how far each of its rules holds. It repeats all that the
+/// verdict depends on, so that no hash collision passes another pack. A cache that is missing or
+/// unwritable only costs time.
 struct Receipt {
     path: Option<PathBuf>,
     text: String,
@@ -133,16 +135,14 @@ impl Receipt {
         }
     }
 
-    fn read(&self) -> Option<Vec<Floats>> {
+    fn read(&self) -> Option<Vec<Validity>> {
         let kept = fs::read_to_string(self.path.as_ref()?).ok()?;
-        let named = |line| Floats::ALL.into_iter().find(|floats| format!("{floats:?}") == line);
-        let floats: Vec<_> =
-            kept.strip_prefix(&self.text)?.lines().map(named).collect::<Option<_>>()?;
-        (floats.len() == self.rules).then_some(floats)
+        let kept: Vec<_> = serde_json::from_str(kept.strip_prefix(&self.text)?).ok()?;
+        (kept.len() == self.rules).then_some(kept)
     }
 
-    fn keep(&self, floats: &[Floats]) {
-        let text = format!("{}{:?}\n", self.text, floats.iter().format("\n"));
+    fn keep(&self, kept: &[Validity]) {
+        let text = format!("{}{}\n", self.text, serde_json::json!(kept));
         let (Some(path), mut staged) = (&self.path, Staged::default()) else { return };
         if path.parent().is_some_and(|folder| fs::create_dir_all(folder).is_ok()) {
             _ = staged.add(path, text.as_bytes()).and_then(|()| staged.commit());

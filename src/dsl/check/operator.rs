@@ -162,6 +162,7 @@ fn definition_rule(
         guards: vec![],
         numerics,
         floats: (Unbounded, Unbounded),
+        is_irreversible: false,
         stage: Stage::Algebra,
         reversed: false,
         is_definition: true,

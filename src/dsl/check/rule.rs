@@ -78,6 +78,7 @@ impl Checker<'_> {
             guards: guards?,
             numerics,
             floats: (Unbounded, Unbounded),
+            is_irreversible: rule.is_irreversible,
             stage,
             reversed,
             is_definition: false,

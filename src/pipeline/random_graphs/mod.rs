@@ -67,7 +67,7 @@ fn plans_keep_the_results() {
             let rules = steps.iter().filter_map(|step| step.rule.as_ref()).collect_vec();
             rules.iter().for_each(|rule| *uses.get_mut(&*rule.name).unwrap() += 1);
             // A bucket may change the rounding where no rule does.
-            let class = rules.iter().map(|rule| rule.numerics).fold(numerics, Ord::max);
+            let class = steps.iter().map(Step::numerics).fold(numerics, Ord::max);
             bounded += usize::from(class == Numerics::Reassociate);
             if !agree(&graph, &plan, &inputs, class == Numerics::Exact)
                 || (class == Numerics::Reassociate && !keeps_bound(&graph, &plan, seed))

@@ -59,6 +59,13 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
     }
 }
 
+pub(super) fn irreversible(rule: &Rule) -> Diagnostic {
+    let label = "its left side can lose digits or overflow where its right side does not";
+    Diagnostic::error(format!("{} holds only from left to right", rule.title()))
+        .label(&rule.source, rule.span.clone(), label)
+        .help("add the clause `irreversible`")
+}
+
 pub(super) fn untested(rule: &Rule, obstacle: &Obstacle) -> Diagnostic {
     let diagnostic = Diagnostic::error(format!("{} was never exercised", rule.title()));
     let note = match obstacle {

@@ -16,15 +16,14 @@ pub(crate) use self::draft::draft;
 use self::search::{Counterexample, Finding, Search};
 use self::trial::Trial;
 use crate::diagnostic::{Error, Result};
-use crate::dsl::{Floats, Pack, Rule, RuleSet};
+use crate::dsl::{Floats, Pack, Rule, RuleSet, Validity};
 use crate::ir::Graph;
 
 /// How a rule fared that is true over the reals.
 pub(crate) struct Held {
     pub instances: usize,
-    /// Where it keeps the bound of its class on rounding error and range.
-    pub floats: Floats,
-    /// A counterexample to that bound, if it holds in no float that the rule applies to.
+    pub validity: Validity,
+    /// A counterexample to its bound on rounding error and range, if it holds in no float that the rule applies to.
     pub overstated: Option<Error>,
 }
 
@@ -40,10 +39,17 @@ pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> 
     };
     loop {
         match search.run() {
+            Finding::Holds(..)
+                if pack.built_in && search.is_irreversible != rule.is_irreversible =>
+            {
+                return Err(explain::irreversible(rule).into());
+            }
             Finding::Holds(instances, tried) => {
-                let (floats, excess) = (search.floats, excess.filter(|_| tried == Floats::None));
+                let Search { floats, is_irreversible, .. } = search;
+                let excess = excess.filter(|_| tried == Floats::None);
                 let overstated = excess.map(|found| refuted(search, found));
-                return Ok(Held { instances, floats, overstated });
+                let validity = Validity { floats, is_irreversible };
+                return Ok(Held { instances, validity, overstated });
             }
             Finding::Untested(obstacle) => return Err(explain::untested(rule, &obstacle).into()),
             Finding::Refuted(found)

@@ -9,7 +9,7 @@ use super::instance::{Instance, Obstacle, elements};
 use super::trial::{Fault, Outcome, Trial};
 use crate::dsl::{Floats, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
-use crate::verify::{Cell, Data, Inputs, Palette, Scale, Tensor, random_inputs, seed_of};
+use crate::verify::{Cell, Data, Inputs, Palette, Scale, Tensor, seed_of};
 
 /// Small instances are quick and find most faults; some faults need room.
 const SCALES: [Scale; 4] = [
@@ -65,6 +65,8 @@ pub(super) struct Search<'a> {
     misfits: usize,
     /// Where the rule is held to its bound on rounding error and range.
     pub floats: Floats,
+    /// Whether the rule says, or some data has shown, that the bound fails from right to left.
+    pub is_irreversible: bool,
 }
 
 impl<'a> Search<'a> {
@@ -76,7 +78,8 @@ impl<'a> Search<'a> {
             }
         }
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
-        Self { set, rule, mentioned, random, misfits: 0, floats: Floats::All }
+        let is_irreversible = rule.is_irreversible;
+        Self { set, rule, mentioned, random, misfits: 0, floats: Floats::All, is_irreversible }
     }
 
     pub fn run(&mut self) -> Finding {
@@ -176,9 +179,10 @@ impl<'a> Search<'a> {
         let (mut compared, rule, floats) = (false, self.rule, self.floats);
         let trials = trials.iter().filter(|trial| trial.suits(rule, instance, floats));
         for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
-            let Ok(inputs) = random_inputs(&instance.whole, trial.data(), &mut self.random) else {
-                continue;
-            };
+            let Some(inputs) = trial.inputs(instance, &mut self.random) else { continue };
+            if !self.is_irreversible && !rule.is_definition {
+                self.is_irreversible = trial.fails_backwards(instance, &inputs);
+            }
             match trial.run(instance, &inputs) {
                 Outcome::Void => {}
                 Outcome::Passed => compared = true,

@@ -1,11 +1,13 @@
 //! Evaluates both sides of an instance, and holds them to a numerics class.
 
+use fastrand::Rng;
 use itertools::izip;
 
 use super::instance::Instance;
 use crate::dsl::{Application, Floats, Head, Numerics, Rule, Term};
 use crate::ir::{NodeId, Replication};
-use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate};
+use crate::verify::hostile::with_result_near_zero;
+use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
 
 /// One way to put a rule to the test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +64,7 @@ impl Trial {
                 Values(Special),
                 Facts,
                 Accuracy(Cancelling),
+                Accuracy(Signed),
                 Accuracy(Offset),
                 Accuracy(Levels),
             ],
@@ -71,13 +74,30 @@ impl Trial {
         }
     }
 
-    pub fn data(self) -> Data {
+    fn data(self) -> Data {
         match self {
             Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
                 data
             }
             Self::Facts => Data::Signed,
         }
+    }
+
+    pub fn inputs(self, instance: &Instance, random: &mut Rng) -> Option<Inputs> {
+        let inputs = random_inputs(&instance.whole, self.data(), random).ok()?;
+        match self {
+            Self::Accuracy(Data::Signed) => with_result_near_zero(&instance.left, inputs, random),
+            _ => Some(inputs),
+        }
+    }
+
+    /// Whether the left side is less accurate than the bound on the right side allows.
+    pub fn fails_backwards(self, instance: &Instance, inputs: &Inputs) -> bool {
+        let excess = || {
+            let truth = Reference::new(&instance.right, inputs, Precision::Wide).ok()?;
+            truth.first_beyond_bound(&instance.left).ok()?
+        };
+        matches!(self, Self::Accuracy(_)) && excess().is_some()
     }
 
     /// Whether running it on `instance` can show anything. Accuracy is asked for only in `floats`.
@@ -129,7 +149,7 @@ impl Trial {
         let excused = match self {
             _ if self.data() == Data::Scattered => any(&values, is_extreme),
             Self::Reals(_) => any(&values[..instance.first_right], |x| !x.is_finite()),
-            _ => any(&values[..instance.first_right], f64::is_infinite),
+            _ => any(&values[..instance.first_right], |x| x.is_infinite() || x.is_subnormal()),
         };
         (!excused).then(|| differ(&left.results, &right.results, root))
     }
