@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use itertools::{Itertools, izip};
+use itertools::{Itertools, iproduct};
 
 use super::rounding::{epsilon, largest, least_normal, round};
-use super::{Data, Inputs, Precision, Tensor, evaluate};
-use crate::ir::{DType, Graph, Group};
+use super::{Data, Inputs, Precision, Tensor, Value, evaluate};
+use crate::ir::{DType, Graph, Group, Node};
 
 /// What the elements of one input have in common.
 pub(super) struct Pattern {
@@ -73,36 +73,47 @@ impl Pattern {
     }
 }
 
-/// `inputs` with one of them chosen to cancel all else in the first result, by one secant step.
-pub(super) fn with_result_near_zero(
+/// `inputs` at unlike scales, with one of them chosen to cancel all else in some node of `graph`.
+pub(super) fn with_a_node_near_zero(
     graph: &Graph,
     mut inputs: Inputs,
     random: &mut Rng,
 ) -> Option<Inputs> {
-    let result = &graph[*graph.outputs.first()?].ty;
-    let (_, input) =
-        random.choice(graph.inputs().filter(|(_, x)| x.ty == *result).collect_vec())?;
-    let dtype = result.tensor().map(|x| x.dtype).filter(|dtype| dtype.is_float())?;
+    let mut graph = graph.pruned();
+    let is_float = |node: &Node| node.ty.tensor().is_some_and(|x| x.dtype.is_float());
+    let floats = graph.inputs().map(|(_, input)| input.clone()).filter(is_float).collect_vec();
+    for input in &floats {
+        let (scale, value) = ([1.0, 1.0, 64.0][random.usize(..3)], &inputs[&input.name]);
+        inputs.insert(input.name.clone(), mapped(value, |_, _, x| x * scale));
+    }
+    let pairs = iproduct!(graph.nodes(), &floats)
+        .filter(|((_, node), input)| !node.operands.is_empty() && node.ty == input.ty);
+    let ((target, _), input) = random.choice(pairs.collect_vec())?;
+    graph.outputs = vec![target];
+
+    // One secant step finds the root wherever the node is linear in the input.
     let start = inputs[&input.name].clone();
-    let with_cells = |x: &Tensor, cells| Arc::new(Tensor { cells, ..x.clone() });
-    let mut result_at = |step: f64| {
-        let moved = |x: &Arc<Tensor>| {
-            with_cells(x, x.cells.iter().map(|cell| (cell.real() + step).into()).collect())
-        };
-        inputs.insert(input.name.clone(), start.iter().map(moved).collect());
-        Some(evaluate(graph, &inputs, Precision::Wide).ok()?.swap_remove(0))
-    };
-    let (here, there) = (result_at(0.0)?, result_at(1.0)?);
-    let solved = (0..start.len()).map(|rank| input.replication.leader(rank)).map(|rank| {
-        let cells = izip!(&start[rank].cells, &here[rank].cells, &there[rank].cells);
-        let roots = cells.map(|(&x, here, there)| {
-            let root = x.real() - here.real() / (there.real() - here.real());
-            if root.abs() < 100.0 { round(dtype, root).into() } else { x }
-        });
-        with_cells(&start[rank], roots.collect())
+    let here = evaluate(&graph, &inputs, Precision::Wide).ok()?.swap_remove(0);
+    inputs.insert(input.name.clone(), mapped(&start, |_, _, x| x + 1.0));
+    let there = evaluate(&graph, &inputs, Precision::Wide).ok()?.swap_remove(0);
+    let solved = mapped(&start, |rank, index, x| {
+        let leader = input.replication.leader(rank);
+        let [here, there] = [&here, &there].map(|value| value[leader].cells[index].real());
+        let root = round(start[rank].dtype, x - here / (there - here));
+        if root.abs() < 1e4 { root } else { x }
     });
-    inputs.insert(input.name.clone(), solved.collect());
+    inputs.insert(input.name.clone(), solved);
     Some(inputs)
+}
+
+/// `change` is given an element's rank, index and value.
+fn mapped(value: &Value, change: impl Fn(usize, usize, f64) -> f64) -> Value {
+    let tensors = value.iter().enumerate().map(|(rank, x)| {
+        let cells = x.cells.iter().enumerate();
+        let cells = cells.map(|(index, cell)| change(rank, index, cell.real()).into());
+        Arc::new(Tensor { dtype: x.dtype, shape: x.shape.clone(), cells: cells.collect() })
+    });
+    tensors.collect()
 }
 
 const LEVELS: usize = 6;

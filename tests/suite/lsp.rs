@@ -214,7 +214,7 @@ fn completion_offers_only_what_fits_in_a_half_typed_file() {
     let all_of = [
         ("$", "rule test operator class use"),
         ("rule r { neg(neg(x)) => x }\nte$", "rule test operator class use"),
-        ("rule r { neg(neg(x)) => x\n    wh$\n}", "where limit let numerics stage"),
+        ("rule r { neg(neg(x)) => x\n    wh$\n}", "where limit let numerics irreversible stage"),
         ("rule r { neg(neg(x)) => x stage $", "algebra routing kernels"),
         ("rule r { neg(neg(x)) => x numerics $", "exact reassociate aggressive"),
         ("operator o(x) { $ }", "torch type equals purity numerics"),

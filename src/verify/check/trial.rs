@@ -6,7 +6,7 @@ use itertools::izip;
 use super::instance::Instance;
 use crate::dsl::{Application, Floats, Head, Numerics, Rule, Term};
 use crate::ir::{NodeId, Replication};
-use crate::verify::hostile::with_result_near_zero;
+use crate::verify::hostile::with_a_node_near_zero;
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
 
 /// One way to put a rule to the test.
@@ -86,7 +86,7 @@ impl Trial {
     pub fn inputs(self, instance: &Instance, random: &mut Rng) -> Option<Inputs> {
         let inputs = random_inputs(&instance.whole, self.data(), random).ok()?;
         match self {
-            Self::Accuracy(Data::Signed) => with_result_near_zero(&instance.left, inputs, random),
+            Self::Accuracy(Data::Signed) => with_a_node_near_zero(&instance.left, inputs, random),
             _ => Some(inputs),
         }
     }
@@ -119,7 +119,7 @@ impl Trial {
             Self::Accuracy(Data::Cancelling | Data::Levels) if instance.floats() > Floats::Wide => {
                 6
             }
-            Self::Accuracy(Data::Cancelling | Data::Levels) => 2,
+            Self::Accuracy(Data::Cancelling | Data::Levels | Data::Signed) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
