@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 source .ci/environment
-cargo test
+cargo test --workspace
 maturin develop
 pytest
