@@ -164,32 +164,6 @@ fn a_group_too_large_to_map_says_so_and_sends_only_its_rows() {
     });
 }
 
-/// `y` equals `x`, but nothing says that its products are symmetric.
-pub fn symmetric_products() -> String {
-    let mut text = "commsat graph 1\nworld 1\ninput x: bf16[8, 3072]\n".to_owned();
-    text += "s = sign(x)\ny = neg(sign(neg(x)))\nt = transpose(s, perm=[1, 0])
-        gram = matmul(t, s)\nplain = matmul(t, y)\nflipped = transpose(gram, perm=[1, 0])
-        want = addmm(plain, plain, plain, alpha=2, beta=3)\n";
-    for (got, want) in [("gram", "plain"), ("addmm(gram, gram, gram, alpha=2, beta=3)", "want")]
-        .into_iter()
-        .chain([("addmm(flipped, flipped, flipped, alpha=2, beta=3)", "want")])
-    {
-        text += &format!("output amax(abs(sub({got}, {want})), dims=[0, 1]) // 0\n");
-    }
-    text + "output amax(gram, dims=[0, 1]) // 8\n"
-}
-
-#[test]
-fn a_symmetric_product_equals_the_whole_one() {
-    if !skipped_without(EVERYTHING) {
-        let job = with_random_inputs(&symmetric_products());
-        for tuning in [&[][..], &["--tune"]] {
-            job.run(&[&CUDA, tuning].concat()).succeeded();
-            job.assert_outputs();
-        }
-    }
-}
-
 const EXPERTS: &str = "commsat graph 1
     world 2
     input x: f32[3, 2] // 1 2 3 4 5 6 | 7 8 9 10 11 12

@@ -4,10 +4,11 @@ use std::sync::LazyLock;
 
 use commsat_runtime::{DType, Number, Tensor};
 
-use crate::direct::{every_row_length, symmetric_products};
+use crate::direct::every_row_length;
 use crate::jobs::{Job, finish, mismatch};
 use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE, SWAP};
 use crate::support::{cases, commsat, skipped};
+use crate::symmetric;
 
 pub const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
 
@@ -39,7 +40,7 @@ fn kernels_compile() {
     let sweeps = DType::ALL.map(every_operator).into_iter().chain([
         every_tiling(),
         every_row_length(8),
-        symmetric_products(),
+        symmetric::products("bf16", [1, 3072, 8]),
     ]);
     let jobs = cases("tests/cases/run").into_iter().map(|case| Job::from_case(&case));
     // The kernels of a graph with an `item` are made as it runs.

@@ -25,4 +25,5 @@ mod schedule;
 mod soundness;
 mod support;
 mod symm_mem;
+mod symmetric;
 mod tutorial;

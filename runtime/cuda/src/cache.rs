@@ -8,11 +8,15 @@ use std::path::Path;
 use commsat_runtime::{Result, folders};
 
 use crate::api::nvrtc;
+use crate::symmetric_product;
 
 /// How kernels are compiled. Contracting to FMA would let fusion change a result's bits.
 pub(crate) fn options(architecture: u32) -> Vec<String> {
     let fixed = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
-    fixed.map(String::from).into_iter().chain([format!("-arch=sm_{architecture}")]).collect()
+    // Hopper's matrix instructions exist only in code that no later GPU runs.
+    let suffix = if architecture == symmetric_product::ARCHITECTURE { "a" } else { "" };
+    let target = format!("-arch=sm_{architecture}{suffix}");
+    fixed.map(String::from).into_iter().chain([target]).collect()
 }
 
 /// The machine code of `source`, compiled now or on an earlier run.

@@ -16,6 +16,7 @@ mod program;
 mod resident;
 mod survey;
 mod symmetric_memory;
+mod symmetric_product;
 #[allow(unsafe_code)]
 mod tune;
 

@@ -1,6 +1,6 @@
 //! Loads a program onto a GPU and launches it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 use std::thread;
@@ -14,9 +14,11 @@ use itertools::Itertools;
 use crate::api::blas::{Blas, Prepared};
 use crate::api::driver::{Allocation, Gpu, Replay, Stream};
 use crate::api::nccl::{Call, Communicator};
-use crate::program::{Argument, KernelLaunch, Launch, Program, Transfer, UnsizedCall, fault};
+use crate::program::{
+    Argument, Device, KernelLaunch, Launch, Program, Transfer, UnsizedCall, fault,
+};
 use crate::symmetric_memory::SymmetricMemory;
-use crate::{Cuda, cache, tune};
+use crate::{Cuda, cache, symmetric_product, tune};
 
 /// How many runs the host may be ahead, so that it never blocks in the driver on a full queue
 /// while another rank of its process needs the driver.
@@ -29,6 +31,7 @@ pub(crate) struct Loaded<'a> {
     gemms: Vec<Prepared>,
     blas: Option<Blas>,
     kernels: Vec<CudaFunction>,
+    symmetric_products: HashMap<symmetric_product::Variant, symmetric_product::Kernels>,
     symmetric: Option<SymmetricMemory>,
     pub arena: Rc<Allocation>,
     /// Where the tensors are that the plan has on loan.
@@ -51,7 +54,8 @@ impl<'a> Loaded<'a> {
         let gpu = cuda.gpu.clone();
         gpu.make_current()?;
         let neighbourhood = cuda.neighbourhood(plan, peers)?;
-        let program = Program::new(plan, &neighbourhood.clone().unwrap_or_default());
+        let device = Device { architecture: cuda.architecture, processors: gpu.processors()? };
+        let program = Program::new(plan, device, &neighbourhood.clone().unwrap_or_default());
         if cuda.settings.peer_memory {
             cuda.notes.extend(neighbourhood.iter().flat_map(|near| near.fallbacks(plan)));
         }
@@ -66,6 +70,8 @@ impl<'a> Loaded<'a> {
             .restore(plan, |kept, place| gpu.copy(kept, 0..place.len(), &arena, place.start))?;
         let cubin = cache::cubin(&program.source(), cuda.architecture)?;
         let kernels = gpu.load(cubin, program.kernel_names())?;
+        let load = |variant| Ok((variant, symmetric_product::Kernels::load(&gpu, variant)?));
+        let symmetric_products = program.symmetric_variants().map(load).collect::<Result<_>>()?;
         let blas = (!program.gemms.is_empty()).then(|| Blas::new(&gpu)).transpose()?;
         let prepare = |blas: &Blas, gemm| blas.prepare(gemm, cuda.settings.tune);
         let gemms = blas.iter().cartesian_product(&program.gemms);
@@ -90,6 +96,7 @@ impl<'a> Loaded<'a> {
             gemms,
             blas,
             kernels,
+            symmetric_products,
             symmetric,
             arena: Rc::new(arena),
             loans: vec![],
@@ -255,6 +262,11 @@ impl<'a> Loaded<'a> {
                 let blas = self.blas.as_ref().expect("a program with products has cuBLASLt");
                 // SAFETY: by the caller's promise.
                 unsafe { blas.launch(gpu, &self.gemms[*gemm], at) }
+            }
+            Launch::Symmetric(product) => {
+                let kernels = &self.symmetric_products[&product.variant];
+                // SAFETY: by the caller's promise.
+                unsafe { kernels.launch(gpu.compute(), product, at) }
             }
             Launch::Collective { transfers, overlaps, .. } => {
                 // SAFETY: by the caller's promise.

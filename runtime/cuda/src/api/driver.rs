@@ -1,9 +1,9 @@
 //! One GPU, with a stream for compute and one for communication, which always rejoins it.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
 use commsat_runtime::{Error, Result};
 use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
@@ -19,6 +19,10 @@ const MAPPING_BYTES: usize = 2 << 20;
 
 /// How long the host keeps a core busy while it waits for the GPU.
 const SPIN: Duration = Duration::from_millis(10);
+
+/// CUDA graphs have had edges that let a kernel start early since 12.3.
+static HAS_EARLY_LAUNCH: LazyLock<bool> =
+    LazyLock::new(|| version().is_ok_and(|version| version >= (12, 3)));
 
 /// A GPU's name and compute capability, as in 90 for `sm_90`.
 pub(crate) type Model = (String, u32);
@@ -292,6 +296,89 @@ impl Stream<'_> {
             .map(drop)
             .map_err(failed)
     }
+
+    /// Launches a kernel that may start before the one ahead of it in the stream has ended.
+    ///
+    /// # Safety
+    /// The kernel must take exactly this argument, execute `griddepcontrol.wait` before it touches
+    /// global memory, and touch only memory that stays allocated until it has run.
+    pub(crate) unsafe fn launch_early<T>(
+        self,
+        kernel: &CudaFunction,
+        grid: Grid,
+        argument: &T,
+    ) -> Result<()> {
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes,
+            hStream: self.raw(),
+            attrs: &mut early,
+            numAttrs: (*HAS_EARLY_LAUNCH).into(),
+        };
+        let mut argument = ptr::from_ref(argument).cast_mut().cast();
+        // SAFETY: by the caller's promise. The driver only reads the argument, and does so at once.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, kernel.cu_function(), &mut argument, ptr::null_mut())
+        }
+        .result()
+        .map_err(failed)
+    }
+}
+
+/// The size of a launch. `shared_bytes` is each block's dynamic shared memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+/// Lets a kernel's blocks have more shared memory than the default 48 KiB.
+pub(crate) fn allow_shared_memory(kernel: &CudaFunction, bytes: u32) -> Result<()> {
+    let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    kernel.set_attribute(limit, bytes as i32).map_err(failed)
+}
+
+/// Describes a batch of row-major 16-bit matrices to Hopper's copy engine, which then moves square
+/// boxes of them, swizzled by 128 bytes. `strides` are those of the batch and the rows, in elements.
+pub(crate) fn tensor_map(
+    address: u64,
+    [batch, rows, columns]: [usize; 3],
+    [batch_stride, row_stride]: [usize; 2],
+    box_side: usize,
+) -> Result<sys::CUtensorMap> {
+    let mut map = sys::CUtensorMap { opaque: [0; 16] };
+    let sizes = [columns, rows, batch].map(|size| size as u64);
+    let strides = [row_stride, batch_stride].map(|stride| (stride * size_of::<u16>()) as u64);
+    let (box_sizes, steps) = ([box_side as u32, box_side as u32, 1], [1; 3]);
+    // SAFETY: the arrays have the lengths that three dimensions ask for, and the call writes one map.
+    let encoded = unsafe {
+        sys::cuTensorMapEncodeTiled(
+            &mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            3,
+            address as *mut _,
+            sizes.as_ptr(),
+            strides.as_ptr(),
+            box_sizes.as_ptr(),
+            steps.as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    };
+    encoded.result().map(|()| map).map_err(failed)
 }
 
 /// A CUDA graph.

@@ -17,7 +17,7 @@ impl Builder<'_> {
         if !(native && sizes_fit) {
             self.generated(matmul);
         } else if self.symmetric(matmul) {
-            // It is done, in blocks.
+            // Half of it is computed, and the rest is mirrored.
         } else if let Some(d) = self.column_major(out) {
             self.gemm(matmul, d);
         } else if let Some(d) = self.column_major(&out.transposed()) {

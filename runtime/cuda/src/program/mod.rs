@@ -3,6 +3,7 @@
 //! What NVIDIA's libraries cannot do as the plan asks is rewritten here into the plan's own
 //! kernels, over scratch memory that follows the arena and lasts for one step.
 
+mod blocked;
 mod collective;
 mod direct;
 pub(crate) mod fault;
@@ -17,6 +18,7 @@ use std::ops::Range;
 
 use commsat_runtime::DType;
 use commsat_runtime::plan::{ALIGNMENT, BufferId, Plan, View, Work};
+use itertools::Itertools;
 
 use self::direct::Mailbox;
 pub(crate) use self::direct::Neighbourhood;
@@ -24,9 +26,23 @@ use self::source::Function;
 pub(crate) use self::splits::UnsizedCall;
 use crate::api::blas::Gemm;
 use crate::api::nccl::Call;
+use crate::symmetric_product::{SymmetricProduct, Variant};
 
 /// The threads of a block, in every kernel but a collective.
 const THREADS: usize = 256;
+
+/// The GPU that a program is made for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Device {
+    /// As in 90 for `sm_90`.
+    pub architecture: u32,
+    pub processors: usize,
+}
+
+impl Device {
+    /// Stands in where there is no GPU to ask.
+    pub(crate) const H100: Self = Self { architecture: 90, processors: 132 };
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Program {
@@ -56,6 +72,7 @@ pub(crate) struct Group {
 pub(crate) enum Launch {
     Kernel(KernelLaunch),
     Gemm(usize),
+    Symmetric(Box<SymmetricProduct>),
     Collective {
         name: &'static str,
         /// What runs on the communication stream: nothing if no data has to cross between ranks.
@@ -106,13 +123,14 @@ pub(crate) enum Argument {
 }
 
 impl Program {
-    pub(crate) fn new(plan: &Plan, neighbourhood: &Neighbourhood) -> Self {
+    pub(crate) fn new(plan: &Plan, device: Device, neighbourhood: &Neighbourhood) -> Self {
         let start = plan.arena_bytes().next_multiple_of(ALIGNMENT);
         let fault = start..start + fault::BYTES;
         let mut builder = Builder {
             program: Self { bytes: fault.end, fault, ..Self::default() },
             buffers: plan.buffers.clone(),
             plan,
+            device,
             neighbourhood,
             mailboxes: vec![],
             transfers: vec![],
@@ -148,6 +166,15 @@ impl Program {
         (0..self.kernels.len()).map(|index| format!("kernel{index}"))
     }
 
+    /// The kernels of symmetric products, each of which is compiled apart from [`Self::source`].
+    pub(crate) fn symmetric_variants(&self) -> impl Iterator<Item = Variant> {
+        let variants = self.launches.iter().filter_map(|launch| match launch {
+            Launch::Symmetric(product) => Some(product.variant),
+            _ => None,
+        });
+        variants.unique()
+    }
+
     /// The rank and slot of each address in another's memory that a kernel takes.
     pub(crate) fn peer_addresses(&self) -> impl Iterator<Item = (usize, usize)> {
         self.arguments().filter_map(|argument| match argument {
@@ -177,7 +204,7 @@ impl Program {
             Launch::Collective { transfers, .. } => {
                 transfers.iter().filter_map(Transfer::kernel).collect()
             }
-            Launch::Gemm(_) | Launch::Wait(_) => vec![],
+            Launch::Gemm(_) | Launch::Symmetric(_) | Launch::Wait(_) => vec![],
         });
         kernels.flat_map(|kernel| kernel.arguments.iter().copied())
     }
@@ -195,6 +222,7 @@ impl Program {
 
 struct Builder<'a> {
     plan: &'a Plan,
+    device: Device,
     neighbourhood: &'a Neighbourhood,
     program: Program,
     /// The plan's buffers, and then those of scratch.

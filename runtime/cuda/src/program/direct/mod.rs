@@ -176,7 +176,7 @@ mod tests {
     use commsat_runtime::plan::{BufferId, Direct, Splits, Step, View, Work};
 
     use super::*;
-    use crate::program::Program;
+    use crate::program::{Device, Program};
 
     const ROWS: usize = 1000;
 
@@ -208,10 +208,13 @@ mod tests {
     #[test]
     fn ranks_that_cannot_map_each_other_gather_only_their_tables() {
         let plan = dispatch(64);
-        let program = Program::new(&plan, &neighbourhood(64, false));
+        let program = Program::new(&plan, Device::H100, &neighbourhood(64, false));
         assert!(program.bytes - plan.arena_bytes() < 2 * 64 * 64 * size_of::<i64>());
         assert_eq!(program.host_syncs(), 1);
-        assert_eq!(Program::new(&dispatch(8), &neighbourhood(8, true)).host_syncs(), 0);
+        assert_eq!(
+            Program::new(&dispatch(8), Device::H100, &neighbourhood(8, true)).host_syncs(),
+            0
+        );
     }
 
     #[test]
