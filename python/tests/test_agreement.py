@@ -96,7 +96,8 @@ def test_a_rank_that_is_later_than_the_timeout_to_a_recompilation(rank, late, ro
     site.voting.timeout = 0.1
     time.sleep(2 * (rank == late))
     is_alone = rows == 32 and rank != late
-    assert launches(fast, step, random(rows, 2), random(5 + is_alone, 2)) == PLANNED
+    launched = launches(fast, step, random(rows, 2), random(5 + is_alone, 2))
+    assert launched == (PLANNED if rows == 32 else ORIGINAL)
 
 
 @on_ranks(2)

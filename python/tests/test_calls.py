@@ -7,31 +7,26 @@ import commsat
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as fc
 import torch.nn.functional as F
-from commsat._backend import rewrite
-from ranks import ROOT, gather, on_ranks, profiled, random
-
-
-def total(x):
-    return fc.wait_tensor(fc.all_reduce(x, "sum", dist.group.WORLD))
+from commsat._backend.described import Described
+from ranks import ROOT, gather, on_ranks, profiled, random, total
 
 
 def rewritten(step, *arguments):
     """What the compiled `step` returns, and its graph's nodes before and after the plan."""
-    graphs, apply = [], rewrite._Graph.apply
+    graphs, apply = [], Described.apply
 
     def watched(self, *plans):
         graphs.append(list(self.module.graph.nodes))
         apply(self, *plans)
         graphs.append(list(self.module.graph.nodes))
 
-    rewrite._Graph.apply = watched
+    Described.apply = watched
     try:
         options = {"objective": "bytes"}
         got = torch.compile(step, backend="commsat", fullgraph=True, options=options)(*arguments)
     finally:
-        rewrite._Graph.apply = apply
+        Described.apply = apply
     return got, *graphs
 
 

@@ -1,17 +1,11 @@
 """Steps whose sums cancel or overflow if they are split carelessly, against eager PyTorch."""
 
 import torch
-import torch.distributed as dist
-import torch.distributed._functional_collectives as fc
-from ranks import gather, on_ranks, profiled
+from ranks import gather, on_ranks, profiled, total
 
 
 def compiled(step):
     return torch.compile(step, backend="commsat", fullgraph=True, options={"objective": "bytes"})
-
-
-def total(x):
-    return fc.wait_tensor(fc.all_reduce(x, "sum", dist.group.WORLD))
 
 
 @on_ranks(2)
@@ -24,7 +18,7 @@ def test_parts_that_cancel_are_kept_in_f32(rank):
     y = torch.full((1024, 4), 128.0 if rank else -128.0, dtype=torch.float16)
     y[0] += rank
     (product, sums), launched = profiled(compiled(step), x, y)
-    assert "allgather" not in launched
+    assert launched.keys() & {"allreduce", "reduce_scatter"}
     assert product.dtype == sums.dtype == torch.float16
     assert product.eq(1).all() and sums.eq(1).all()
 

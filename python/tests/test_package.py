@@ -179,4 +179,4 @@ def test_a_calibrated_cluster_prices_by_its_measurements(rank, tmp_path):
         "--json",
     ]
     estimate = json.loads(subprocess.run(cost, capture_output=True, check=True).stdout)
-    assert f"[512, {estimate['time_us']}]" in path.read_text()
+    assert f"[512, {estimate['time_us']:.1f}]" in path.read_text()

@@ -49,7 +49,9 @@ def test_the_slope_of_a_saturated_curve_does_not_cancel(tmp_path, name):
     y = 1 - torch.logspace(-6, -2, 50)
     arguments, step = (torch.ones(50), y), getattr(torch.ops.aten, name)
     (got,) = exported(tmp_path, step, *arguments)(*arguments)
-    torch.testing.assert_close(got, step(torch.ones(50).double(), y.double()).float(), rtol=2e-7, atol=0)
+    torch.testing.assert_close(
+        got, step(torch.ones(50).double(), y.double()).float(), rtol=2e-7, atol=0
+    )
 
 
 ROW = torch.tensor([1])

@@ -97,7 +97,9 @@ def _close(members: dict[Node, None], end: Node, exposed: set[Node]) -> Stretch:
             outputs.add(parent)
         else:
             sharers[base] -= 1
-    return Stretch(list(members), [node for node in members if node in outputs], views[::-1], end.prev)
+    return Stretch(
+        list(members), [node for node in members if node in outputs], views[::-1], end.prev
+    )
 
 
 def _is_whole(stretch: Stretch) -> bool:

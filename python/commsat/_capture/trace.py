@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import keyword
 import re
@@ -88,6 +89,8 @@ class StandIns(TorchFunctionMode):
             if attribute == "data":
                 return self._assign(each, args[1]) if args[1:] else self.value(args[0]).detach()
         args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, dict(kwargs or {})))
+        if isinstance(kwargs.get("alpha", kwargs.get("value")), Tensor):
+            return _with_tensor_factor(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _assign(self, each: Input, value: Tensor) -> None:
@@ -97,6 +100,22 @@ class StandIns(TorchFunctionMode):
                 "in a variable of its own"
             )
         self.data[each] = self.value(value).detach()
+
+
+def _with_tensor_factor(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """PyTorch reads a tensor that is given as `alpha` or `value` on the host, which no trace can.
+
+    Optimizers pass their learning rate so. It is multiplied in, as widely as PyTorch computes.
+    """
+    name = getattr(func, "__name__", "")
+    if name.rstrip("_") not in ("add", "sub", "addcmul", "addcdiv") or len(args) < 2:
+        return func(*args, **kwargs)
+    factor, (first, second, *rest) = kwargs.pop("alpha", kwargs.pop("value", None)), args
+    dtype = functools.reduce(torch.promote_types, (torch.result_type(first, x) for x in args))
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    second = second.to(wide) if isinstance(second, Tensor) else second
+    result = func(first, second * factor, *rest, **kwargs)
+    return result if name.endswith("_") or "out" in kwargs else result.to(dtype)
 
 
 class _Root(torch.nn.Module):

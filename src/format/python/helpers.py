@@ -113,7 +113,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _check_reads(function: Any, read: Sequence[int | str]) -> None:
-    """The graph takes these arguments of a custom operator, by position or name, to be only read."""
+    """The graph takes these arguments of a custom operator, by position or name, as only read."""
     if torch.compiler.is_dynamo_compiling():
         return
     schema = getattr(function, "default", function)._schema

@@ -34,6 +34,9 @@ pub(super) fn restore(graph: &Graph) -> Graph {
     }
 }
 
+/// A call's operands, and its node.
+type Made<'a> = (&'a [Option<NodeId>], NodeId);
+
 struct Restorer<'a> {
     old: &'a Graph,
     new: Graph,
@@ -41,8 +44,7 @@ struct Restorer<'a> {
     copies: Vec<NodeId>,
     /// For each old node so far, the new one that has its value.
     values: Vec<NodeId>,
-    /// The calls so far, with their operands and their nodes.
-    calls: FxHashMap<&'a Original, Vec<(&'a [Option<NodeId>], NodeId)>>,
+    calls: FxHashMap<&'a Original, Vec<Made<'a>>>,
     /// The results that came before their call had all its operands.
     early: FxHashMap<&'a Original, Vec<(NodeId, &'a Found)>>,
     /// The reshapes that only give a call's result the shape of the node that it replaces.
