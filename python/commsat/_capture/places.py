@@ -9,6 +9,7 @@ import inspect
 import numbers
 import random
 import sys
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -261,6 +262,10 @@ class Reach:
         if _is_library(function.__globals__.get("__name__", "")):
             if "__wrapped__" in vars(function):
                 self._root(place.name, function.__wrapped__)  # type: ignore[attr-defined]
+            # A scheduler wraps its optimizer's `step`, and refers to the optimizer weakly.
+            for cell in function.__closure__ or ():
+                if isinstance(held := get(cell, "cell_contents"), weakref.ref):
+                    self._root(place.name, held())
             return
         self._visit_object(place, function)
         for name, cell in zip(
