@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
-from ranks import close, gather, on_ranks, profiled, random, total, warnings_of_commsat
+from ranks import (
+    PLANNED,
+    close,
+    gather,
+    launches,
+    on_ranks,
+    profiled,
+    random,
+    total,
+    warnings_of_commsat,
+)
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -218,3 +228,33 @@ def test_options_are_checked_also_without_peers(rank):
         compiled(lambda x: x @ x, numeric="exact")(torch.eye(2))
     with pytest.raises(Exception, match="invalid value 'rough'"):
         compiled(lambda x: x @ x, numerics="rough")(torch.eye(2))
+
+
+@on_ranks(2)
+def test_inductor_does_not_overwrite_a_part_of_a_bucket(rank):
+    def step(x, y):
+        part = x.sum(0, keepdim=True)
+        return part.T, total(part) + 1, total(y) + 1
+
+    x, y = random(2, 16, 4)
+    assert launches(compiled(step), step, x, y) == PLANNED
+
+
+@on_ranks(2)
+def test_inductor_does_not_write_what_a_collective_is_reading(rank):
+    def step(x):
+        own, whole = gather(x).tanh().chunk(2)[rank], gather(x)
+        x[:, 1].zero_()
+        return own + 1, whole
+
+    assert check(step, random(8, 4), objective="time") == {"allgather": 1}
+
+
+@on_ranks(2)
+def test_inductor_keeps_equal_results_apart(rank):
+    def step(x):
+        summed = total(x) + total(x.sin())
+        return summed[:, 2:], gather(summed).chunk(2)[rank]
+
+    view, copy = compiled(step, inductor={"fallback_by_default": True})(random(8, 4))
+    assert view.untyped_storage().data_ptr() != copy.untyped_storage().data_ptr()

@@ -20,8 +20,8 @@ from ranks import on_ranks, random
 
 SEEDS = range(*map(int, os.environ.get("COMMSAT_PROGRAMS", "1..7").split("..")))
 STEPS = 3
-# Only one program in so many pays for Inductor's C++ compiler. The others call ATen's kernels.
-GENERATED = 25
+# One program in so many pays for Inductor's C++ compiler. The others call ATen's kernels.
+GENERATED = 2
 
 
 def history(seed, prepare):
@@ -83,7 +83,9 @@ def attempt(seed, prepare, wanted, may_share_less=False):
 def through_backend(seed, wanted, _):
     """Whether the program was rewritten, and what is wrong."""
     spares_compiler = seed % GENERATED and "fallback_by_default" in torch._inductor.list_options()
-    inductor = {"fallback_by_default": True, "fx_graph_cache": False} if spares_compiler else {}
+    # Inductor does not know what ATen's collectives read, so it must not move a write past them.
+    plain = {"fallback_by_default": True, "reorder_for_peak_memory": False, "fx_graph_cache": False}
+    inductor = plain if spares_compiler else {}
 
     def compiled(backend, options):
         return lambda step, _: torch.compile(step, backend=backend, dynamic=False, options=options)

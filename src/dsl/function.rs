@@ -160,7 +160,7 @@ functions! {
         shape(x)?.iter().position(|size| size.modulo(n) == Int::Const(0) && *size != Int::Const(0))?;
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
-    /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators and views.
+    /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators, views, reductions and collectives.
     "computed_from" "computed_from(x, y)" (_x: Facts, _y: Facts) -> Condition = None::<bool>?;
     /// The type of a tensor, for an operator's `type`.
     "tensor" "tensor(t, shape)" (t: DType, sizes: &[Attr]) -> Type = Type::from(TensorType::new(t, ints(sizes)?));

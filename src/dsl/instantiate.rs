@@ -206,7 +206,9 @@ impl<'a, V: Values> Builder<'a, V> {
             }
             let definitions = level.iter().flat_map(|&value| self.values.definitions(value));
             let steps = definitions.filter(|(operator, _)| {
-                matches!(operator.op().info().class, Some(Class::Pointwise | Class::View))
+                let passes_on =
+                    [Class::Pointwise, Class::View, Class::Reduction, Class::Collective];
+                passes_on.iter().any(|&class| operator.op().is(class))
             });
             let mut below = vec![];
             for &operand in steps.flat_map(|(_, operands)| operands) {

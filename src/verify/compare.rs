@@ -112,7 +112,12 @@ impl<'a> Reference<'a> {
             return Ok(None);
         }
         let faithful = |graph| evaluate(graph, self.inputs, Precision::Faithful);
-        let (own, candidate) = (faithful(self.graph)?, faithful(plan)?);
+        let (own, mut candidate) = (faithful(self.graph)?, faithful(plan)?);
+        // An index or a comparison may flip on any change of rounding, so only floats are bounded.
+        for (candidate, own) in izip!(&mut candidate, &own).filter(|(_, x)| !x[0].dtype.is_float())
+        {
+            candidate.clone_from(own);
+        }
         let index = self.first_inaccurate(&own, plan, &candidate, 0.0);
         Ok(index.map(|index| (index, own[index].clone(), candidate[index].clone())))
     }

@@ -71,7 +71,7 @@ def find(rewrite: Rewrite, keeps_replicas: bool) -> Core:
 
     def changed_users(node: Node) -> Iterable[Node]:
         if node not in rewrite.equals:
-            return node.users
+            return list(node.users)
         return [user for user in node.users if keeps_replicas and user in shared]
 
     changed = closure(launches, changed_users)

@@ -45,7 +45,8 @@ def scope(groups: Iterable[ProcessGroup]) -> list[int]:
 def timeout(group: ProcessGroup) -> timedelta:
     """How long a collective waits for a peer."""
     limits = [getattr(options, "_timeout", None) for options in _options(group)]
-    return max(filter(None, limits), default=store().timeout)
+    longest: timedelta = max(filter(None, limits), default=store().timeout)
+    return longest
 
 
 def move_to_copies(graphs: Sequence[Graph], copy: int, key: str) -> None:

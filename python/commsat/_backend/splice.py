@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from commsat._native import Error, Program
 from commsat._plan import builder
 
-from . import nodes, provenance
+from . import hazards, nodes, provenance
 from .dump import Dump
 from .stretches import Stretch
 
@@ -71,6 +71,8 @@ def trace_step(step: Callable[..., Sequence[Tensor]], stretch: Stretch, dump: Du
     graph.eliminate_dead_code()
     if graph.find_nodes(op="get_attr"):
         raise Error("the plan needs a constant tensor")
+    with mode:
+        hazards.guard(graph, stretch)
     equals = {x: node for node in graph.nodes for x in provenance.values_of(node, dump.members)}
     equals = dict(zip(stretch.outputs, graph.output_node().args[0], strict=True)) | equals
     for node in graph.nodes:

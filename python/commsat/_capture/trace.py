@@ -90,7 +90,7 @@ class StandIns(TorchFunctionMode):
                 return self._assign(each, args[1]) if args[1:] else self.value(args[0]).detach()
         args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, dict(kwargs or {})))
         if isinstance(kwargs.get("alpha", kwargs.get("value")), Tensor):
-            return _with_tensor_factor(func, args, kwargs)
+            return _with_tensor_factor(func, args, dict(kwargs))
         return func(*args, **kwargs)
 
     def _assign(self, each: Input, value: Tensor) -> None:
@@ -206,14 +206,14 @@ def _is_updated_statistic(call: Node, parameter: str) -> bool:
 def trace(run: Callable[[StandIns], Sequence[Any]], inputs: Sequence[Input]) -> Traced:
     """Export refuses DTensors and does not record the casts of autocast, so these are lowered."""
     is_autocast = torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("cpu")
-    if not is_autocast and not any(isinstance(each.tensor, DTensor) for each in inputs):
-        traced = _export(run, inputs, is_lowered=False)
-        if not any("autocast" in str(node.target) for node in traced.calls()):
-            return traced
-    return _export(run, inputs, is_lowered=True)
+    with torch.no_grad():
+        if not is_autocast and not any(isinstance(each.tensor, DTensor) for each in inputs):
+            traced = _export(run, inputs, is_lowered=False)
+            if not any("autocast" in str(node.target) for node in traced.calls()):
+                return traced
+        return _export(run, inputs, is_lowered=True)
 
 
-@torch.no_grad()
 def _export(
     run: Callable[[StandIns], Sequence[Any]], inputs: Sequence[Input], is_lowered: bool
 ) -> Traced:

@@ -99,7 +99,7 @@ def _extent(x: Tensor) -> tuple[int, int]:
 def _overlap(first: Tensor, second: Tensor) -> bool:
     """Tensors whose extents overlap may still interleave, as the columns of a matrix do."""
     if first.device != second.device or (first.is_contiguous() and second.is_contiguous()):
-        return first.device == second.device
+        return bool(first.device == second.device)
     start, end = first.data_ptr(), max(_extent(first)[1], _extent(second)[1])
     unit = math.gcd(first.element_size(), second.element_size(), second.data_ptr() - start)
     taken = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")

@@ -69,10 +69,18 @@ fn plans_keep_the_results() {
             // A bucket may change the rounding where no rule does.
             let class = steps.iter().map(Step::numerics).fold(numerics, Ord::max);
             bounded += usize::from(class == Numerics::Reassociate);
-            if !agree(&graph, &plan, &inputs, class == Numerics::Exact)
-                || (class == Numerics::Reassociate && !keeps_bound(&graph, &plan, seed))
-            {
-                failures.push(format!("seed {seed}:\n{}\n{}", show(&graph), show(&plan)));
+            let fault = match agree(&graph, &plan, &inputs, class == Numerics::Exact) {
+                true if class == Numerics::Reassociate => beyond_bound(&graph, &plan, seed),
+                agrees => (!agrees).then(|| "the results differ".to_owned()),
+            };
+            if let Some(fault) = fault {
+                let (names, graphs) =
+                    (rules.iter().map(|rule| &rule.name), [&graph, &plan].map(show));
+                failures.push(format!(
+                    "seed {seed}, by {}: {fault}\n{}",
+                    names.format(", "),
+                    graphs.join("\n")
+                ));
             }
         }
     }
@@ -136,14 +144,16 @@ fn agree(graph: &Graph, plan: &Graph, inputs: &Inputs, exact: bool) -> bool {
     wide(graph).first_unequal(&wide(plan)).is_none() || meets_infinity(graph, inputs)
 }
 
-/// Whether `plan` keeps the promise of `reassociate` on data that cancels or is of extreme scales.
-fn keeps_bound(graph: &Graph, plan: &Graph, seed: u64) -> bool {
+/// How `plan` breaks the promise of `reassociate` on data that cancels or is of extreme scales.
+fn beyond_bound(graph: &Graph, plan: &Graph, seed: u64) -> Option<String> {
     let mut random = fastrand::Rng::with_seed(seed);
-    [Data::Cancelling, Data::Levels].into_iter().cycle().take(6).all(|data| {
+    [Data::Cancelling, Data::Levels].into_iter().cycle().take(6).find_map(|data| {
         let inputs = random_inputs(graph, data, &mut random).unwrap();
         // An index that is computed from such data may be out of range.
-        let Ok(reference) = Reference::in_range(graph, &inputs) else { return true };
-        !matches!(reference.first_beyond_bound(plan), Ok(Some(_)))
+        let reference = Reference::in_range(graph, &inputs).ok()?;
+        let (index, before, after) = reference.first_beyond_bound(plan).ok()??;
+        let [truth, before, after] = [&reference.results[index], &before, &after].map(|x| x.iter().join(" "));
+        Some(format!("on {data:?} data, result {index} is\n{after}\nand was\n{before}\nand should be\n{truth}"))
     })
 }
 

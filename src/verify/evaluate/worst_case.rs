@@ -88,12 +88,18 @@ impl Site<'_> {
         let mut draw = || 4.0 * random.f64() - 2.0;
         let (common, accumulated) = (draw(), reach.map(|_| self.accumulation_error(operands)));
         let (unit, floor) = (epsilon(self.dtype), least_normal(self.dtype));
+        // The bound on Y - Y counts the rounding of each Y, though one run would round both alike.
+        let is_own_difference = self.op() == Op::Sub && operands[0] == operands[1];
+        let reach = if is_own_difference { Some(&operands[0].cells[..]) } else { reach };
         for (index, cell) in cells.iter_mut().enumerate() {
             let (x, reach) = (cell.real(), reach.map_or(0.0, |reach| reach[index].real().abs()));
-            let error = unit * x.abs().max(floor)
+            let error = unit * if is_own_difference { reach } else { x.abs() }.max(floor)
                 + accumulated.as_ref().map_or(0.0, |error| error(x.abs(), reach));
+            // Terms that cancel to within their error may give exactly 0, which no draw would hit.
+            let vanishes = x.abs() <= error && seed % 4 == 1;
             if (x != 0.0 || reach != 0.0) && error.is_finite() {
-                *cell = (x + error * if in_step { common } else { draw() }).into();
+                let moved = x + error * if in_step { common } else { draw() };
+                *cell = if vanishes { 0.0 } else { moved }.into();
             }
         }
     }

@@ -1,0 +1,95 @@
+"""Guards a traced plan against the ways in which Inductor's later passes share memory wrongly.
+
+Each would give a wrong number on a graph that plans often have and users seldom write.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch._inductor.fx_passes import reinplace
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from . import nodes
+from .stretches import Stretch
+
+aten = torch.ops.aten
+
+_MADE_IN_PLACE = {
+    *reinplace.inplaceable_ops,
+    *reinplace.inplaceable_foreach_ops,
+    *reinplace._SCATTER_OP_TO_VIEW,
+}
+
+
+def guard(plan: Graph, stretch: Stretch) -> None:
+    """Must be called in the fake mode of the plan's values."""
+    _keep_clones(plan, stretch)
+    _copy_into_buckets(plan)
+    _wait_before_writes(plan)
+
+
+def _keep_clones(plan: Graph, stretch: Stretch) -> None:
+    """Inductor drops a clone of a temporary, even if a result then shares its memory."""
+    returned = set(map(nodes.base_of, stretch.last.graph.output_node().all_input_nodes))
+    results = plan.output_node().args[0]
+    sharers = Counter(map(_without_no_ops, results))
+    for result, original in zip(results, stretch.outputs, strict=True):
+        clone, source = nodes.base_of(result), _without_no_ops(result)
+        is_shared = source.op == "placeholder" or sharers[source] > 1
+        if clone is not source and is_shared and nodes.base_of(original) in returned:
+            _copy_for(clone, clone.args[0])
+
+
+def _copy_into_buckets(plan: Graph) -> None:
+    """Inductor computes a tensor inside its concatenation, which an all_reduce then overwrites."""
+    reductions = (x for x in plan.nodes if nodes.is_collective(x) and x.target in _MADE_IN_PLACE)
+    buckets = [_without_no_ops(x) for node in reductions for x in node.all_input_nodes]
+    for bucket in (x for x in buckets if x.target is aten.cat.default):
+        for part in bucket.all_input_nodes:
+            chain = [part]
+            while _is_no_op(chain[-1]):
+                chain.append(chain[-1].args[0])
+            if any(len(node.users) > 1 or node.op == "placeholder" for node in chain):
+                _copy_for(bucket, part)
+
+
+def _wait_before_writes(plan: Graph) -> None:
+    """Inductor updates a tensor in place although a collective is still reading it."""
+    in_flight: dict[Node, set[StorageWeakRef]] = {}
+    for node in list(plan.nodes):
+        in_flight.pop(node, None)
+        if node.target in _MADE_IN_PLACE:
+            written = _memory(node)
+            for wait in [wait for wait, read in in_flight.items() if read & written]:
+                node.prepend(wait)
+                del in_flight[wait]
+        if nodes.is_collective(node) and (wait := nodes.awaited(node)) is not node:
+            in_flight[wait] = _memory(node)
+
+
+def _memory(node: Node) -> set[StorageWeakRef]:
+    """The storages of the node's first argument."""
+    first = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
+    tensors = (x for operand in first for x in nodes.tensors_of(_without_no_ops(operand)))
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+def _is_no_op(node: Node) -> bool:
+    return nodes.is_view(node) or node.target is aten.clone.default
+
+
+def _without_no_ops(node: Node) -> Node:
+    while _is_no_op(node):
+        node = node.args[0]
+    return node
+
+
+def _copy_for(user: Node, value: Node) -> None:
+    """Reversing no dimensions is a copy that Inductor keeps, unlike a clone."""
+    with user.graph.inserting_before(user):
+        copy = user.graph.call_function(torch.ops.prims.rev.default, (value, []))
+    copy.meta["val"] = copy.target(value.meta["val"], [])
+    user.replace_input_with(value, copy)
