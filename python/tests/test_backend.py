@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
+from programs import blend
 from ranks import (
     PLANNED,
     close,
@@ -248,6 +249,17 @@ def test_inductor_does_not_write_what_a_collective_is_reading(rank):
         return own + 1, whole
 
     assert check(step, random(8, 4), objective="time") == {"allgather": 1}
+
+
+@on_ranks(2)
+def test_inductor_reads_a_tensor_before_a_custom_operator_writes_it(rank):
+    def step(x, y):
+        summed = total(y) + total(y.sin())
+        half = x * 0.5
+        blend(summed, 0.25, x)
+        return x * half.sin()
+
+    assert check(step, *random(2, 8, 4)) == PLANNED
 
 
 @on_ranks(2)

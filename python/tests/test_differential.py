@@ -16,6 +16,7 @@ import commsat
 import programs
 import torch
 import torch.distributed as dist
+from commsat._backend.history import HISTORY
 from ranks import on_ranks, random
 
 SEEDS = range(*map(int, os.environ.get("COMMSAT_PROGRAMS", "1..7").split("..")))
@@ -72,6 +73,7 @@ def on_any_rank(finding):
 def attempt(seed, prepare, wanted, may_share_less=False):
     """What is wrong, if anything. A refusal is raised."""
     torch._dynamo.reset()
+    HISTORY.world = None
     try:
         return on_any_rank(difference(history(seed, prepare), wanted, may_share_less))
     except commsat.Error:

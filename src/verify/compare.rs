@@ -12,7 +12,7 @@ use crate::ir::Graph;
 /// How often a graph is shaken before a difference is taken to be real.
 const SHAKES: u64 = 8;
 /// The same for rounding in the graph's own dtypes, where a plan comes nearer to what is allowed.
-const FAITHFUL_SHAKES: u64 = 48;
+const FAITHFUL_SHAKES: u64 = 160;
 /// By what factor one error may exceed another of the same order.
 const SAME_ORDER: f64 = 3.0;
 

@@ -10,12 +10,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch.fx import Graph, Node
 
 from . import nodes
 from .dump import Dump
-from .splice import Replacement
+
+if TYPE_CHECKING:
+    from .splice import Replacement
 
 
 @dataclass(frozen=True)

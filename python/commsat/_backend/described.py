@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from commsat._native import Error
 from commsat._store import digest
 
-from . import dump, follow, groups, nodes, splice, stretches
+from . import dump, follow, groups, hazards, nodes, splice, stretches
 from .core import Rewrite
 from .history import Adoption
 from .inputs import Inputs
@@ -100,5 +100,6 @@ class Described:
         groups.move_to_copies(graphs, adoption.copy, adoption.meeting.key)
         for replacement in reversed(self.replacements):
             replacement.apply()
+        hazards.realize_before_writes(self.module.graph)
         self.module.graph.lint()
         self.module.recompile()

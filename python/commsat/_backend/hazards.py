@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import nodes
+from .core import closure
 from .stretches import Stretch
 
 aten = torch.ops.aten
@@ -22,6 +23,11 @@ _MADE_IN_PLACE = {
     *reinplace.inplaceable_foreach_ops,
     *reinplace._SCATTER_OP_TO_VIEW,
 }
+_CUSTOM_WRITES = (
+    "auto_functionalized",
+    "auto_functionalized_v2",
+    "triton_kernel_wrapper_functional",
+)
 
 
 def guard(plan: Graph, stretch: Stretch) -> None:
@@ -29,6 +35,32 @@ def guard(plan: Graph, stretch: Stretch) -> None:
     _keep_clones(plan, stretch)
     _copy_into_buckets(plan)
     _wait_before_writes(plan)
+
+
+def realize_before_writes(graph: Graph) -> None:
+    """Inductor computes a value lazily, even after a custom operator has overwritten its operand.
+
+    Its own reordering usually hides that, but plans keep their order.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for write in [x for x in graph.nodes if getattr(x.target, "__name__", "") in _CUSTOM_WRITES]:
+        written = set(map(nodes.base_of, write.all_input_nodes))
+
+        def earlier_users(node: Node, limit: int = position[write]) -> list[Node]:
+            return [user for user in node.users if position[user] < limit]
+
+        for node in sorted(closure(written, earlier_users), key=position.__getitem__):
+            later = [user for user in node.users if position[user] > position[write]]
+            is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+            is_lazy = is_tensor and not (nodes.is_collective(node) or nodes.is_wait(node))
+            if later and is_lazy and nodes.base_of(node) not in written:
+                with graph.inserting_after(node):
+                    realized = graph.call_function(
+                        torch.ops._inductor_test.realize.default, (node,)
+                    )
+                realized.meta["val"], position[realized] = node.meta["val"], position[node]
+                for user in later:
+                    user.replace_input_with(node, realized)
 
 
 def _keep_clones(plan: Graph, stretch: Stretch) -> None:
