@@ -205,7 +205,7 @@ def test_attention_from_a_cpu_runs_on_other_devices():
         is_cpu = False
 
     helpers = {}
-    exec((ROOT / "src/format/python/helpers.py").read_text(), helpers)
+    exec((ROOT / "src/emit/torch/helpers.py").read_text(), helpers)
     attention, q, kv = (
         helpers["_attention_for_cpu"],
         random(1, 4, 3, 8, seed=0),

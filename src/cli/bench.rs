@@ -9,10 +9,12 @@ use serde::Serialize;
 use super::Outcome;
 use super::files::{self, Disk};
 use super::input::Input;
-use super::job::{self, Job, Rank};
 use super::search::Search;
+use crate::execute::Executable;
+use crate::execute::launch::{self, Job, Rank};
 use crate::format::{self, text};
-use crate::pipeline::{self, Executable};
+use crate::import;
+use crate::optimize;
 
 /// A larger input repeats itself after this many elements, a prime so that its rows still differ.
 const RANDOM_ELEMENTS: usize = 262_139;
@@ -35,7 +37,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    options: job::Options,
+    options: launch::Options,
     #[command(flatten)]
     search: Search,
 }
@@ -64,10 +66,10 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let original = arguments.input.load()?;
     let runnable = Executable::new(&original)?;
     let plan = match &arguments.plan {
-        Some(path) => format::load(&Disk, std::slice::from_ref(path), None)?,
+        Some(path) => import::load(&Disk, std::slice::from_ref(path), None)?,
         None => {
             let (rules, options) = arguments.search.load()?;
-            pipeline::optimize(&original, &rules, &options)?.plan
+            optimize::optimize(&original, &rules, &options)?.plan
         }
     };
     // A rank alone has no peer to hang, and only its time is reported.
@@ -85,7 +87,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let job = Job {
         options: arguments.options,
         world_size: if arguments.compute_only { 1 } else { ranks },
-        fingerprint: job::fingerprint((
+        fingerprint: launch::fingerprint((
             text::print(&original, None),
             text::print(&plan, None),
             arguments.runs,
@@ -101,7 +103,11 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         let report = Report { hardware, ranks, compute_only, runs, original, plan, speedup };
         let text =
             if *json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() };
-        if rank.peers.rank() == 0 { files::print(&text).map_err(job::unwritable) } else { Ok(()) }
+        if rank.peers.rank() == 0 {
+            files::print(&text).map_err(launch::unwritable)
+        } else {
+            Ok(())
+        }
     };
     Ok(if arguments.compute_only { job.run_here(work) } else { job.run(work) }?)
 }
@@ -132,7 +138,7 @@ fn time(arguments: &Arguments, executable: &Executable, rank: &mut Rank) -> Resu
 /// All ranks draw the same numbers, so that replicated inputs are.
 fn add_random(plan: &Plan, inputs: &mut Tensors) {
     for (name, view) in &plan.inputs {
-        let mut random = fastrand::Rng::with_seed(job::fingerprint(name));
+        let mut random = fastrand::Rng::with_seed(launch::fingerprint(name));
         let element = |_| match view.dtype {
             DType::Bool => Number::Int(random.bool().into()),
             dtype if dtype.is_float() => {

@@ -9,9 +9,9 @@ use itertools::Itertools;
 use super::Outcome;
 use super::cost::load_cluster;
 use super::files::{self, Staged};
+use crate::cost::nccl_tests::{self, Table};
 use crate::cost::{Calibration, Cluster, Collective, Kind, Timing, calibrate};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
-use crate::format::nccl_tests::{self, Table};
 use crate::report;
 
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub(super) struct Arguments {
 }
 
 /// A table, with what it timed.
-pub(super) struct Run {
+pub(crate) struct Run {
     collective: Collective,
     table: Table,
 }
@@ -53,7 +53,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     Ok(files::print(&report::residuals(&calibration, &base.name))?)
 }
 
-pub(super) fn fit(base: &Cluster, runs: Vec<Run>) -> Calibration {
+pub(crate) fn fit(base: &Cluster, runs: Vec<Run>) -> Calibration {
     let mut base = base.clone();
     // A run within one node may have left some of its GPUs idle.
     let filled = runs.iter().map(|run| run.collective.ranks.div_ceil(run.collective.nodes));
@@ -71,7 +71,7 @@ pub(super) fn fit(base: &Cluster, runs: Vec<Run>) -> Calibration {
     calibrate(&base, &timings)
 }
 
-pub(super) fn read(source: &Source, given: Option<Kind>) -> Result<Vec<Run>> {
+pub(crate) fn read(source: &Source, given: Option<Kind>) -> Result<Vec<Run>> {
     let name = &source.name;
     let refusal = |message: String, help| Error::from(Diagnostic::error(message).help(help));
     let mut runs = vec![];

@@ -6,8 +6,8 @@ use commsat_cuda::Survey;
 
 use super::Outcome;
 use super::files::{self, Disk};
-use crate::format;
-use crate::pipeline::Executable;
+use crate::execute::Executable;
+use crate::import;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -25,7 +25,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let Some(path) = &arguments.compile else { return survey() };
     let Arguments { world_size, sm, .. } = *arguments;
-    let graph = format::load(&Disk, std::slice::from_ref(path), world_size)?;
+    let graph = import::load(&Disk, std::slice::from_ref(path), world_size)?;
     let code = commsat_cuda::compile(&Executable::new(&graph)?.plan(0)?, sm)?;
     Ok(files::print(&format!("compiled {} bytes of code for sm_{sm}\n", code.len()))?)
 }

@@ -3,7 +3,7 @@
 use super::input::Input;
 use super::search::Search;
 use super::{Outcome, files};
-use crate::{pipeline, report};
+use crate::{optimize, report};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -15,7 +15,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
     let (rules, options) = arguments.search.load()?;
-    let optimized = pipeline::rewrite(&arguments.input.load()?, &rules, &options)?;
-    let reasons = pipeline::explain(&optimized.plan, &rules, &options)?;
+    let optimized = optimize::rewrite(&arguments.input.load()?, &rules, &options)?;
+    let reasons = optimize::explain(&optimized.plan, &rules, &options)?;
     Ok(files::print(&report::explanation(&optimized, &reasons))?)
 }

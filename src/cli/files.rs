@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(super) use super::staged::Staged;
-use super::streams;
 use crate::diagnostic::{Error, Result, Source};
-use crate::format::{Files, file_limit, more_than, saved};
+use crate::execute::launch::streams;
+use crate::format::{file_limit, more_than, saved};
+use crate::import::Files;
 
 pub(super) struct Disk;
 

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use super::files::Disk;
 use crate::diagnostic::Result;
-use crate::format::{self, Imported, Options, Selection};
+use crate::format;
+use crate::import::{self, Imported, Options, Selection};
 use crate::ir::Graph;
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ impl Input {
     pub fn load_to_run(&self) -> Result<Graph> {
         let graph = self.read(false)?.graph;
         format::refuse_guesses(&graph)?;
-        Ok(format::without_size_inputs(graph))
+        Ok(import::without_size_inputs(graph))
     }
 
     fn read(&self, uses_hints: bool) -> Result<Imported> {
@@ -58,7 +59,7 @@ impl Input {
         };
         let options =
             Options { world_size: self.world_size, selection, own_chunks: self.own_chunks };
-        let mut imported = format::import(&Disk, &self.paths, &options)?;
+        let mut imported = import::import(&Disk, &self.paths, &options)?;
         if self.accept_guesses {
             format::accept_guesses(&mut imported.graph);
         }

@@ -1,7 +1,7 @@
 //! The command line: the only part of the crate that opens files or prints.
 
 mod bench;
-mod calibrate;
+pub(crate) mod calibrate;
 mod completions;
 mod cost;
 mod doctor;
@@ -9,10 +9,7 @@ pub mod embedded;
 mod examples;
 mod explain;
 mod files;
-#[cfg(test)]
-mod fuzz;
 mod input;
-mod job;
 mod lsp;
 mod optimize;
 mod progress;
@@ -21,7 +18,6 @@ mod run;
 mod search;
 mod show;
 mod staged;
-mod streams;
 
 use std::process::ExitCode;
 
@@ -83,6 +79,12 @@ enum Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Input(error)
+    }
+}
+
+impl From<commsat_runtime::Error> for Failure {
+    fn from(error: commsat_runtime::Error) -> Self {
+        if error.is_bad_input() { Self::Input(error.into()) } else { Self::Check(error.into()) }
     }
 }
 

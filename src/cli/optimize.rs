@@ -7,9 +7,10 @@ use super::input::Input;
 use super::search::Search;
 use super::{Failure, Outcome};
 use crate::diagnostic::{Error, Result};
-use crate::format::{self, json, python, text, weights};
+use crate::emit::torch;
+use crate::format::{self, json, text, weights};
 use crate::ir::Graph;
-use crate::pipeline::{self, Verdict};
+use crate::optimize::{self, Verdict};
 use crate::report;
 
 #[derive(clap::Args)]
@@ -67,8 +68,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let output = output.map(|path| (path, arguments.emit.unwrap_or_else(|| Form::of(path))));
     options.cluster.is_nccl_only = output.is_some_and(|(_, form)| form == Form::Python);
     let imported = arguments.input.import()?;
-    let mut optimized = pipeline::optimize(&imported.graph, &rules, &options)?;
-    let bolder = imported.with_own_chunks.map(|graph| pipeline::optimize(&graph, &rules, &options));
+    let mut optimized = optimize::optimize(&imported.graph, &rules, &options)?;
+    let bolder = imported.with_own_chunks.map(|graph| optimize::optimize(&graph, &rules, &options));
     if let Some(Ok(bolder)) = bolder {
         optimized.assumptions.push(report::forgone(&optimized, &bolder));
     }
@@ -121,7 +122,7 @@ pub(super) fn stage_plan(staged: &mut Staged, plan: &Graph, path: &Path, form: F
     let contents = match form {
         Form::Graph => text::print(plan, weights_file.as_deref()),
         Form::Json => json::print(plan, weights_file.as_deref()),
-        Form::Python => python::print(plan, weights_file.as_deref(), None)?,
+        Form::Python => torch::print(plan, weights_file.as_deref(), None)?,
         Form::Dot => report::dot(plan),
     };
     staged.add(path, contents.as_bytes())

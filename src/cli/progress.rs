@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::pipeline::Progress;
+use crate::optimize::Progress;
 
 /// A quicker run shows nothing.
 const PATIENCE: Duration = Duration::from_millis(500);

@@ -8,9 +8,9 @@ use commsat_runtime::{Error, Result, Tensors, from_safetensors, to_safetensors};
 use super::Outcome;
 use super::files::Staged;
 use super::input::Input;
-use super::job::{self, Job, Rank, unwritable};
+use crate::execute::Executable;
+use crate::execute::launch::{self, Job, Rank, unwritable};
 use crate::format::text;
-use crate::pipeline::Executable;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -33,7 +33,7 @@ pub(super) struct Arguments {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
     #[command(flatten)]
-    options: job::Options,
+    options: launch::Options,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
@@ -43,7 +43,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let job = Job {
         options: arguments.options,
         world_size: graph.world_size(),
-        fingerprint: job::fingerprint((text::print(&graph, None), arguments.steps)),
+        fingerprint: launch::fingerprint((text::print(&graph, None), arguments.steps)),
         replay: arguments.replay,
     };
     Ok(job.run(|rank| run_rank(arguments, &executable, rank))?)

@@ -8,7 +8,7 @@ use super::cost::Prices;
 use super::{Failure, progress, rules};
 use crate::cost::Objective;
 use crate::dsl::{Numerics, RuleSet};
-use crate::pipeline::{Capacity, Options, Pass, Passes};
+use crate::optimize::{Capacity, Options, Pass, Passes};
 
 #[derive(clap::Args)]
 pub(super) struct Search {

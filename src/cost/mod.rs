@@ -12,6 +12,7 @@ mod curve;
 mod direct;
 mod file;
 mod fit;
+pub(crate) mod nccl_tests;
 mod opaque;
 mod overrides;
 
@@ -79,7 +80,7 @@ impl Cluster {
     }
 
     /// The time of one kernel that computes `members` of `graph` and moves `traffic` bytes. Where
-    /// costs are overridden, it is that of the dearest member.
+    /// costs are overridden, it is that of the costliest member.
     pub fn fused_us(&self, graph: &Graph, members: &[NodeId], traffic: f64) -> f64 {
         let predicted_us = kernel_us(self, traffic);
         if self.costs.is_empty() {

@@ -5,8 +5,6 @@ mod check;
 mod class;
 mod declared;
 mod function;
-#[cfg(test)]
-mod fuzz;
 mod grammar;
 mod instantiate;
 mod layout;

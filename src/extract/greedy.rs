@@ -32,16 +32,17 @@ impl Bills {
 }
 
 impl Tally for Bills {
-    /// The dearest child's total, and what the others add to it.
+    /// The costliest child's total, and what the others add to it.
     fn total(&self, children: &[usize], _: Cost) -> Cost {
-        let Some(&dearest) = children.iter().max_by_key(|&&child| self.of[child].0) else {
+        let Some(&costliest) = children.iter().max_by_key(|&&child| self.of[child].0) else {
             return 0;
         };
         let word = |class: usize, index: usize| self.set(class).get(index).copied().unwrap_or(0);
-        let mut total = self.of[dearest].0;
-        for (place, &child) in children.iter().enumerate().filter(|&(_, &child)| child != dearest) {
+        let mut total = self.of[costliest].0;
+        for (place, &child) in children.iter().enumerate().filter(|&(_, &child)| child != costliest)
+        {
             for (index, own) in self.set(child).iter().enumerate() {
-                let mut new = own & !word(dearest, index);
+                let mut new = own & !word(costliest, index);
                 children[..place].iter().for_each(|&other| new &= !word(other, index));
                 while new != 0 {
                     total += self.items[index * 64 + new.trailing_zeros() as usize];

@@ -69,7 +69,7 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
     }
 }
 
-/// Tries to do without each notable node of `best`, the dearest first.
+/// Tries to do without each notable node of `best`, the costliest first.
 fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
     let mut picked = table.marks(best);
     let is_notable = |node: &Node| node.pivotal || node.cost > best.cost / NOTABLE;
@@ -78,7 +78,7 @@ fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
         if !picked[banned] || work.is_spent() {
             continue;
         }
-        // The rest of the plan is free of charge, so that it is mended and not made afresh.
+        // The rest of the plan is free of charge, so that it is repaired and not made afresh.
         let price = |node: usize| match picked[node] {
             true => (node != banned).then_some(0),
             false => Some(table.nodes[node].cost),

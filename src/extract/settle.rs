@@ -12,8 +12,8 @@ use super::table::{Picks, Table};
 
 /// How the costs of a node's children add up.
 pub(super) trait Tally {
-    /// What settled `children` cost together, which is no less than the `dearest` of them.
-    fn total(&self, children: &[usize], dearest: Cost) -> Cost;
+    /// What settled `children` cost together, which is no less than the `costliest` of them.
+    fn total(&self, children: &[usize], costliest: Cost) -> Cost;
 
     /// Notes that `class` costs `total`, by a node with these children and this price.
     fn record(&mut self, class: usize, children: &[usize], price: Cost, total: Cost);
@@ -34,7 +34,7 @@ pub(super) fn settle(
     loop {
         for node in ready.drain(..) {
             let class = table.nodes[node].class;
-            // The dearest child was settled just now, so most nodes need no closer look.
+            // The costliest child was settled just now, so most nodes need no closer look.
             let Some(price) = price(node).filter(|price| now + price < costs[class]) else {
                 continue;
             };
@@ -60,7 +60,7 @@ pub(super) fn settle(
     }
 }
 
-/// As [`settle`], where a class costs as much as its dearest path to a leaf.
+/// As [`settle`], where a class costs as much as its costliest path to a leaf.
 pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (Vec<Cost>, Picks) {
     settle(table, price, DearestPath)
 }
@@ -68,8 +68,8 @@ pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (V
 struct DearestPath;
 
 impl Tally for DearestPath {
-    fn total(&self, _: &[usize], dearest: Cost) -> Cost {
-        dearest
+    fn total(&self, _: &[usize], costliest: Cost) -> Cost {
+        costliest
     }
 
     fn record(&mut self, _: usize, _: &[usize], _: Cost, _: Cost) {}

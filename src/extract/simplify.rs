@@ -22,7 +22,7 @@ pub(super) fn simplify(table: &Table) -> Table {
         choices.sort_by_key(|&node| (table.nodes[node].cost, table.children(node).len()));
         rivals.clear();
         for &node in &choices {
-            // A rival is no dearer, so it is as good if it needs nothing more.
+            // A rival is no costlier, so it is as good if it needs nothing more.
             let is_as_good = |&rival: &usize| {
                 table.children(rival).iter().all(|&child| needs.includes(node, child))
             };

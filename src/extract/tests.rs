@@ -12,13 +12,13 @@ fn choice(cost: Cost, children: &[usize]) -> Choice {
 
 /// The first choice of each class uses only earlier classes, and the others make cycles.
 fn tangle(random: &mut Rng) -> Problem {
-    let dearest = random.choice([2, 30, 1000]).unwrap();
+    let costliest = random.choice([2, 30, 1000]).unwrap();
     let mut class = |index: usize| {
         let options = (0..random.usize(1..5)).map(|option| {
             let among = if option == 0 { index } else { CLASSES };
             let arity = among.min(random.choice([0, 1, 1, 1, 2, 2, 2, 3]).unwrap());
             let children = (0..arity).map(|_| random.usize(..among)).collect_vec();
-            choice(random.i128(0..=dearest), &children)
+            choice(random.i128(0..=costliest), &children)
         });
         options.collect_vec()
     };

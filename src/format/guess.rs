@@ -32,7 +32,7 @@ pub(crate) fn accept_guesses(graph: &mut Graph) {
 }
 
 /// Finds the guesses among the assumptions of a file of version 1.
-pub(super) fn find_in_version_1(graph: &mut Graph) {
+pub(crate) fn find_in_version_1(graph: &mut Graph) {
     let is_guess = |text: &mut String| {
         let mut known = GUESSES_OF_VERSION_1.iter();
         known.any(|(start, part)| text.starts_with(start) && text.contains(part))

@@ -77,7 +77,7 @@ pub(crate) fn is_graph(text: &str) -> bool {
 }
 
 /// Refuses a JSON object that has a comment on a line of its own, which the standard forbids.
-pub(super) fn refuse_comments(source: &Source) -> Result<()> {
+pub(crate) fn refuse_comments(source: &Source) -> Result<()> {
     let is_comment = |line: &str| ["//", "/*", "#"].iter().any(|mark| line.starts_with(mark));
     let lines = source.text.lines().map(str::trim_start).zip(1..);
     let mut code = lines.clone().filter(|(line, _)| !line.is_empty() && !is_comment(line));

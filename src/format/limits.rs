@@ -3,20 +3,20 @@
 use bytesize::ByteSize;
 
 /// Of a text file, and of anything once it is unpacked.
-pub(super) const TEXT_BYTES: usize = 256 << 20;
+pub(crate) const TEXT_BYTES: usize = 256 << 20;
 /// Of a .pt2 archive or a safetensors file, which hold weights.
 const TENSOR_FILE_BYTES: u64 = 64 << 30;
 /// Of one statement of a dump.
-pub(super) const LINE_BYTES: usize = 8 << 20;
+pub(crate) const LINE_BYTES: usize = 8 << 20;
 /// Of one graph, as it is written and once it is translated.
 const NODES: usize = 500_000;
 /// Of all the graphs in one log.
-pub(super) const LOG_LINES: usize = 2_000_000;
+pub(crate) const LOG_LINES: usize = 2_000_000;
 
 /// The most bytes that a file which starts with `head` may have.
 pub(crate) fn file_limit(head: &[u8]) -> u64 {
     let is_safetensors = matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..]);
-    if is_safetensors || super::pt2::is_archive(head) {
+    if is_safetensors || crate::import::torch::pt2::is_archive(head) {
         TENSOR_FILE_BYTES
     } else {
         TEXT_BYTES as u64
@@ -28,7 +28,7 @@ pub(crate) fn more_than(limit: u64) -> String {
     format!("more than the limit of {}", ByteSize(limit).display().iec())
 }
 
-pub(super) fn check_nodes(count: usize) -> Result<(), String> {
+pub(crate) fn check_nodes(count: usize) -> Result<(), String> {
     let refusal = || format!("the graph has more than the limit of {NODES} nodes");
     (count <= NODES).then_some(()).ok_or_else(refusal)
 }

@@ -18,7 +18,7 @@ pub(crate) fn text(name: &str, bytes: Vec<u8>) -> Result<String> {
     unfenced(name, text.map_err(|why| Error::new(format!("{name} is not text: {why}")))?)
 }
 
-pub(super) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
+pub(crate) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     if !bytes.starts_with(&[0x1f, 0x8b]) {
         return Ok(bytes);
     }
@@ -32,7 +32,7 @@ pub(super) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
 }
 
 /// The text in `bytes` without colours and with plain line ends, or why it is none.
-pub(super) fn decoded(bytes: &[u8]) -> Result<String, String> {
+pub(crate) fn decoded(bytes: &[u8]) -> Result<String, String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let line = |at: usize| 1 + text[..at].matches('\n').count();
     if let Some(at) = text.find('\0') {
@@ -54,7 +54,7 @@ pub(super) fn decoded(bytes: &[u8]) -> Result<String, String> {
 }
 
 /// What stands in the Markdown fence of `text`, if it has one.
-pub(super) fn unfenced(name: &str, text: String) -> Result<String> {
+pub(crate) fn unfenced(name: &str, text: String) -> Result<String> {
     let is_fence = |line: &str| ["```", "~~~"].iter().any(|f| line.trim_start().starts_with(f));
     let fences = text.lines().positions(is_fence).take(3).collect_vec();
     let why = match *fences {

@@ -6,7 +6,7 @@ use crate::diagnostic::{Error, Result};
 use crate::ir::{Graph, NodeId, Replication, Update};
 
 /// The graph in which each input claims only the replication that holds at every step.
-pub(super) fn lasting_replication(mut graph: Graph) -> Result<Graph> {
+pub(crate) fn lasting_replication(mut graph: Graph) -> Result<Graph> {
     // One input's loss can spread to the updates of others.
     loop {
         let weakened = |&Update { input, value }| {

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::table::{bytes, microseconds, table};
 use crate::dsl::{Refusal, Rule};
 use crate::ir::{Graph, NodeId};
-use crate::pipeline::{Cause, Obstacle, Optimized, Reason};
+use crate::optimize::{Cause, Obstacle, Optimized, Reason};
 use crate::schedule::Estimate;
 
 /// What the engine's own step is called beside the rules.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::table::{bytes, microseconds, table};
 use crate::dsl::Numerics;
-use crate::pipeline::{Optimized, Options, Verification};
+use crate::optimize::{Optimized, Options, Verification};
 
 const REPORT_VERSION: u64 = 1;
 const LINE_WIDTH: usize = 100;

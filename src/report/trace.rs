@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::cost::Cluster;
 use crate::ir::{Graph, NodeId};
-use crate::pipeline::{Optimized, Options};
+use crate::optimize::{Optimized, Options};
 use crate::schedule::{Stream, timeline};
 
 const COMPUTE: usize = 1;

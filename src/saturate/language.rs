@@ -12,7 +12,7 @@ use super::frontier::Frontier;
 use crate::dsl::{Facts, Values};
 use crate::ir::{Attr, Group, NodeId, Op, Operator, Replication, Type};
 
-pub(super) type EGraph = egg::EGraph<ENode, Ledger>;
+pub(super) type EGraph = egg::EGraph<ENode, FactAnalysis>;
 
 /// Ordered by structure alone, so that the order of a class's nodes is the same in every process.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,7 +55,7 @@ pub(super) struct ClassFacts {
 }
 
 /// What one saturation records besides the e-graph itself.
-pub(super) struct Ledger {
+pub(super) struct FactAnalysis {
     world: Group,
     nodes: Group,
     pub node_limit: usize,
@@ -75,7 +75,7 @@ pub(super) struct Ledger {
     pub fired: BTreeSet<String>,
 }
 
-impl Ledger {
+impl FactAnalysis {
     pub fn new(world_size: usize, ranks_per_node: usize, node_limit: usize) -> Self {
         Self {
             world: Group::world(world_size),
@@ -93,7 +93,7 @@ impl Ledger {
     }
 }
 
-impl Analysis<ENode> for Ledger {
+impl Analysis<ENode> for FactAnalysis {
     type Data = ClassFacts;
 
     fn make(egraph: &mut EGraph, node: &ENode, _: Id) -> ClassFacts {

@@ -16,7 +16,7 @@ pub(crate) use rewrite::Rewrites;
 
 use crate::dsl::{Refusal, Rule};
 use crate::ir::{Graph, NodeId, Op};
-use language::{EGraph, ENode, Ledger};
+use language::{EGraph, ENode, FactAnalysis};
 
 /// Limits on the work. They never count time, since ranks that optimize apart must agree.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +47,10 @@ pub(crate) struct Saturated {
 
 /// `graph` must have no barrier in it. Its updates are not looked at.
 pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Saturated {
-    let ledger =
-        Ledger::new(graph.world_size(), rewrites.ranks_per_node, graph.len() + budget.nodes);
+    let analysis =
+        FactAnalysis::new(graph.world_size(), rewrites.ranks_per_node, graph.len() + budget.nodes);
     let mut egraph =
-        EGraph::new(ledger).with_explanations_enabled().without_explanation_length_optimization();
+        EGraph::new(analysis).with_explanations_enabled().without_explanation_length_optimization();
     let mut originals = Vec::<Id>::with_capacity(graph.len());
     for (id, node) in graph.nodes() {
         let children = node.operands.iter().map(|operand| originals[operand.0]).collect();

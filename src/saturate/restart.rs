@@ -17,10 +17,11 @@ fn longest_chain(ty: &Type) -> usize {
 }
 
 impl Saturated {
-    /// The nodes of `graph` that the aggressive rules of `bold` must not look through.
-    pub fn restarts(&self, graph: &Graph, bold: &Rewrites) -> Vec<NodeId> {
+    /// The nodes of `graph` that the aggressive rules of `aggressive` must not look through.
+    pub fn restarts(&self, graph: &Graph, aggressive: &Rewrites) -> Vec<NodeId> {
         let egraph = &self.egraph;
-        let rules = bold.rules().filter(|rule| rule.numerics == Numerics::Aggressive).collect_vec();
+        let rules =
+            aggressive.rules().filter(|rule| rule.numerics == Numerics::Aggressive).collect_vec();
         let (mut chains, mut restarts) = (Vec::<usize>::new(), Vec::<NodeId>::new());
         for (id, node) in graph.nodes() {
             let is_hidden = |found: &Match<egg::Id>| {

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::Step;
 use super::frontier::{Frontier, Outline};
-use super::language::{EGraph, ENode, Ledger};
+use super::language::{EGraph, ENode, FactAnalysis};
 use crate::dsl::{Bound, Match, Replacement, Rule, Values};
 use crate::ir::{Graph, Op, Operator};
 
@@ -21,7 +21,7 @@ pub(super) const MATCHES_PER_CLASS: usize = 1024;
 
 pub(crate) struct Rewrites {
     rules: Vec<Arc<Rule>>,
-    compiled: Vec<egg::Rewrite<ENode, Ledger>>,
+    compiled: Vec<egg::Rewrite<ENode, FactAnalysis>>,
     /// How far above a change a new match can be rooted.
     pub(super) reach: usize,
     /// What the rules' `nodes` stands for.
@@ -57,7 +57,7 @@ impl Rewrites {
         self.rules.iter()
     }
 
-    pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, Ledger>] {
+    pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, FactAnalysis>] {
         &self.compiled
     }
 }
@@ -70,7 +70,7 @@ struct Compiled {
     outline: Outline,
 }
 
-impl Searcher<ENode, Ledger> for Compiled {
+impl Searcher<ENode, FactAnalysis> for Compiled {
     fn search_eclass_with_limit(
         &self,
         egraph: &EGraph,
@@ -97,7 +97,7 @@ impl Searcher<ENode, Ledger> for Compiled {
     }
 }
 
-impl Applier<ENode, Ledger> for Compiled {
+impl Applier<ENode, FactAnalysis> for Compiled {
     fn apply_one(
         &self,
         egraph: &mut EGraph,

@@ -1,7 +1,7 @@
 //! Tells rounding from a wrong result. Knows nothing of where the results came from.
 //!
 //! No fixed tolerance suits both a bf16 iteration and a sum that cancels. So where two results are
-//! not plainly close, the graph is run again with its values shaken, to see how far they can move.
+//! not plainly close, the graph is run again with its values perturbed, to see how far they can move.
 
 use itertools::{Itertools, izip};
 
@@ -9,10 +9,10 @@ use super::{Inputs, Precision, Rounding, Value, evaluate, rounding};
 use crate::diagnostic::Result;
 use crate::ir::Graph;
 
-/// How often a graph is shaken before a difference is taken to be real.
-const SHAKES: u64 = 8;
+/// How often a graph is perturbed before a difference is taken to be real.
+const PERTURBATIONS: u64 = 8;
 /// The same for rounding in the graph's own dtypes, where a plan comes nearer to what is allowed.
-const FAITHFUL_SHAKES: u64 = 160;
+const FAITHFUL_PERTURBATIONS: u64 = 160;
 /// By what factor one error may exceed another of the same order.
 const SAME_ORDER: f64 = 3.0;
 
@@ -101,8 +101,12 @@ impl<'a> Reference<'a> {
     pub fn first_unequal(&self, other: &Self) -> Option<usize> {
         let found = self.distances(&other.results);
         let allowed = found.iter().map(|distance| distance.share(1e-11)).collect();
-        let shakes = (0..SHAKES).cartesian_product([self, other]);
-        first_excess(&found, allowed, shakes.map(|(seed, side)| side.shaken(side.precision, seed)))
+        let perturbations = (0..PERTURBATIONS).cartesian_product([self, other]);
+        first_excess(
+            &found,
+            allowed,
+            perturbations.map(|(seed, side)| side.perturbed(side.precision, seed)),
+        )
     }
 
     /// The first result of `plan` that breaks the promise of `reassociate`, with this graph's value
@@ -135,10 +139,11 @@ impl<'a> Reference<'a> {
         let allowed = izip!(self.distances(own), own).map(|(error, value)| {
             error.larger(error.share(rounding::epsilon(value[0].dtype).max(forgiven / SAME_ORDER)))
         });
-        let shake = |seed| self.shaken(Precision::Faithful, seed);
+        let perturb = |seed| self.perturbed(Precision::Faithful, seed);
         let excuses = std::iter::once_with(|| self.out_of_range(plan));
-        let shakes = (0..2).map(shake).chain(excuses).chain((2..FAITHFUL_SHAKES).map(shake));
-        first_excess(&self.distances(candidate), allowed.collect(), shakes)
+        let perturbations =
+            (0..2).map(perturb).chain(excuses).chain((2..FAITHFUL_PERTURBATIONS).map(perturb));
+        first_excess(&self.distances(candidate), allowed.collect(), perturbations)
     }
 
     /// No bound holds for a result on whose way this graph overflows or underflows. Nor is it held
@@ -159,22 +164,22 @@ impl<'a> Reference<'a> {
         (0..self.results.len()).map(excuse).collect()
     }
 
-    /// How far shaking moves each result; nothing if it moves an index out of range.
-    fn shaken(&self, precision: Precision, seed: u64) -> Vec<Distance> {
-        let rounding = Rounding { shaken: Some(super::seed_of([seed])), ..precision.into() };
+    /// How far perturbing moves each result; nothing if it moves an index out of range.
+    fn perturbed(&self, precision: Precision, seed: u64) -> Vec<Distance> {
+        let rounding = Rounding { perturbed: Some(super::seed_of([seed])), ..precision.into() };
         self.distances(&evaluate(self.graph, self.inputs, rounding).unwrap_or_default())
     }
 }
 
-/// Draws on `shakes` only while some distance is not explained.
+/// Draws on `perturbations` only while some distance is not explained.
 fn first_excess(
     found: &[Distance],
     mut allowed: Vec<Distance>,
-    mut shakes: impl Iterator<Item = Vec<Distance>>,
+    mut perturbations: impl Iterator<Item = Vec<Distance>>,
 ) -> Option<usize> {
     loop {
         let excess = izip!(found, &allowed).position(|(found, &a)| !found.is_explained_by(a))?;
-        let Some(moved) = shakes.next() else { return Some(excess) };
+        let Some(moved) = perturbations.next() else { return Some(excess) };
         izip!(&mut allowed, moved).for_each(|(allowed, moved)| *allowed = allowed.larger(moved));
     }
 }

@@ -6,9 +6,9 @@
 mod check;
 mod compare;
 mod evaluate;
+mod generator;
 mod hostile;
 mod inputs;
-mod palette;
 mod rounding;
 mod tensor;
 
@@ -17,8 +17,8 @@ pub(crate) use check::draft;
 pub(crate) use check::{Held, check_rule, left_sides};
 pub(crate) use compare::{Distance, Reference};
 pub(crate) use evaluate::{Inputs, Value, evaluate};
+pub(crate) use generator::{Generator, Scale};
 pub(crate) use inputs::{Data, random_inputs};
-pub(crate) use palette::{Palette, Scale};
 pub(crate) use rounding::{Precision, Rounding};
 pub(crate) use tensor::{Cell, Tensor};
 

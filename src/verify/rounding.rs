@@ -23,14 +23,14 @@ pub(crate) struct Rounding {
     pub precision: Precision,
     /// With a seed, each computed value is also off by about as much as its rounding can be, which
     /// shows how far honest rounding can move a result. In f64 the inputs are too.
-    pub shaken: Option<u64>,
+    pub perturbed: Option<u64>,
     /// Whether a value that leaves the range of its dtype is empty, with all that follows from it.
     pub stays_in_range: bool,
 }
 
 impl From<Precision> for Rounding {
     fn from(precision: Precision) -> Self {
-        Self { precision, shaken: None, stays_in_range: false }
+        Self { precision, perturbed: None, stays_in_range: false }
     }
 }
 
@@ -41,7 +41,7 @@ impl Rounding {
 
     /// Whether the steps within an operator round, and so their order matters.
     pub(super) fn rounds_each_step(self) -> bool {
-        self.precision == Precision::Faithful && self.shaken.is_none()
+        self.precision == Precision::Faithful && self.perturbed.is_none()
     }
 
     /// Rounds a literal or a partial result to the type in which `dtype` is computed.
@@ -62,8 +62,8 @@ impl Rounding {
         }
         let narrows = op == Op::Cast && from.is_some_and(|from| !dtype.holds(from));
         let faithful = self.precision == Precision::Faithful;
-        if let Some(seed) = self.shaken.filter(|_| is_inexact(op) && !faithful) {
-            cells.iter_mut().for_each(|cell| *cell = shake(dtype, cell.real(), seed).into());
+        if let Some(seed) = self.perturbed.filter(|_| is_inexact(op) && !faithful) {
+            cells.iter_mut().for_each(|cell| *cell = perturb(dtype, cell.real(), seed).into());
         }
         if faithful || (narrows && self.precision == Precision::CastsOnly) {
             cells.iter_mut().for_each(|cell| *cell = round(dtype, cell.real()).into());
@@ -81,7 +81,7 @@ pub(super) fn is_inexact(op: Op) -> bool {
 }
 
 /// Equal numbers move alike, so that ties and replicas survive. Counts and masks do not move.
-fn shake(dtype: DType, x: f64, seed: u64) -> f64 {
+fn perturb(dtype: DType, x: f64, seed: u64) -> f64 {
     if x.fract() == 0.0 && x.abs() * epsilon(dtype) < 0.25 {
         return x;
     }

@@ -58,7 +58,9 @@ fn imports_follow_the_table() {
             used.extend(
                 ["egg::"].into_iter().filter(|name| *part != "saturate" && code.contains(name)),
             );
-            let does_io = |name: &&str| !["cli", "lsp"].contains(part) && code.contains(name);
+            let does_io = |name: &&str| {
+                !["cli", "execute", "lsp", "testing"].contains(part) && code.contains(name)
+            };
             used.extend(["std::fs", "println!"].into_iter().filter(does_io));
             breaches.extend(used.iter().map(|used| format!("{} uses {used}", path.display())));
         }

@@ -11,7 +11,7 @@ use crate::api::blas;
 use crate::api::driver::{self, Allocation, Gpu};
 use crate::loaded::Loaded;
 use crate::placement::{self, Communicators, Placement};
-use crate::program::Neighbourhood;
+use crate::program::PeerAccess;
 use crate::symmetric_memory;
 
 /// Several times the L2 cache of any GPU so far.
@@ -44,7 +44,7 @@ pub struct Cuda {
     pub(crate) placement: Placement,
     pub(crate) settings: Settings,
     /// Explored once a plan has a use for it.
-    neighbourhood: Option<Neighbourhood>,
+    peer_access: Option<PeerAccess>,
     /// What the user should know about how the plans so far have run.
     pub(crate) notes: BTreeSet<String>,
     name: String,
@@ -78,7 +78,7 @@ impl Cuda {
         if settings.owns_process {
             blas::override_settings();
         }
-        let (communicators, kept, neighbourhood, notes) = Default::default();
+        let (communicators, kept, peer_access, notes) = Default::default();
         Ok(Self {
             communicators,
             kept,
@@ -86,7 +86,7 @@ impl Cuda {
             architecture,
             placement,
             settings,
-            neighbourhood,
+            peer_access,
             notes,
             name,
         })
@@ -118,22 +118,22 @@ impl Cuda {
     }
 
     /// `None` if no rank's plan has a direct collective.
-    pub(crate) fn neighbourhood(
+    pub(crate) fn peer_access(
         &mut self,
         plan: &Plan,
         peers: &mut dyn Peers,
-    ) -> Result<Option<Neighbourhood>> {
+    ) -> Result<Option<PeerAccess>> {
         let is_direct = plan.collectives().any(|collective| collective.direct.is_some());
         if peers.share(vec![is_direct.into()])?.iter().all(|theirs| **theirs == [0]) {
             return Ok(None);
         }
-        if self.neighbourhood.is_none() {
+        if self.peer_access.is_none() {
             let Settings { peer_memory, timeout, .. } = self.settings;
             let found =
                 symmetric_memory::explore(&self.gpu, &self.placement, peer_memory, timeout, peers);
-            self.neighbourhood = Some(found?);
+            self.peer_access = Some(found?);
         }
-        Ok(self.neighbourhood.clone())
+        Ok(self.peer_access.clone())
     }
 }
 

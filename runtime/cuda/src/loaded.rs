@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
-use commsat_runtime::plan::{LOAN_SPAN, Plan};
+use commsat_runtime::plan::{EXTERNAL_SPAN, Plan};
 use commsat_runtime::{Error, Peers, Result, Tensor};
 use cudarc::driver::{CudaEvent, CudaFunction};
 use itertools::Itertools;
@@ -34,8 +34,8 @@ pub(crate) struct Loaded<'a> {
     symmetric_products: HashMap<symmetric_product::Variant, symmetric_product::Kernels>,
     symmetric: Option<SymmetricMemory>,
     pub arena: Rc<Allocation>,
-    /// Where the tensors are that the plan has on loan.
-    pub loans: Vec<u64>,
+    /// Where the tensors are that the plan uses but does not own.
+    pub external: Vec<u64>,
     program: Program,
     plan: &'a Plan,
     /// How long a kernel waits for another rank.
@@ -53,13 +53,13 @@ impl<'a> Loaded<'a> {
     ) -> Result<Self> {
         let gpu = cuda.gpu.clone();
         gpu.make_current()?;
-        let neighbourhood = cuda.neighbourhood(plan, peers)?;
+        let peer_access = cuda.peer_access(plan, peers)?;
         let device = Device { architecture: cuda.architecture, processors: gpu.processors()? };
-        let program = Program::new(plan, device, &neighbourhood.clone().unwrap_or_default());
+        let program = Program::new(plan, device, &peer_access.clone().unwrap_or_default());
         if cuda.settings.peer_memory {
-            cuda.notes.extend(neighbourhood.iter().flat_map(|near| near.fallbacks(plan)));
+            cuda.notes.extend(peer_access.iter().flat_map(|near| near.fallbacks(plan)));
         }
-        let mut arena = match neighbourhood {
+        let mut arena = match peer_access {
             Some(_) => gpu.allocate_mappable(program.bytes)?,
             None => gpu.allocate(program.bytes)?,
         };
@@ -78,7 +78,7 @@ impl<'a> Loaded<'a> {
         let gemms = gemms.map(|(blas, gemm)| prepare(blas, gemm)).try_collect()?;
         let communicators = cuda.communicators.connect(&program.groups, &cuda.placement, peers)?;
 
-        let symmetric = neighbourhood.map(|_| {
+        let symmetric = peer_access.map(|_| {
             gpu.synchronize()?;
             let wanted = Vec::from_iter(program.peer_addresses().map(|(rank, _)| rank).unique());
             let (published, wanted) = (&program.published, |rank| wanted.contains(&rank));
@@ -99,7 +99,7 @@ impl<'a> Loaded<'a> {
             symmetric_products,
             symmetric,
             arena: Rc::new(arena),
-            loans: vec![],
+            external: vec![],
             program,
             plan,
             timeout: cuda.settings.timeout,
@@ -134,8 +134,9 @@ impl<'a> Loaded<'a> {
 
     /// Where an address of the program is on the GPU. That of an empty view may be anywhere.
     pub(crate) fn address(&self, address: usize) -> u64 {
-        let loan = (address / LOAN_SPAN).checked_sub(1).and_then(|nth| self.loans.get(nth));
-        loan.unwrap_or(&self.arena.address) + (address % LOAN_SPAN) as u64
+        let external =
+            (address / EXTERNAL_SPAN).checked_sub(1).and_then(|nth| self.external.get(nth));
+        external.unwrap_or(&self.arena.address) + (address % EXTERNAL_SPAN) as u64
     }
 
     /// For when the ranks will not unload together: memory must not be freed while a peer maps it.
@@ -251,7 +252,7 @@ impl<'a> Loaded<'a> {
     ///
     /// # Safety
     /// `launch` must be one of this program's. That was made from a valid plan, so each launch stays
-    /// within its loans, within the arena, which is freed in stream order, or within those of peers
+    /// within its external buffers, within the arena, which is freed in stream order, or within those of peers
     /// that have checked that their calls agree.
     unsafe fn launch(&self, launch: &Launch, in_flight: &mut Vec<Option<CudaEvent>>) -> Result<()> {
         let (gpu, at) = (&self.gpu, |address| self.address(address));

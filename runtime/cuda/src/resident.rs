@@ -14,7 +14,7 @@ pub struct Resident<'a> {
 }
 
 impl<'a> Resident<'a> {
-    /// Loads a plan that was made [with loans](Plan::with_loans). All ranks must call this.
+    /// Loads a plan that was made [with external buffers](Plan::with_external_buffers). All ranks must call this.
     /// It takes over the communicators of `cuda`, unless it fails.
     pub fn new(cuda: &mut Cuda, plan: &'a Plan, peers: &mut dyn Peers) -> Result<Self> {
         plan.meet(peers)?;
@@ -39,7 +39,7 @@ impl<'a> Resident<'a> {
                 return Err(Error::Input(format!("`{name}` is not aligned memory of this GPU")));
             }
         }
-        self.loaded.loans = addresses.to_vec();
+        self.loaded.external = addresses.to_vec();
 
         let (loaded, (inputs, outputs)) = (&self.loaded, tensors.split_at(plan.inputs.len()));
         for ((_, place), given) in inputs {

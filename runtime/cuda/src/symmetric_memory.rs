@@ -7,7 +7,7 @@ use commsat_runtime::{Error, Peers, Result};
 use crate::api::driver::{Allocation, Gpu};
 use crate::api::ipc::{self, Handle, Mapping};
 use crate::placement::Placement;
-use crate::program::Neighbourhood;
+use crate::program::PeerAccess;
 
 /// The allocations that the ranks have shown each other, as far as this one has mapped them.
 pub(crate) struct SymmetricMemory {
@@ -67,7 +67,7 @@ pub(crate) fn explore(
     allowed: bool,
     timeout: Duration,
     peers: &mut dyn Peers,
-) -> Result<Neighbourhood> {
+) -> Result<PeerAccess> {
     let probe = gpu.allocate_mappable(1)?;
     let wanted = |rank| allowed && placement.can_signal(rank);
     let memory = SymmetricMemory::exchange(&probe, &[], wanted, placement, peers)?;
@@ -79,7 +79,7 @@ pub(crate) fn explore(
     let processors = (gpu.processors()? / placement.ranks_on_gpu()) as u64;
     let processors = peers.share(processors.to_le_bytes().into())?;
     let processors = processors.iter().map(|n| u64::from_le_bytes(n.as_chunks().0[0])).min();
-    Ok(Neighbourhood {
+    Ok(PeerAccess {
         maps: maps.iter().map(|row| row.iter().map(|&mapped| mapped == 1).collect()).collect(),
         processors: processors.unwrap_or(0) as usize,
         timeout,

@@ -6,8 +6,6 @@ mod on_cuda;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::{env, io};
 
 use clap::{Parser, ValueEnum};
 
@@ -19,23 +17,19 @@ use super::search::Search;
 use super::{Arguments, Failure, dispatch};
 use crate::diagnostic::{Error, Result};
 use crate::dsl::RuleSet;
-pub use crate::format::python::HELPERS;
-use crate::format::{self, Files, python, text};
+use crate::emit::torch;
+pub use crate::emit::torch::HELPERS;
+use crate::execute::launch::INTERPRETER;
+use crate::format::{self, text};
+use crate::import::{self, Files};
 use crate::ir::Graph;
-use crate::pipeline::{self, Optimized, Options, Verdict, Verification};
+use crate::optimize::{self, Optimized, Options, Verdict, Verification};
 use crate::report;
-
-static INTERPRETER: OnceLock<PathBuf> = OnceLock::new();
 
 /// Runs the `commsat` command inside `interpreter`, and returns its exit status.
 pub fn run_command(interpreter: PathBuf, arguments: Vec<OsString>) -> u8 {
     INTERPRETER.get_or_init(|| interpreter);
     dispatch(Arguments::parse_from(arguments))
-}
-
-/// The program that started this process. The system would name a Python outside its environment.
-pub(super) fn program() -> io::Result<PathBuf> {
-    INTERPRETER.get().cloned().map_or_else(env::current_exe, Ok)
 }
 
 fn misused(why: clap::Error) -> Error {
@@ -78,7 +72,7 @@ impl Program {
 
     /// Reads the INPUT `entry` from `files`, which are texts by their names.
     pub fn parse(entry: PathBuf, files: BTreeMap<PathBuf, String>) -> Result<Self> {
-        format::load(&InMemory(files), &[entry], None).map(Self)
+        import::load(&InMemory(files), &[entry], None).map(Self)
     }
 
     /// The same, with the user's word for what import guessed.
@@ -99,7 +93,7 @@ impl Program {
             return Err(Error::new(format!("the graph has no rank {rank}")));
         }
         format::refuse_guesses(&self.0)?;
-        python::print(&self.0, None, only_rank)
+        torch::print(&self.0, None, only_rank)
     }
 
     /// Writes what `optimize --emit FORM -o PATH` would.
@@ -166,7 +160,7 @@ impl Optimizer {
 
     /// With `verify`, a plan that does not give the input's results is an error.
     pub fn optimize(&self, input: &Program, verify: bool) -> Result<Outcome> {
-        let optimized = pipeline::optimize(&input.0, &self.rules, &self.options)?;
+        let optimized = optimize::optimize(&input.0, &self.rules, &self.options)?;
         let verification = match verify.then(|| optimized.verify(&self.rules)).transpose()? {
             Some(Verdict::Differs(why)) => return Err(why),
             Some(Verdict::Agrees(verification)) => Some(verification),

@@ -14,8 +14,8 @@ use commsat_runtime::{self as runtime, Message, Peers, Tensors};
 
 use super::Program;
 use crate::diagnostic::{Error, Result};
+use crate::execute::Executable;
 use crate::format;
-use crate::pipeline::Executable;
 
 /// How much longer than a run loading may take, for compiling kernels and starting NCCL.
 const LOADING: Duration = Duration::from_secs(600);
@@ -47,7 +47,7 @@ impl RankPlan {
         let (executable, mut stored) = (Executable::new(graph)?, Tensors::new());
         executable.add_stored(rank, &mut stored)?;
         let updated = graph.updates.iter().map(|u| graph[u.input].name.to_string()).collect();
-        Ok(Self { plan: executable.plan(rank)?.with_loans(), stored, updated })
+        Ok(Self { plan: executable.plan(rank)?.with_external_buffers(), stored, updated })
     }
 
     /// The inputs and the outputs.

@@ -11,7 +11,7 @@ use crate::cli::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::{Diagnostic, Error};
 use crate::dsl::{Floats, Pack, Rule, RuleSet, Validity};
-use crate::pipeline::{Judgement, check_packs};
+use crate::optimize::{Judgement, check_packs};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -57,11 +57,11 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 /// aggressive in the dtypes in which it rounds worse than its class allows.
 pub(in crate::cli) fn vet(set: &mut RuleSet) -> Outcome {
     let own = set.packs.iter().positions(|pack| !pack.built_in && !pack.rules.is_empty());
-    let receipts = own.map(|index| (index, Receipt::of(set, &set.packs[index])));
+    let entries = own.map(|index| (index, CacheEntry::of(set, &set.packs[index])));
     let (mut verdicts, unchecked): (Vec<_>, Vec<_>) =
-        receipts.partition_map(|(index, receipt)| match receipt.read() {
+        entries.partition_map(|(index, entry)| match entry.read() {
             Some(kept) => Either::Left((index, kept)),
-            None => Either::Right((index, receipt)),
+            None => Either::Right((index, entry)),
         });
     let packs = unchecked.iter().map(|(index, _)| &set.packs[*index]).collect_vec();
     if !packs.is_empty() {
@@ -77,10 +77,10 @@ pub(in crate::cli) fn vet(set: &mut RuleSet) -> Outcome {
     });
     let mut held = held.collect_vec().into_iter();
     outcome(judged.into_iter().map(|(_, _, judgement)| judgement))?;
-    for ((index, receipt), pack) in unchecked.iter().zip(packs) {
+    for ((index, entry), pack) in unchecked.iter().zip(packs) {
         let rules = held.by_ref().take(pack.rules.len());
         let kept = rules.inspect(warn_if_confined).map(|(_, validity)| validity).collect_vec();
-        receipt.keep(&kept);
+        entry.keep(&kept);
         verdicts.push((*index, kept));
     }
     verdicts.iter().for_each(|(index, kept)| set.packs[*index].confine(kept));
@@ -115,13 +115,13 @@ fn outcome(judgements: impl Iterator<Item = Judgement>) -> Outcome {
 /// Records that a pack has passed, and how far each of its rules holds. It repeats all that the
 /// verdict depends on, so that no hash collision passes another pack. A cache that is missing or
 /// unwritable only costs time.
-struct Receipt {
+struct CacheEntry {
     path: Option<PathBuf>,
     text: String,
     rules: usize,
 }
 
-impl Receipt {
+impl CacheEntry {
     fn of(set: &RuleSet, pack: &Pack) -> Self {
         let packs = pack.uses.iter().map(|&used| &set.packs[used]).chain([pack]);
         let texts = packs.map(|pack| pack.source.text.as_str());

@@ -11,7 +11,7 @@ use crate::cli::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::Pack;
-use crate::pipeline::run_test;
+use crate::optimize::run_test;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {

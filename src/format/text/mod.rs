@@ -6,7 +6,7 @@ mod value;
 
 pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
-pub(super) use value::{Scope, is_name, parse_attr};
+pub(crate) use value::{Scope, is_name, parse_attr};
 
 use crate::ir::{Graph, MAX_WORLD_SIZE, Node};
 
@@ -14,7 +14,7 @@ use crate::ir::{Graph, MAX_WORLD_SIZE, Node};
 const VERSION: u64 = 2;
 
 /// The first version that can hold `graph`, so that as many releases as possible read its file.
-pub(super) fn version_of(graph: &Graph) -> u64 {
+pub(crate) fn version_of(graph: &Graph) -> u64 {
     let is_new =
         |node: &Node| node.original.is_some() || node.operator.inner_collectives().count() > 0;
     if graph.nodes().any(|(_, node)| is_new(node)) || !graph.guesses.is_empty() { 2 } else { 1 }
@@ -27,22 +27,22 @@ struct Grammar;
 type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 
 /// Whether `text` has the line that a graph begins with.
-pub(super) fn is_graph(text: &str) -> bool {
+pub(crate) fn is_graph(text: &str) -> bool {
     text.starts_with("commsat graph") || text.contains("\ncommsat graph")
 }
 
 /// Whether `text` is meant as a graph, however wrong it is.
-pub(super) fn resembles_graph(text: &str) -> bool {
+pub(crate) fn resembles_graph(text: &str) -> bool {
     let first_words = text.lines().filter_map(|line| line.split_whitespace().next());
     first_words.take(1000).any(|word| matches!(word, "commsat" | "world" | "input" | "output"))
 }
 
-pub(super) fn check_version(version: u64) -> Result<(), String> {
+pub(crate) fn check_version(version: u64) -> Result<(), String> {
     let refusal = || format!("this commsat reads graphs of versions 1 to {VERSION}, not {version}");
     (1..=VERSION).contains(&version).then_some(()).ok_or_else(refusal)
 }
 
-pub(super) fn check_world_size(size: usize) -> Result<(), String> {
+pub(crate) fn check_world_size(size: usize) -> Result<(), String> {
     let refusal = || format!("the world size must be from 1 to {MAX_WORLD_SIZE}");
     (1..=MAX_WORLD_SIZE).contains(&size).then_some(()).ok_or_else(refusal)
 }

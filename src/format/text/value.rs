@@ -53,20 +53,20 @@ pub(super) fn string(pair: &Pair) -> Read<String> {
 }
 
 /// Whether `text` can name a value in a graph.
-pub(in crate::format) fn is_name(text: &str) -> bool {
+pub(crate) fn is_name(text: &str) -> bool {
     let parsed = Grammar::parse(Rule::name, text);
     parsed.is_ok_and(|pairs| pairs.as_str() == text) && !["inf", "nan"].contains(&text)
 }
 
 /// Reads one attribute that stands alone.
-pub(in crate::format) fn parse_attr(scope: &Scope, text: &str) -> Result<Attr, String> {
+pub(crate) fn parse_attr(scope: &Scope, text: &str) -> Result<Attr, String> {
     check_nesting(text).map_err(|(_, why)| why)?;
     let pair = Grammar::parse(Rule::lone_value, text).ok().and_then(|mut pairs| pairs.next());
     scope.attr(pair.ok_or_else(|| format!("cannot read `{text}`"))?).map_err(|m| m.message)
 }
 
 /// What the meaning of an attribute depends on.
-pub(in crate::format) struct Scope {
+pub(crate) struct Scope {
     world_size: usize,
     groups: BTreeMap<String, Group>,
 }

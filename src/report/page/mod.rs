@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::summary;
 use crate::cost::Cluster;
 use crate::ir::{Class, Graph, NodeId, Op};
-use crate::pipeline::{Optimized, Options};
+use crate::optimize::{Optimized, Options};
 use crate::schedule::{Stream, timeline};
 
 pub(crate) fn html(optimized: &Optimized, options: &Options) -> String {

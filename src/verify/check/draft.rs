@@ -6,21 +6,21 @@ use itertools::Itertools;
 
 use crate::dsl::{Application, Bound, Head, Rule, Slot, Sort, Term};
 use crate::ir::{Arity, Attr, AttrKind, Graph, NodeId, Op, TensorType};
-use crate::verify::Palette;
+use crate::verify::Generator;
 
 const TRIES_PER_NODE: usize = 12;
 const TRIES_IN_ALL: usize = 150;
 
 /// A graph whose outputs are the roots and whose inputs are named after the variables. It may hold
 /// dead nodes, and declares no replication. Fails with the last type error.
-pub(crate) fn draft(rule: &Rule, palette: &mut Palette) -> Result<Graph, String> {
+pub(crate) fn draft(rule: &Rule, generator: &mut Generator) -> Result<Graph, String> {
     // Drawn once, or the members that are easiest to fit would crowd out the others.
     let members =
-        rule.variables.iter().map(|v| palette.random.choice(&v.members).copied()).collect();
+        rule.variables.iter().map(|v| generator.random.choice(&v.members).copied()).collect();
     let mut draft = Draft {
         rule,
-        graph: Graph::new(palette.world_size()),
-        palette,
+        graph: Graph::new(generator.world_size()),
+        generator,
         members,
         numbers: read_as_numbers(rule),
         bound: vec![None; rule.variables.len()],
@@ -33,7 +33,7 @@ pub(crate) fn draft(rule: &Rule, palette: &mut Palette) -> Result<Graph, String>
 
 struct Draft<'a> {
     rule: &'a Rule,
-    palette: &'a mut Palette,
+    generator: &'a mut Generator,
     graph: Graph,
     /// By slot, what each operator variable stands for.
     members: Vec<Option<Op>>,
@@ -55,14 +55,14 @@ impl Draft<'_> {
                 let mut id = self.fresh(*slot)?;
                 if let Some(source) = source_of(self.rule, *slot) {
                     let (source, op) =
-                        (self.operand(source)?, self.palette.pick(&[Op::Add, Op::Mul]));
+                        (self.operand(source)?, self.generator.pick(&[Op::Add, Op::Mul]));
                     id = self.graph.add("", op, &[source, id], &[])?;
                 }
                 self.bound[*slot] = Some(Bound::Tensor(id));
                 Ok(id)
             }
             _ => {
-                let drawn = self.palette.number();
+                let drawn = self.generator.number();
                 let value = self.attr(term, drawn);
                 let id = self.graph.add_literal(value)?;
                 self.bind(term, &self.graph[id].operator.attrs()[0].clone());
@@ -72,10 +72,11 @@ impl Draft<'_> {
     }
 
     fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
-        if self.palette.chance(if self.numbers.contains(&slot) { 0.7 } else { 0.15 }) {
-            return self.graph.add_literal(self.palette.number());
+        if self.generator.chance(if self.numbers.contains(&slot) { 0.7 } else { 0.15 }) {
+            return self.graph.add_literal(self.generator.number());
         }
-        let (name, ty) = (self.rule.variables[slot].name.as_str(), self.palette.tensor(&self.seen));
+        let (name, ty) =
+            (self.rule.variables[slot].name.as_str(), self.generator.tensor(&self.seen));
         self.seen.push(ty.clone());
         let attrs = [("name", name.into()), ("result", Attr::Type(ty.into()))];
         self.graph.add(name, Op::Input, &[], &attrs)
@@ -92,7 +93,7 @@ impl Draft<'_> {
                 Err(why) if tries == TRIES_PER_NODE || self.tries_left == 0 => return Err(why),
                 Err(_) => self.tries_left -= 1,
             }
-            self.palette.misfits += 1;
+            self.generator.misfits += 1;
             self.bound.clone_from(&bound);
             self.seen.truncate(seen);
         }
@@ -115,7 +116,7 @@ impl Draft<'_> {
         let mut attrs = vec![];
         for (name, kind) in specs {
             let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
-            let drawn = self.palette.attr(op, (name, kind), &types, &attrs);
+            let drawn = self.generator.attr(op, (name, kind), &types, &attrs);
             let written = application.attrs.iter().find(|(known, _)| **known == *name);
             let value = match (written, slot.map(|slot| &self.bound[slot])) {
                 (Some((_, term)), _) => self.attr(term, drawn),
@@ -149,7 +150,7 @@ impl Draft<'_> {
         let mut lists = terms.iter().filter(|term| matches!(term, Term::Each(..))).count();
         let mut spare = match arity {
             Arity::Exactly(count) => count.saturating_sub(terms.len() - lists),
-            Arity::AtLeast(_) => self.palette.random.usize(..=2),
+            Arity::AtLeast(_) => self.generator.random.usize(..=2),
         };
         let mut operands = vec![vec![]; terms.len()];
         for index in (0..terms.len()).sorted_by_key(|&i| !matches!(terms[i], Term::Apply(_))) {
@@ -158,7 +159,7 @@ impl Draft<'_> {
                 continue;
             };
             lists -= 1;
-            let count = if lists == 0 { spare } else { self.palette.random.usize(..=spare) };
+            let count = if lists == 0 { spare } else { self.generator.random.usize(..=spare) };
             operands[index] = match &self.bound[slot] {
                 Some(Bound::Tensors(ids)) => ids.clone(),
                 _ => (0..count).map(|_| self.fresh(slot)).try_collect()?,
@@ -175,7 +176,7 @@ impl Draft<'_> {
             (Ok(value), _) => value,
             (Err(_), Term::List(items)) => Attr::list(items.iter().enumerate().map(|(i, item)| {
                 let drawn = drawn.as_list().and_then(|list| list.get(i)).cloned();
-                let drawn = drawn.unwrap_or_else(|| self.palette.size().into());
+                let drawn = drawn.unwrap_or_else(|| self.generator.size().into());
                 self.attr(item, drawn)
             })),
             (Err(_), _) => drawn,

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::draft::draft;
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
 use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, ReduceOp, Replication};
-use crate::verify::Palette;
+use crate::verify::Generator;
 use crate::verify::rounding::is_inexact;
 
 /// The most elements that an instance's values may have on one rank.
@@ -49,9 +49,9 @@ pub(super) struct Instance {
 }
 
 impl Instance {
-    pub fn draw(set: &RuleSet, rule: &Rule, palette: &mut Palette) -> Result<Self, Obstacle> {
-        let draft = draft(rule, palette).map_err(Obstacle::IllTyped)?;
-        let (mut whole, found, roots) = least_replicated(rule, &draft, palette)?;
+    pub fn draw(set: &RuleSet, rule: &Rule, generator: &mut Generator) -> Result<Self, Obstacle> {
+        let draft = draft(rule, generator).map_err(Obstacle::IllTyped)?;
+        let (mut whole, found, roots) = least_replicated(rule, &draft, generator)?;
         let first_right = whole.outputs.len();
         whole.outputs = (0..whole.len()).map(NodeId).collect();
         if elements(&whole) > MAX_ELEMENTS || whole.nodes().any(|(_, node)| is_too_wide(node)) {
@@ -142,12 +142,12 @@ type Applied = (Graph, Match<NodeId>, Vec<NodeId>);
 fn least_replicated(
     rule: &Rule,
     draft: &Graph,
-    palette: &mut Palette,
+    generator: &mut Generator,
 ) -> Result<Applied, Obstacle> {
-    let (live, seed) = (draft.liveness(), palette.random.usize(..));
+    let (live, seed) = (draft.liveness(), generator.random.usize(..));
     let apply = |sets: &[Replication]| apply(rule, redeclared(draft, &live, sets), seed);
     let mut sets = vec![Replication::Nowhere; draft.len()];
-    let stays = palette.chance(0.1);
+    let stays = generator.chance(0.1);
     let unshared = apply(&sets);
     if !matches!(unshared, Err(Obstacle::Guard(_))) && !stays {
         return unshared;
@@ -158,8 +158,8 @@ fn least_replicated(
         sets[id.0] = Replication::of_attr(&Attr::list(node.ty.shape().iter().cloned()));
     }
     let mut best = apply(&sets).or_else(|why| unshared.map_err(|other| why.max(other)))?;
-    palette.random.shuffle(&mut inputs);
-    let within = palette.groups.iter().map(Replication::within);
+    generator.random.shuffle(&mut inputs);
+    let within = generator.groups.iter().map(Replication::within);
     let weaker = [Replication::Nowhere].into_iter().chain(within).collect_vec();
     for (id, _) in inputs.into_iter().filter(|_| !stays) {
         for weaker in &weaker {

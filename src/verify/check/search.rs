@@ -9,7 +9,7 @@ use super::instance::{Instance, Obstacle, elements};
 use super::trial::{Fault, Outcome, Trial};
 use crate::dsl::{Floats, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
-use crate::verify::{Cell, Data, Inputs, Palette, Scale, Tensor, seed_of};
+use crate::verify::{Cell, Data, Generator, Inputs, Scale, Tensor, seed_of};
 
 /// Small instances are quick and find most faults; some faults need room.
 const SCALES: [Scale; 4] = [
@@ -126,9 +126,9 @@ impl<'a> Search<'a> {
             return None;
         }
         (0..LONG_RING_DRAWS).find_map(|_| {
-            let mut palette = Palette::new(self.random.fork(), LONG_RING, vec![]);
-            palette.dtype = DType::BF16;
-            let instance = Instance::draw(self.set, self.rule, &mut palette).ok()?;
+            let mut generator = Generator::new(self.random.fork(), LONG_RING, vec![]);
+            generator.dtype = DType::BF16;
+            let instance = Instance::draw(self.set, self.rule, &mut generator).ok()?;
             let is_small = elements(&instance.whole) <= LONG_RING_ELEMENTS;
             is_small.then(|| self.test_by(&instance, &[trial]).err())?
         })
@@ -160,9 +160,9 @@ impl<'a> Search<'a> {
     }
 
     fn draw(&mut self, scale: Scale) -> Result<Instance, Obstacle> {
-        let mut palette = Palette::new(self.random.fork(), scale, self.mentioned.clone());
-        let instance = Instance::draw(self.set, self.rule, &mut palette);
-        self.misfits += palette.misfits;
+        let mut generator = Generator::new(self.random.fork(), scale, self.mentioned.clone());
+        let instance = Instance::draw(self.set, self.rule, &mut generator);
+        self.misfits += generator.misfits;
         instance
     }
 

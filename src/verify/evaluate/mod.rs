@@ -67,10 +67,10 @@ fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result
         };
         // An input that is only cast meets no rounding in its own dtype.
         let users = || nodes.clone().filter(|(_, user)| user.operands.contains(&id));
-        let shaken = rounding
-            .shaken
+        let perturbed = rounding
+            .perturbed
             .filter(|_| node.op() != Op::Input || users().any(|(_, user)| user.op() != Op::Cast));
-        let rounding = Rounding { shaken, ..rounding };
+        let rounding = Rounding { perturbed, ..rounding };
         values[id.0] = on_all_ranks(graph, node, &operands, rounding)
             .map_err(|why| Error::new(format!("cannot evaluate `{}`: {why}", node.name)))?;
         for operand in &node.operands {
@@ -101,13 +101,13 @@ fn on_all_ranks(
         let site = Site::new(graph, node, rank, rounding)?;
         let own = operands.iter().map(|operand| &*operand[rank]).collect_vec();
         let mut cells = compute(&site, operands, &own)?;
-        let shaken = rounding.shaken.filter(|_| rounding.precision == Precision::Faithful);
-        let reach = match site.accumulates() && (shaken.is_some() || rounding.stays_in_range) {
+        let perturbed = rounding.perturbed.filter(|_| rounding.precision == Precision::Faithful);
+        let reach = match site.accumulates() && (perturbed.is_some() || rounding.stays_in_range) {
             true => Some(compute(&Site { magnitudes: true, ..site.clone() }, operands, &own)?),
             false => None,
         };
-        if let Some(seed) = shaken {
-            site.shake(&own, &mut cells, reach.as_deref(), seed);
+        if let Some(seed) = perturbed {
+            site.perturb(&own, &mut cells, reach.as_deref(), seed);
         }
         if rounding.stays_in_range && site.leaves_range(&own, &cells, reach.as_deref()) {
             return Ok(Value::new());

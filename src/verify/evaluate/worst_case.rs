@@ -70,7 +70,7 @@ impl Site<'_> {
 
     /// Moves each element by up to twice what its rounding can. `reach` is the result for the
     /// terms' magnitudes, if it accumulates.
-    pub(super) fn shake(
+    pub(super) fn perturb(
         &self,
         operands: &[&Tensor],
         cells: &mut [Cell],

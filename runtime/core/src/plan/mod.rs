@@ -4,8 +4,8 @@
 
 mod alone;
 mod direct;
+mod external;
 mod kernel;
-mod loans;
 mod order;
 mod validate;
 mod view;
@@ -14,8 +14,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use direct::{BadSplits, DIRECT_ALIGNMENT, Direct, Splits};
+pub use external::EXTERNAL_SPAN;
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
-pub use loans::LOAN_SPAN;
 pub use view::View;
 
 use crate::Number;
@@ -155,7 +155,7 @@ pub enum Combine {
 impl Plan {
     /// The size of the arena.
     pub fn arena_bytes(&self) -> usize {
-        let own = self.buffers.iter().filter(|buffer| buffer.start < LOAN_SPAN);
+        let own = self.buffers.iter().filter(|buffer| buffer.start < EXTERNAL_SPAN);
         own.map(|buffer| buffer.end).max().unwrap_or(0)
     }
 

@@ -21,7 +21,7 @@ use commsat_runtime::plan::{ALIGNMENT, BufferId, Plan, View, Work};
 use itertools::Itertools;
 
 use self::direct::Mailbox;
-pub(crate) use self::direct::Neighbourhood;
+pub(crate) use self::direct::PeerAccess;
 use self::source::Function;
 pub(crate) use self::splits::UnsizedCall;
 use crate::api::blas::Gemm;
@@ -112,7 +112,7 @@ pub(crate) struct KernelLaunch {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Argument {
-    /// In bytes from the start of the program's memory, or in a loan.
+    /// In bytes from the start of the program's memory, or in an external buffer.
     Address(usize),
     Value(usize),
     /// The address that `rank` has published in `slot`.
@@ -123,7 +123,7 @@ pub(crate) enum Argument {
 }
 
 impl Program {
-    pub(crate) fn new(plan: &Plan, device: Device, neighbourhood: &Neighbourhood) -> Self {
+    pub(crate) fn new(plan: &Plan, device: Device, peer_access: &PeerAccess) -> Self {
         let start = plan.arena_bytes().next_multiple_of(ALIGNMENT);
         let fault = start..start + fault::BYTES;
         let mut builder = Builder {
@@ -131,7 +131,7 @@ impl Program {
             buffers: plan.buffers.clone(),
             plan,
             device,
-            neighbourhood,
+            peer_access,
             mailboxes: vec![],
             transfers: vec![],
             step: 0,
@@ -223,7 +223,7 @@ impl Program {
 struct Builder<'a> {
     plan: &'a Plan,
     device: Device,
-    neighbourhood: &'a Neighbourhood,
+    peer_access: &'a PeerAccess,
     program: Program,
     /// The plan's buffers, and then those of scratch.
     buffers: Vec<Range<usize>>,

@@ -66,7 +66,7 @@ impl Builder<'_> {
         if !direct.two_shot && !is_alone {
             emit!(function, "meet();");
         }
-        let kernel = self.compiled(function, self.neighbourhood.grid(rows, threads));
+        let kernel = self.compiled(function, self.peer_access.grid(rows, threads));
         self.transfers.push(Transfer::Kernel(kernel));
         Some(epilogue.steps())
     }

@@ -96,7 +96,7 @@ impl Builder<'_> {
         let to = function.parameter(&format!("{unit}*"), to);
         emit!(function, "const auto write = [=](i64 i, {unit} x) {{ {to}[i] = x; }};");
         emit!(function, "stream({len}ll, [](i64) {{ return {unit}{{}}; }}, write);");
-        let blocks = self.neighbourhood.grid(len.div_ceil(TILE_UNITS), THREADS);
+        let blocks = self.peer_access.grid(len.div_ceil(TILE_UNITS), THREADS);
         let kernel = self.compiled(function, blocks);
         self.transfers.extend([Transfer::Kernel(kernel), Transfer::Unsized(group, call)]);
     }
@@ -148,7 +148,7 @@ impl Builder<'_> {
         if self.mailbox(collective).is_some() {
             emit!(function, "meet();");
         }
-        let blocks = self.neighbourhood.grid((capacity * width).div_ceil(TILE_UNITS), THREADS);
+        let blocks = self.peer_access.grid((capacity * width).div_ceil(TILE_UNITS), THREADS);
         let kernel = self.compiled(function, blocks);
         self.transfers.push(Transfer::Kernel(kernel));
     }

@@ -25,7 +25,7 @@ const RESIDENT_BLOCKS: usize = 8;
 
 /// What the ranks have found out together about their GPUs.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Neighbourhood {
+pub(crate) struct PeerAccess {
     /// For each rank, whether it can map the memory of each other. Empty if none may.
     pub maps: Vec<Vec<bool>>,
     /// How many multiprocessors every rank can count on.
@@ -34,7 +34,7 @@ pub(crate) struct Neighbourhood {
     pub timeout: Duration,
 }
 
-impl Neighbourhood {
+impl PeerAccess {
     fn joins(&self, members: &[usize]) -> bool {
         let maps = |(&a, &b): (&usize, &usize)| self.maps.get(a).is_some_and(|row| row[b]);
         members.len() <= MAX_RANKS && members.iter().cartesian_product(members).all(maps)
@@ -91,7 +91,7 @@ impl Builder<'_> {
     /// Lays out a mailbox for each group that can use one.
     pub(super) fn reserve_mailboxes(&mut self, plan: &Plan) {
         let direct = plan.collectives().filter(|c| c.direct.is_some());
-        let direct = Vec::from_iter(direct.filter(|c| self.neighbourhood.joins(&c.members)));
+        let direct = Vec::from_iter(direct.filter(|c| self.peer_access.joins(&c.members)));
         for members in direct.iter().map(|collective| &collective.members).unique() {
             let share = |Collective { input, .. }: &&Collective| {
                 let rows = input.shape.iter().rev().skip(1).product::<usize>();
@@ -99,7 +99,7 @@ impl Builder<'_> {
             };
             let two_shot = |c: &&&Collective| c.direct.as_ref().is_some_and(|d| d.two_shot);
             let own = direct.iter().filter(|collective| collective.members == *members);
-            let blocks = self.neighbourhood.grid(usize::MAX, 1);
+            let blocks = self.peer_access.grid(usize::MAX, 1);
             let sizes = [
                 blocks * 2 * members.len() * size_of::<u64>(),
                 own.filter(two_shot).map(share).max().unwrap_or(0),
@@ -156,7 +156,7 @@ impl Builder<'_> {
         emit!(function, "const int position = {position};");
         let Some(&Mailbox { flags, .. }) = self.mailbox(collective) else { return };
         let flags = self.peer_pointers(function, collective, (Published::Flags, flags), "u64");
-        let nanoseconds = self.neighbourhood.timeout.as_nanos() as usize;
+        let nanoseconds = self.peer_access.timeout.as_nanos() as usize;
         let (fault, timeout) =
             (function.fault(self), function.parameter("u64", Argument::Value(nanoseconds)));
         emit!(function, "const auto mailbox = [=](int peer) {{ return pick(peer, {flags}); }};");
@@ -165,7 +165,7 @@ impl Builder<'_> {
     }
 }
 
-/// A kernel of which a processor can hold as many blocks as [`Neighbourhood::grid`] counts on.
+/// A kernel of which a processor can hold as many blocks as [`PeerAccess::grid`] counts on.
 fn resident(threads: usize) -> Function {
     Function::with_bounds(threads, (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS))
 }
@@ -201,29 +201,26 @@ mod tests {
         Plan { buffers: buffers.into(), steps, ..Plan::default() }
     }
 
-    fn neighbourhood(ranks: usize, is_mapped: bool) -> Neighbourhood {
-        Neighbourhood { maps: vec![vec![is_mapped; ranks]; ranks], ..Neighbourhood::default() }
+    fn peer_access(ranks: usize, is_mapped: bool) -> PeerAccess {
+        PeerAccess { maps: vec![vec![is_mapped; ranks]; ranks], ..PeerAccess::default() }
     }
 
     #[test]
     fn ranks_that_cannot_map_each_other_gather_only_their_tables() {
         let plan = dispatch(64);
-        let program = Program::new(&plan, Device::H100, &neighbourhood(64, false));
+        let program = Program::new(&plan, Device::H100, &peer_access(64, false));
         assert!(program.bytes - plan.arena_bytes() < 2 * 64 * 64 * size_of::<i64>());
         assert_eq!(program.host_syncs(), 1);
-        assert_eq!(
-            Program::new(&dispatch(8), Device::H100, &neighbourhood(8, true)).host_syncs(),
-            0
-        );
+        assert_eq!(Program::new(&dispatch(8), Device::H100, &peer_access(8, true)).host_syncs(), 0);
     }
 
     #[test]
     fn the_first_rank_of_a_group_tells_of_a_fallback() {
-        let (plan, apart) = (dispatch(2), neighbourhood(2, false));
+        let (plan, apart) = (dispatch(2), peer_access(2, false));
         let note = "ranks [0, 1] cannot all map each other's memory, so NCCL runs their all_to_all. \
                     The host waits for its split sizes, so the plan is no CUDA graph";
         assert_eq!(apart.fallbacks(&plan), [note]);
-        assert!(neighbourhood(2, true).fallbacks(&plan).is_empty());
+        assert!(peer_access(2, true).fallbacks(&plan).is_empty());
         assert!(apart.fallbacks(&Plan { rank: 1, ..plan }).is_empty());
     }
 }

@@ -1,0 +1,3 @@
+//! Writes a plan as a program for another system.
+
+pub(crate) mod torch;

@@ -1,0 +1,165 @@
+//! Decides which steps of the ranks become which nodes. Knows nothing of sizes or constants.
+//!
+//! A node is a tuple of steps. Starting from the tuples that are fixed (inputs, collectives and
+//! results), the operands of a tuple of like steps are tuples in turn.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use super::likeness::{Families, Outline, Tuple, members};
+use crate::import::trace::Trace;
+use crate::ir::{NodeId, Op};
+
+pub(super) struct Aligned {
+    /// The value that the node has on each rank.
+    pub values: Tuple,
+    pub form: Form,
+    /// Indices of other nodes.
+    pub operands: Vec<usize>,
+}
+
+pub(super) enum Form {
+    /// One operator, which these steps apply. On the other ranks it must change nothing.
+    Operator(Tuple),
+    /// Each rank takes the operand with this index.
+    ByRank(Vec<Option<usize>>),
+}
+
+pub(super) struct Alignment<'a> {
+    traces: &'a [Trace],
+    families: Families,
+    anchors: usize,
+    /// The anchors come first, in their order.
+    pub nodes: Vec<Aligned>,
+    tuples: Vec<Tuple>,
+    index_of: HashMap<Tuple, usize>,
+}
+
+impl<'a> Alignment<'a> {
+    pub fn new(traces: &'a [Trace], anchors: &[Tuple]) -> Self {
+        let families = Families::new(traces, anchors);
+        let index_of = anchors.iter().cloned().zip(0..).collect();
+        Self {
+            traces,
+            families,
+            anchors: anchors.len(),
+            nodes: vec![],
+            tuples: anchors.to_vec(),
+            index_of,
+        }
+    }
+
+    /// The index of the node that has these values.
+    pub fn node(&mut self, values: Tuple) -> usize {
+        // What some ranks need, others may compute too.
+        let family =
+            members(&values).map(|(trace, id)| self.families.of(trace, id)).all_equal_value();
+        let values =
+            family.ok().flatten().map_or(values, |family| self.families.tuple(family).clone());
+        *self.index_of.entry(values).or_insert_with_key(|values| {
+            self.tuples.push(values.clone());
+            self.tuples.len() - 1
+        })
+    }
+
+    /// Finds all that the nodes asked for so far depend on.
+    pub fn complete(&mut self) {
+        while let Some(values) = self.tuples.get(self.nodes.len()).cloned() {
+            let (form, operands) = self.decide(&values);
+            let operands = operands.into_iter().map(|operand| self.node(operand)).collect();
+            self.nodes.push(Aligned { values, form, operands });
+        }
+    }
+
+    /// For each node, how many slices are taken of it.
+    pub fn slices(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        for node in &self.nodes {
+            if let Form::Operator(steps) = &node.form
+                && members(steps).any(|(trace, id)| self.traces[trace][id].op == Op::Slice)
+            {
+                counts[node.operands[0]] += 1;
+            }
+        }
+        counts
+    }
+
+    fn decide(&self, values: &Tuple) -> (Form, Vec<Tuple>) {
+        let family = |(trace, id)| self.families.of(trace, id);
+        let related = members(values).all(|member| family(member).is_some())
+            && members(values).map(family).all_equal();
+        let parts = if related { vec![values.clone()] } else { self.partition(values) };
+        let steps = if let [all] = &*parts { Some(all) } else { self.extra_step(values, &parts) };
+        let Some((steps, (first, id))) =
+            steps.and_then(|steps| Some((steps, members(steps).next()?)))
+        else {
+            let pick = |trace: usize| parts.iter().position(|part| part[trace].is_some());
+            return (Form::ByRank((0..values.len()).map(pick).collect()), parts);
+        };
+        let operands = (0..self.traces[first][id].operands.len()).map(|index| {
+            let operand =
+                |(trace, step): (&Trace, &Option<NodeId>)| step.map(|id| trace[id].operands[index]);
+            self.traces
+                .iter()
+                .zip(steps)
+                .map(operand)
+                .zip(values)
+                .map(|(own, same)| own.or(*same))
+                .collect()
+        });
+        (Form::Operator(steps.clone()), operands.collect())
+    }
+
+    /// Splits a tuple into tuples of like steps.
+    fn partition(&self, values: &Tuple) -> Vec<Tuple> {
+        let (mut keys, mut parts) = (vec![], vec![]);
+        for (trace, id) in members(values) {
+            let key = self
+                .settled(values, (trace, id))
+                .ok_or_else(|| Outline::of(&self.traces[trace], id));
+            let part = keys.iter().position(|known| *known == key).unwrap_or_else(|| {
+                keys.push(key);
+                parts.push(vec![None; values.len()]);
+                parts.len() - 1
+            });
+            parts[part][trace] = Some(id);
+        }
+        parts
+    }
+
+    /// The family of a step that is a node anyway: an anchor, or one that all of these ranks take.
+    fn settled(&self, ranks: &Tuple, (trace, id): (usize, NodeId)) -> Option<usize> {
+        self.families.of(trace, id).filter(|&family| {
+            let relatives = self.families.tuple(family);
+            family < self.anchors || members(ranks).all(|(trace, _)| relatives[trace].is_some())
+        })
+    }
+
+    /// The part to peel off first, if the ranks differ only by steps that could change nothing.
+    fn extra_step<'t>(&self, values: &Tuple, parts: &'t [Tuple]) -> Option<&'t Tuple> {
+        let runs = values
+            .iter()
+            .enumerate()
+            .map(|(trace, id)| Some(self.adaptable_run(values, trace, (*id)?)));
+        let runs = runs.collect_vec();
+        let bases = runs.iter().map(|run| run.map(|(_, base)| base)).collect();
+        let longest =
+            |part: &&Tuple| members(part).filter_map(|(trace, _)| Some(runs[trace]?.0)).max();
+        parts.iter().max_by_key(longest).filter(|_| self.partition(&bases).len() == 1)
+    }
+
+    /// How many steps in a row, back from `id`, could be made to change nothing, and what they
+    /// start from.
+    fn adaptable_run(&self, ranks: &Tuple, index: usize, mut id: NodeId) -> (usize, NodeId) {
+        let (trace, mut length) = (&self.traces[index], 0);
+        while let (Op::Pad | Op::Slice | Op::Reshape | Op::Expand, &[operand]) =
+            (trace[id].op, &*trace[id].operands)
+            && trace[id].ty.shape().len() == trace[operand].ty.shape().len()
+            && self.settled(ranks, (index, id)).is_none()
+        {
+            (length, id) = (length + 1, operand);
+        }
+        (length, id)
+    }
+}

@@ -1,0 +1,139 @@
+//! Walks the statements of a body, and keeps its variables and their names. Knows nothing of what
+//! an operator computes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::value::{Call, Outcome, Stop, Value, split_target};
+use super::{Translator, checked, opaque};
+use crate::diagnostic::{Error, Result};
+use crate::import::torch::program::{Argument, Body, Statement};
+use crate::ir::NodeId;
+
+type Variables<'a> = HashMap<&'a str, Value>;
+
+impl Translator<'_> {
+    /// Translates the statements of `body` and returns its outputs.
+    pub(super) fn run(&mut self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let mut variables: Variables = body.inputs.iter().map(|i| &*i.0).zip(arguments).collect();
+        let uses = opaque::Uses::of(body);
+        self.signs.learn(body);
+        let rejoined = checked::pairs(body, &uses);
+        for (position, statement) in body.statements.iter().enumerate() {
+            let (file, first) = (self.file, self.b.steps.len());
+            let refuse = |stop| match stop {
+                Stop::Invalid(why) => statement.error(file, &why),
+                _ => statement.error(file, "its arguments are not understood"),
+            };
+            let mut call = resolve_call(statement, &variables, &uses).map_err(refuse)?;
+            if rejoined.contains(&position) {
+                if &*statement.target == checked::CHECK {
+                    variables.insert(&statement.name, Value::None);
+                    continue;
+                }
+                call.keywords.retain(|(name, _)| *name != "check_errors");
+                call.keywords.push(("check_errors", Value::Bool(true)));
+            }
+            let value = match inlined(&call) {
+                Some((subgraph, arguments)) => Value::list(self.run(subgraph, arguments.to_vec())?),
+                None => self.statement(statement, &call, &uses).map_err(refuse)?,
+            };
+            self.name_steps(statement, first, &value);
+            variables.insert(&statement.name, value);
+        }
+        let outputs = body.outputs.iter().map(|output| resolve(output, &variables));
+        outputs.try_collect().map_err(|why| Error::new(format!("{}: an output: {why}", self.file)))
+    }
+
+    fn statement(
+        &mut self,
+        statement: &Statement,
+        call: &Call,
+        uses: &opaque::Uses,
+    ) -> Outcome<Value> {
+        let first = self.b.steps.len();
+        let translated = self.call(call).and_then(|value| {
+            self.check(&value, call.recorded)?;
+            self.note_original((statement, call), first, &value);
+            Ok(value)
+        });
+        let value = match translated {
+            Err(Stop::Unknown) => self.opaque(statement, call, uses, false)?,
+            Err(Stop::Unsupported) => self.opaque(statement, call, uses, true)?,
+            other => return other,
+        };
+        if let (Value::Tensor(tensor), Some(layout)) = (&value, call.recorded.layout()) {
+            self.memory.record(*tensor, layout);
+        }
+        Ok(value)
+    }
+
+    /// Gives the statement's name to its result, and names after it the steps from `first` on.
+    fn name_steps(&mut self, statement: &Statement, first: usize, value: &Value) {
+        for (index, step) in self.b.steps.iter_mut().enumerate().skip(first) {
+            if step.name.is_empty() {
+                step.name =
+                    format!("{}_{}", statement.name.trim_end_matches('_'), step.op.name()).into();
+                (step.source, step.line) = (statement.source.clone(), statement.line);
+                self.provisional.insert(NodeId(index));
+            }
+        }
+        let result = match value {
+            Value::Tensor(tensor) => Some(self.memory.model(*tensor)),
+            Value::Int(_) => (first..self.b.steps.len()).last().map(NodeId),
+            _ => None,
+        };
+        if let Some(result) = result.filter(|result| self.provisional.remove(result)) {
+            self.b.steps[result.0].name = statement.name.clone();
+        }
+    }
+}
+
+/// The subgraph and its arguments, if the call only runs it in a mode that changes no value.
+fn inlined<'a>(call: &'a Call) -> Option<(&'a Arc<Body>, &'a [Value])> {
+    let (position, first_argument) = match (call.namespace, call.name) {
+        ("higher_order", "wrap_with_set_grad_enabled") => (1, 2),
+        ("higher_order", "wrap") => (0, 1),
+        ("higher_order", "invoke_subgraph") => (0, 2),
+        _ => return None,
+    };
+    let (subgraph, arguments) =
+        (call.arguments.get(position)?, call.arguments.get(first_argument..)?);
+    subgraph.subgraph().filter(|body| body.inputs.len() == arguments.len()).zip(Some(arguments))
+}
+
+fn resolve_call<'a>(
+    statement: &'a Statement,
+    variables: &Variables,
+    uses: &'a opaque::Uses,
+) -> Outcome<Call<'a>> {
+    let (namespace, name, overload) = split_target(&statement.target);
+    let arguments = statement.arguments.iter().map(|argument| resolve(argument, variables));
+    let keywords = statement.keywords.iter();
+    let keywords = keywords.map(|(name, value)| resolve(value, variables).map(|v| (&**name, v)));
+    let (arguments, keywords) = (arguments.try_collect()?, keywords.try_collect()?);
+    let (recorded, picked) = (&statement.recorded, uses.only_picks(statement));
+    Ok(Call { namespace, name, overload, arguments, keywords, recorded, picked })
+}
+
+fn resolve(argument: &Argument, variables: &Variables) -> Result<Value, String> {
+    let inner = |item| resolve(item, variables);
+    Ok(match argument {
+        Argument::None => Value::None,
+        Argument::Bool(value) => Value::Bool(*value),
+        Argument::Int(value) => Value::from(*value),
+        Argument::Float(value) => Value::Float(*value),
+        Argument::Variable(name) => {
+            variables.get(&**name).cloned().ok_or_else(|| format!("`{name}` is not defined"))?
+        }
+        Argument::List(items) => Value::List(items.iter().map(inner).try_collect()?),
+        Argument::Slice(bounds) => Value::Slice(bounds.iter().map(inner).try_collect()?),
+        Argument::Dict(entries) => {
+            let entries = entries.iter().map(|(k, v)| Ok::<_, String>((inner(k)?, inner(v)?)));
+            Value::Dict(entries.try_collect()?)
+        }
+        _ => Value::Constant(argument.clone()),
+    })
+}

@@ -1,0 +1,20 @@
+//! Chains the stages of the search and returns plain results. Opens no file and prints nothing.
+
+mod capacity;
+mod check;
+mod explain;
+mod improve;
+pub(crate) mod regions;
+mod rule_tests;
+mod search;
+mod solve;
+pub(crate) mod verify;
+
+pub(crate) use capacity::Capacity;
+pub(crate) use check::{Judgement, check_packs};
+pub(crate) use explain::{Cause, Obstacle, Reason, explain};
+pub(crate) use rule_tests::run_test;
+pub(crate) use search::{Optimized, Options, Progress, optimize, rewrite, with_deep_stacks};
+pub(crate) use verify::{Verdict, Verification};
+
+pub(crate) use crate::schedule::{Pass, Passes};

@@ -1,0 +1,175 @@
+//! From a graph and rules to the cheapest plan that the rules prove equal to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::capacity::{Capacity, on_device};
+use super::improve::{Improved, improve};
+use crate::cost::{Cluster, GUESSED_SIZE, Objective};
+use crate::diagnostic::{Error, Result};
+use crate::dsl::{Numerics, RuleSet};
+use crate::ir::{Graph, Int};
+use crate::saturate::{Choices, Saturated, Step};
+use crate::schedule::{
+    Estimate, Goal, Origin, Passes, Scheduled, default_memory_limit, estimate, pin, schedule,
+    verify, verify_effects,
+};
+
+/// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
+const STACK_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub cluster: Cluster,
+    pub objective: Objective,
+    /// The loosest class of rule allowed.
+    pub numerics: Numerics,
+    pub passes: Passes,
+    /// Groups of values, by name, that stay together.
+    pub pins: Vec<Vec<String>>,
+    /// In bytes on a rank. `None` for a little more than the input needs.
+    pub memory_limit: Option<u64>,
+    /// With one, uneven exchanges keep their sizes on the device.
+    pub capacity: Option<Capacity>,
+    pub progress: Progress,
+}
+
+/// Is told how many of a pass's regions are solved, and how many it has.
+#[derive(Clone, Default)]
+pub(crate) struct Progress(pub Option<Arc<dyn Fn(usize, usize) + Send + Sync>>);
+
+impl Progress {
+    pub(super) fn report(&self, done: usize, total: usize) {
+        self.0.iter().for_each(|listener| listener(done, total));
+    }
+}
+
+impl Options {
+    pub(super) fn score(&self, graph: &Graph) -> i128 {
+        self.objective.score(estimate(graph, &self.cluster).price())
+    }
+
+    pub(super) fn choices<'a>(&self, saturated: &'a Saturated, graph: &'a Graph) -> Choices<'a> {
+        saturated.choices(graph, |operator, operands, result| {
+            self.objective.score(self.cluster.price_in_context(operator, operands, result))
+        })
+    }
+}
+
+pub(crate) struct Optimized {
+    /// What was given, in its own order, with declared operators recognized.
+    pub given: Graph,
+    /// The same without its waits and its dead nodes: what the rules saw.
+    pub input: Graph,
+    pub plan: Graph,
+    pub before: Estimate,
+    pub after: Estimate,
+    /// The proof that the plan equals `input`, whose nodes the steps name.
+    pub steps: Vec<Step>,
+    /// The rules that applied somewhere, whether or not the plan uses what they found.
+    pub fired: BTreeSet<String>,
+    /// In how many regions a budget ran out, so that a better plan may exist.
+    pub unfinished_regions: usize,
+    pub assumptions: Vec<String>,
+    /// What the plan's buckets and pipelines do to the numbers.
+    schedule_numerics: Numerics,
+}
+
+impl Optimized {
+    /// How often the proof uses each rule.
+    pub fn rule_counts(&self) -> BTreeMap<&str, usize> {
+        self.steps
+            .iter()
+            .filter_map(|step| step.rule.as_ref())
+            .map(|rule| rule.name.as_str())
+            .counts()
+            .into_iter()
+            .collect()
+    }
+
+    /// The loosest class among the rules that the plan needs and its schedule.
+    pub fn numerics(&self) -> Numerics {
+        self.steps.iter().map(Step::numerics).fold(self.schedule_numerics, Numerics::max)
+    }
+}
+
+pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    rewrite_and(graph, rules, options, |given, before, candidates| {
+        let default_limit = default_memory_limit(before.peak_bytes);
+        let goal = Goal {
+            cluster: &options.cluster,
+            objective: options.objective,
+            passes: options.passes,
+            may_round: options.numerics >= Numerics::Reassociate,
+            memory_limit: options.memory_limit.unwrap_or(default_limit),
+        };
+        schedule(&given.pruned(), candidates, &goal)
+    })
+}
+
+/// What the rules alone make of `graph`: the plan before it is scheduled.
+pub(crate) fn rewrite(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    rewrite_and(graph, rules, options, |given, _, candidates| {
+        let input = given.without_waits().pruned();
+        let rewritten = candidates.iter().enumerate().map(|(index, &graph)| (Some(index), graph));
+        let all = [(None, &input)].into_iter().chain(rewritten);
+        let best = all.min_by_key(|(_, graph)| options.score(graph));
+        let (candidate, graph) = best.expect("the input is among them");
+        let (estimate, origin) = (estimate(graph, &options.cluster), Origin::of(candidate));
+        Ok(Scheduled { graph: graph.clone(), estimate, origin })
+    })
+}
+
+/// `choose` is given the input, its estimate and its rewritten forms.
+fn rewrite_and(
+    graph: &Graph,
+    rules: &RuleSet,
+    options: &Options,
+    choose: impl FnOnce(&Graph, &Estimate, &[&Graph]) -> Result<Scheduled> + Send,
+) -> Result<Optimized> {
+    let given = rules.recognize_operators(graph)?;
+    verify(&given)?;
+    with_deep_stacks(|| {
+        let given = pin(given, &options.pins, &options.cluster)?;
+        let bounded = options.capacity.map(|capacity| on_device(&given, capacity));
+        let start = bounded.as_ref().unwrap_or(&given);
+        let input = start.without_waits().pruned();
+        let (Improved { mut candidates, fired, unfinished_regions }, before) =
+            rayon::join(|| improve(&input, rules, options), || estimate(&given, &options.cluster));
+        let graphs = candidates.iter().map(|candidate| &candidate.graph).collect_vec();
+        let padded = bounded.as_ref().map(|bounded| estimate(bounded, &options.cluster));
+        let Scheduled { graph: mut plan, estimate: after, origin } =
+            choose(start, padded.as_ref().unwrap_or(&before), &graphs)?;
+        verify(&plan)?;
+        verify_effects(&plan, start)?;
+        let trusted = rules.trusted_definitions(graph).chain(rules.trusted_definitions(&plan));
+        plan.assumptions = start.assumptions.iter().cloned().chain(trusted).unique().collect();
+        Ok(Optimized {
+            steps: origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps),
+            schedule_numerics: if origin.rounds { Numerics::Reassociate } else { Numerics::Exact },
+            assumptions: plan.assumptions.iter().cloned().chain(priced_sizes(start)).collect(),
+            given,
+            input,
+            plan,
+            before,
+            after,
+            fired,
+            unfinished_regions,
+        })
+    })?
+}
+
+fn priced_sizes(given: &Graph) -> Option<String> {
+    let is_guessed = given.nodes().any(|(_, node)| !node.ty.shape().iter().all(Int::is_static));
+    is_guessed.then(|| {
+        format!("each size that is not known ahead of the run is priced as {GUESSED_SIZE}")
+    })
+}
+
+/// Runs `work` on a pool with a thread for each core.
+pub(crate) fn with_deep_stacks<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    let pool = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build();
+    Ok(pool.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?.install(work))
+}

@@ -1,0 +1,127 @@
+//! The cheapest form of one region.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::Options;
+use crate::dsl::{Numerics, Rule, RuleSet, Stage};
+use crate::extract::extract;
+use crate::ir::{Graph, NodeId, Op};
+use crate::saturate::{Budget, Chosen, Rewrites, Saturated, Step, saturate};
+
+pub(super) struct Solution {
+    pub chosen: Chosen,
+    /// Whether that is not just the region as it was.
+    pub is_new: bool,
+    pub score: i128,
+    pub steps: Vec<Step>,
+    pub fired: BTreeSet<String>,
+    pub complete: bool,
+}
+
+/// The rules of one stage, as far as their numerics are allowed.
+pub(super) struct Rules {
+    /// None of these is aggressive.
+    bounded: Rewrites,
+    /// The same with the aggressive ones, if there are any.
+    aggressive: Option<Rewrites>,
+}
+
+impl Rules {
+    pub fn new(set: &RuleSet, stage: Stage, options: &Options) -> Self {
+        let allowed = set.of_stage(stage).filter(|rule| rule.numerics <= options.numerics);
+        let is_bounded = |rule: &&Arc<Rule>| rule.numerics < Numerics::Aggressive;
+        let (allowed, ranks_per_node) = (allowed.collect_vec(), options.cluster.gpus_per_node);
+        let bounded = Rewrites::new(allowed.iter().copied().filter(is_bounded), ranks_per_node);
+        let has_aggressive = !allowed.iter().all(is_bounded);
+        Self { bounded, aggressive: has_aggressive.then(|| Rewrites::new(allowed, ranks_per_node)) }
+    }
+
+    pub fn all(&self) -> &Rewrites {
+        self.aggressive.as_ref().unwrap_or(&self.bounded)
+    }
+
+    pub fn without_aggressive(self) -> Self {
+        Self { aggressive: None, ..self }
+    }
+}
+
+pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution {
+    let mut saturated = saturate(graph, &rules.bounded, Budget::for_graph(graph));
+    let restarts = rules
+        .aggressive
+        .as_ref()
+        .map(|aggressive| (aggressive, saturated.restarts(graph, aggressive)));
+    let first = cheapest(graph, &mut saturated, options);
+    let bounded = within_bound(first, graph, &rules.bounded, options);
+    let Some((aggressive, restarts)) = restarts else { return bounded };
+
+    // Fences may hide something from the bounded rules, so their own plan stays in the race.
+    let (fenced, origins) = with_fences(graph, &restarts);
+    let mut saturated = saturate(&fenced, aggressive, Budget::for_graph(&fenced));
+    let mut aggressive = cheapest(&fenced, &mut saturated, options);
+    for origin in &mut aggressive.chosen.origins {
+        (origin.node, origin.place) = (origins[origin.node.0], origins[origin.place.0]);
+    }
+    aggressive.steps.iter_mut().for_each(|step| step.at = origins[step.at.0]);
+    let (fired, complete) =
+        (&aggressive.fired | &bounded.fired, aggressive.complete && bounded.complete);
+    Solution {
+        fired,
+        complete,
+        ..if aggressive.score < bounded.score { aggressive } else { bounded }
+    }
+}
+
+/// `found`, or a solution without the irreversible rules that its proof uses backwards.
+///
+/// An e-graph holds only equalities. R(a - b) may stand for R(a) - R(b), and where a graph needs
+/// both, extraction could as well put the second for the first, which loses digits.
+fn within_bound(found: Solution, graph: &Graph, rules: &Rewrites, options: &Options) -> Solution {
+    let reversed = found.steps.iter().filter(|step| step.numerics() == Numerics::Aggressive);
+    let reversed = reversed.filter_map(|step| step.rule.as_ref()).collect_vec();
+    if reversed.is_empty() {
+        return found;
+    }
+    let rules = rules.without(|rule| reversed.iter().any(|other| other.name == rule.name));
+    let mut saturated = saturate(graph, &rules, Budget::for_graph(graph));
+    within_bound(cheapest(graph, &mut saturated, options), graph, &rules, options)
+}
+
+fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solution {
+    let choices = options.choices(saturated, graph);
+    let extraction = extract(&choices.problem, &choices.start);
+    let chosen = choices.build(&extraction.selection);
+    // Extraction can only guess at fusion, so the full estimate has the last word.
+    let (before, after) = (options.score(graph), options.score(&chosen.graph));
+    let (steps, chosen) = match after < before {
+        true => (saturated.proof(&chosen), chosen),
+        false => (vec![], Chosen::unchanged(graph)),
+    };
+    Solution {
+        chosen,
+        is_new: after < before,
+        score: before.min(after),
+        steps,
+        fired: saturated.fired().map(str::to_owned).collect(),
+        complete: saturated.complete && extraction.complete,
+    }
+}
+
+/// `graph` with a fence after each of `restarts`, and for each node the one that it stands for.
+fn with_fences(graph: &Graph, restarts: &[NodeId]) -> (Graph, Vec<NodeId>) {
+    let (mut fenced, mut moved, mut origins) = (graph.emptied(), Vec::<NodeId>::new(), vec![]);
+    for (id, node) in graph.nodes() {
+        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect();
+        let mut value = fenced.add_copy(node, operands);
+        if restarts.contains(&id) {
+            value = fenced.add("", Op::Fence, &[value], &[]).unwrap_or(value);
+        }
+        origins.resize(fenced.len(), id);
+        moved.push(value);
+    }
+    fenced.take_results(graph, |id| moved[id.0]);
+    (fenced, origins)
+}

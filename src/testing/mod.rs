@@ -1,0 +1,8 @@
+//! Fuzzers and property tests, which span several parts of the crate.
+
+mod chunked_graphs;
+mod fuzz_prices;
+mod fuzz_readers;
+mod fuzz_rules;
+pub(crate) mod mutants;
+mod random_graphs;
