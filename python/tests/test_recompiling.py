@@ -66,6 +66,28 @@ def test_a_new_length_inside_the_work_that_the_plan_has_merged(rank):
         assert launches(fast, step, *random(3, lengths[rank], 4)) == PLANNED
 
 
+def statistics(x, _):
+    return total(x.sum(0)), total(x.square().sum(0)), total(x.var(0))
+
+
+def loss_and_accuracy(x, labels):
+    return total(F.cross_entropy(x, labels)), total((x.argmax(1) == labels).float().mean())
+
+
+@pytest.mark.parametrize("step", ["statistics", "loss_and_accuracy"])
+@on_ranks(2)
+def test_a_new_length_before_a_bucket(rank, step):
+    step = globals()[step]
+    fast = compiled(step)
+    for lengths in [(4, 4), (4, 5), (4, 4)]:
+        x = random(lengths[rank], 3)
+        assert launches(fast, step, x, x.argmin(1)) == PLANNED
+
+
+def twice_or_not(x, differs):
+    return total(x.sin()), total(x.cos() if differs else x.sin()) + 1
+
+
 @on_ranks(2)
 def test_one_rank_alone_scales_and_logs(rank):
     def step(a, b, word):
@@ -102,6 +124,7 @@ def after_a_break(x, breaks):
     ("step", "agreed", "lone", "why"),
     [
         ("rows_or_gram", [(32, 2), False], [(32, 2), True], "has merged `all_gather"),
+        ("twice_or_not", [(32, 2), False], [(32, 2), True], "operand of `all_reduce"),
         ("after_a_break", [(32, 2), False], [(32, 2), True], "breaks in another place"),
         ("after_a_break", [(32, 2), True], [(32, 2), False], "breaks in another place"),
         ("after_a_break", [(32, 2), False], [(16, 4), False], "operand of `all_gather"),

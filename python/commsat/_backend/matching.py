@@ -18,7 +18,11 @@ from .core import Core, Rewrite, closure
 from .dump import Dump
 
 # These take no size as an argument, and no rule about them reads one into a constant.
-_OF_ANY_SIZE = {"addmm", "baddbmm", "bmm", "cat", "clone", "convert_element_type", "mm", "permute"}
+_OF_ANY_SIZE = {
+    *("addmm", "baddbmm", "bmm", "mm"),
+    *("amax", "amin", "sum"),
+    *("cat", "clone", "convert_element_type", "permute"),
+}
 
 Matches = MutableMapping[Node, Node]
 
@@ -72,8 +76,12 @@ class _Matcher:
     ) -> None:
         self.members = set(dump.members.values())
         # The plan may rest on how one operand follows from another, so that must stay as it is.
+        operands = {*core.operands.values()}
+        behind = closure(core.results, lambda x: () if x in operands else x.all_input_nodes)
+        # The plan reads nothing of a value that it has proved equal to another, but rests on it too.
+        sources = operands | {x for x in behind if x.op == "placeholder" and nodes.tensors_of(x)}
         derived = closure(
-            (user for operand in core.operands.values() for user in operand.users),
+            (user for source in sources for user in source.users),
             lambda x: () if nodes.is_collective(x) else x.users,
         )
         self.free = {*core.operands.values(), *rewrite.inputs.values()} - derived

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -75,9 +76,25 @@ def trace_step(step: Callable[..., Sequence[Tensor]], stretch: Stretch, dump: Du
         hazards.guard(graph, stretch)
     equals = {x: node for node in graph.nodes for x in provenance.values_of(node, dump.members)}
     equals = dict(zip(stretch.outputs, graph.output_node().args[0], strict=True)) | equals
+    given = zip(dump.inputs.values(), graph.find_nodes(op="placeholder"), strict=True)
+    equals |= _repeated_calls(stretch.members, equals | dict(given))
     for node in graph.nodes:
         provenance.inherit(node, dump.members)
     return Replacement(stretch, list(dump.inputs.values()), graph, equals)
+
+
+def _repeated_calls(members: Sequence[Node], equals: dict[Node, Node]) -> dict[Node, Node]:
+    """The other members that the plan computes by the same call on the same values."""
+    found: dict[Node, Node] = {}
+    known = ChainMap(found, equals)
+    for old in members:
+        operands = old.all_input_nodes
+        is_local = not (nodes.is_collective(old) or nodes.is_wait(old))
+        if is_local and old not in known and operands and all(x in known for x in operands):
+            call = old.target, *map_arg((old.args, old.kwargs), known.__getitem__)
+            same = [x for x in known[operands[0]].users if (x.target, x.args, x.kwargs) == call]
+            found |= {old: new for new in same if nodes.type_of(new) == nodes.type_of(old)}
+    return found
 
 
 def _storage(x: Tensor) -> StorageWeakRef:
