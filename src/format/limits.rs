@@ -16,11 +16,7 @@ pub(crate) const LOG_LINES: usize = 2_000_000;
 /// The most bytes that a file which starts with `head` may have.
 pub(crate) fn file_limit(head: &[u8]) -> u64 {
     let is_safetensors = matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..]);
-    if is_safetensors || crate::import::torch::pt2::is_archive(head) {
-        TENSOR_FILE_BYTES
-    } else {
-        TEXT_BYTES as u64
-    }
+    if is_safetensors || is_archive(head) { TENSOR_FILE_BYTES } else { TEXT_BYTES as u64 }
 }
 
 /// The end of a message that says that something is past `limit`.
@@ -31,4 +27,8 @@ pub(crate) fn more_than(limit: u64) -> String {
 pub(crate) fn check_nodes(count: usize) -> Result<(), String> {
     let refusal = || format!("the graph has more than the limit of {NODES} nodes");
     (count <= NODES).then_some(()).ok_or_else(refusal)
+}
+
+pub(crate) fn is_archive(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04")
 }

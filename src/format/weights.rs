@@ -7,8 +7,8 @@ use itertools::Itertools;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
+use super::Files;
 use crate::diagnostic::{Error, Result};
-use crate::import::Files;
 use crate::ir::{DType, Graph, Node, NodeId};
 
 /// A parsed graph whose stored inputs are yet to be read.

@@ -72,7 +72,8 @@ impl Job {
         }
         if let Some((rank, path)) = graphs.last().filter(|g| g.0 >= world_size && world_size > 0) {
             let why = format!("has rank {rank}, which is outside a world of {world_size}");
-            return Err(Error::new(format!("{} {why}", path.display())));
+            let help = "give a larger `--world-size`, or number the graphs in a job.json";
+            return Err(Diagnostic::error(format!("{} {why}", path.display())).help(help).into());
         }
         let graphs = graphs.into_iter().map(|(rank, path)| (rank.to_string(), path));
         let fields = Fields { world_size, graphs: graphs.collect(), ..Fields::default() };

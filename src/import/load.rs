@@ -12,16 +12,8 @@ use super::torch::{aten, fx, pt2};
 use super::{mesh, parallel};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::format::updates::lasting_replication;
-use crate::format::{json, saved, text, weights};
+use crate::format::{Files, json, limits, saved, text, weights};
 use crate::ir::Graph;
-
-/// Where the files that an input names come from.
-pub(crate) trait Files: Sync {
-    /// The error names the path and the cause.
-    fn read(&self, path: &Path) -> Result<Vec<u8>>;
-    fn is_folder(&self, path: &Path) -> bool;
-    fn exists(&self, path: &Path) -> bool;
-}
 
 /// What the user says of an input.
 #[derive(Clone, Default)]
@@ -197,7 +189,7 @@ fn not_one_rank(path: &Path) -> Error {
 fn read(files: &dyn Files, path: &Path) -> Result<Content> {
     let name = path.display().to_string();
     let bytes = saved::unpacked(&name, files.read(path)?)?;
-    if pt2::is_archive(&bytes) {
+    if limits::is_archive(&bytes) {
         return Ok(Content::Ranks(Unread::Archive(name, bytes)));
     }
     let text = saved::decoded(&bytes);

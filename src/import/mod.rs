@@ -9,6 +9,7 @@ mod sizes;
 pub(crate) mod torch;
 pub(crate) mod trace;
 
-pub(crate) use load::{Files, Imported, Options, import, load};
+pub(crate) use crate::format::Files;
+pub(crate) use load::{Imported, Options, import, load};
 pub(crate) use sizes::without_size_inputs;
 pub(crate) use torch::program::Selection;

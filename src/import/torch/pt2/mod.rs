@@ -18,10 +18,6 @@ use crate::format::text::is_name;
 use crate::import::sizes::{Sizes, Values};
 use crate::ir::{Int, TensorType};
 
-pub(crate) fn is_archive(bytes: &[u8]) -> bool {
-    bytes.starts_with(b"PK\x03\x04")
-}
-
 pub(crate) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program> {
     program(file, bytes, selection).map_err(|why| Error::new(format!("{file}: {why}")))
 }
