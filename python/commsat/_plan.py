@@ -105,9 +105,12 @@ def load(
     no process groups, and waits `timeout` seconds for another rank.
 
     In the process that captured it, the step reads and writes the state that it closed over.
+    Calls 1, 2, 4, 8... compare the replicated inputs across the ranks, waiting at most `timeout`.
 
     A plan that rests on a guess, such as a rank without a graph, needs `accept_guesses`.
     """
+    from commsat._capture.replicas import Replicas
+
     program = plan._program if isinstance(plan, Plan) else _read([plan])
     binding = plan._binding if isinstance(plan, Plan) else binding_of(program)
     if accept_guesses:
@@ -123,9 +126,12 @@ def load(
             step = builder(path.read_text(), str(path))(device, ranks=ranks, groups=groups)
     else:
         raise Error(f'`runtime` must be "torch" or "cuda", not {runtime!r}')
+    replicas = Replicas(program, ranks, timeout)
+    step = replicas.checked(step)
     if binding is None:
         return step
-    return binding.bind(step, helper("_device")(device or ("cuda" if runtime == "cuda" else None)))
+    device = helper("_device")(device or ("cuda" if runtime == "cuda" else None))
+    return binding.bind(step, device, replicas.claims)
 
 
 def builder(source: str, file: str) -> Callable[..., Step]:

@@ -1,17 +1,24 @@
 """What `capture` and `load` keep of PyTorch's meaning: state, memory, modes and replication."""
 
+import argparse
 import itertools
 import json
+import os
+import queue
 import random as dice
-from dataclasses import dataclass
+import time
+import weakref
+from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
 import commsat
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from programs import blend, halve_and_sum, squash, total
 from ranks import close, gather, on_ranks, random, warnings_of_commsat
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -201,6 +208,7 @@ def test_state_that_cannot_be_carried_is_named_and_left_as_it_was(rank, tmp_path
         (shares, "same memory"),
         (lambda g: log.append(g), "changes `log`"),
         (lambda g: g * next(ticks), "may advance `ticks`"),
+        (lambda g: [x * t for x, t in zip(g, ticks, strict=False)], "may advance `ticks`"),
         (lambda g: g * dice.random(), "changes `random`"),
         (lambda g: g.grad, "uses `g.grad`"),
         (lambda g: (g * weight).sum().backward(), "calls `backward`"),
@@ -229,6 +237,119 @@ def test_a_python_value_that_the_step_reads_must_not_change(rank, tmp_path):
     trainer.rate = 0.25
     with pytest.raises(commsat.Error, match="`step.rate` has changed"):
         step(torch.ones(1))
+
+
+def refuses(folder, cases):
+    for step, why in cases:
+        with pytest.raises(commsat.Error, match=why):
+            commsat.capture(step, [torch.ones(2)], folder)
+
+
+@on_ranks(2)
+def test_the_objects_of_libraries_hold_state_too(rank, tmp_path):
+    normal = torch.distributions.Normal(torch.zeros(1), torch.ones(1), validate_args=False)
+    scale = torch.ones(1)
+    weak = weakref.ref(scale)
+    step = loaded(tmp_path, lambda x: total(normal.cdf(x)) * weak(), torch.ones(1))
+    normal.loc += 1
+    scale += 2
+    assert step(torch.ones(1))[0].item() == 3
+
+    weight, waiting, log = torch.nn.Parameter(torch.ones(2)), queue.Queue(), []
+    weight.grad, averager, append = torch.ones(2), PeriodicModelAverager(period=4), log.append
+    averager.step = 1
+    cases = [
+        (lambda g: averager.average_parameters([weight]), "changes `averager.step` anew"),
+        (lambda g: waiting.put(1), "changes `waiting.queue`"),
+        (lambda g: append(1), "changes `append`"),
+    ]
+    refuses(tmp_path, cases)
+    assert (averager.step, waiting.qsize(), log) == (1, 0, [])
+
+
+@on_ranks(2)
+def test_a_value_is_guarded_however_the_step_reads_it(rank, tmp_path):
+    @dataclass
+    class Config:
+        alpha: float = 2.0
+
+    class Defaults:
+        alpha = 2.0
+
+    parsed, simple = argparse.Namespace(alpha=2.0), SimpleNamespace(alpha=2.0)
+    config, computed, defaults, parts = Config(), Config(), Defaults(), ("al", "pha")
+    x, computed.iteration = torch.ones(1), 0
+    for holder, step in [
+        (parsed, lambda x: torch.add(x, total(x), **vars(parsed))),
+        (simple, lambda x: torch.add(x, total(x), **simple.__dict__)),
+        (config, lambda x: torch.add(x, total(x), **asdict(config))),
+        (computed, lambda x: x + total(x) * getattr(computed, "".join(parts))),
+        (Defaults, lambda x: x + total(x) * getattr(defaults, "".join(parts))),
+    ]:
+        step = loaded(tmp_path, step, x)
+        computed.iteration += 1
+        assert step(x)[0].item() == 5
+        holder.alpha = 3.0
+        with pytest.raises(commsat.Error, match=r"\.alpha` has changed"):
+            step(x)
+    assert "__getattribute__" not in vars(Config) | vars(argparse.Namespace)
+
+    step = loaded(tmp_path, lambda x: x * float(os.getenv("LOSS_SCALE", "4")), x)
+    assert step(x)[0].item() == 4
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOSS_SCALE", "8")
+        with pytest.raises(commsat.Error, match=r"`os.environ\['LOSS_SCALE'\]` has changed"):
+            step(x)
+
+
+@on_ranks(2)
+def test_tensors_behind_a_computed_name_are_carried(rank, tmp_path):
+    def make():
+        box, index = argparse.Namespace(sums0=[torch.zeros(4, 2)]), 0
+        read = lambda: getattr(box, f"sums{index}")[0]  # noqa: E731
+        return lambda g: read().add_(total(g)) * 2, read
+
+    tracks_eager(tmp_path, make)
+
+
+@on_ranks(2)
+def test_what_only_python_does_is_refused_and_undone(rank, tmp_path):
+    generator, numbers, clock = torch.Generator(), np.random.default_rng(0), time.perf_counter
+    np.random.seed(0)
+    np.random.rand()
+    seed = torch.initial_seed()
+    cases = [
+        (lambda g: torch.manual_seed(seed + 1), "calls `torch.random.manual_seed`.*seed outside"),
+        (lambda g: torch.default_generator.manual_seed(1), "calls `torch.Generator.manual_seed`"),
+        (lambda g: g + torch.randn(2, generator=generator), "draws from `generator`"),
+        (lambda g: g * np.random.beta(1, 1), "changes `numpy.random`"),
+        (lambda g: np.random.seed(0) or g * np.random.rand(), "changes `numpy.random`"),
+        (lambda g: g * numbers.random(), "changes `numbers`"),
+        (lambda g: g * np.random.default_rng().random(), "calls `urandom`"),
+        (lambda g: g * clock(), "calls `perf_counter`"),
+        (lambda g: g * len((tmp_path / "rate").read_text()), "calls `open`"),
+        (lambda g: os.environ.update(PHASE="1"), r"changes `os.environ\['PHASE'\]`"),
+    ]
+    refuses(tmp_path, cases)
+    assert torch.initial_seed() == seed and "PHASE" not in os.environ
+    assert numbers.random() == np.random.default_rng(0).random()
+    assert np.random.rand() == np.random.RandomState(0).rand(2)[1]
+
+
+@on_ranks(2)
+def test_a_step_that_needs_a_value_in_python_is_told_where(rank, tmp_path):
+    model, scaler = torch.nn.Linear(2, 1), torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.ones(2))).backward()
+    optimizer = torch.optim.RAdam(model.parameters())
+    optimizer.step()
+    average = torch.optim.swa_utils.AveragedModel(model)
+    cases = [
+        (lambda g: optimizer.step(), r"in `if rho_t > 5.*radam.py.*capturable=True"),
+        (lambda g: average.update_parameters(model), "n_averaged.*outside the step"),
+        (lambda g: g if g.sum() > 0 else -g, r"g.sum\(\) > 0.*torch.where"),
+        (lambda g: scaler.step(optimizer), "calls `GradScaler.step`.*outside the step"),
+    ]
+    refuses(tmp_path, cases)
 
 
 @on_ranks(2)
@@ -327,3 +448,68 @@ def test_a_claim_of_replication_is_sampled(rank, tmp_path):
         )
     assert step(own, own * 2)[0].tolist() == [36] * 4
     assert len(said) == [2, 0][rank]
+
+
+@on_ranks(2)
+def test_a_lost_mark_is_refused(rank, tmp_path):
+    box, x = SimpleNamespace(w=commsat.replicated(torch.ones(1))), torch.ones(1)
+
+    def step(x, v):
+        box.w = box.w + total(x)
+        return total(box.w) + total(v)
+
+    v = commsat.replicated(torch.ones(1))
+    step = loaded(tmp_path, step, x, v)
+    assert [step(x, v)[0].item() for _ in range(2)] == [8, 12]
+    with pytest.raises(commsat.Error, match="`v` was marked"):
+        step(x, v + rank)
+    box.w = box.w + rank
+    with pytest.raises(commsat.Error, match="`box_w` was marked"):
+        step(x, v)
+
+
+@on_ranks(2)
+def test_an_argument_is_compared_beside_stored_state(rank, tmp_path):
+    scale, w = torch.ones(1), torch.ones(1)
+    placed = DTensor.from_local(w, init_device_mesh("cpu", (2,)), [Replicate()])
+    step = loaded(tmp_path, lambda x, w: total(w.to_local()) * scale + x, torch.ones(1), placed)
+    assert step(w + rank, w)[0].item() == 3 + rank
+    with pytest.raises(commsat.Error, match="`w` to be replicated"):
+        step(w, w + rank)
+
+
+def replicated_sum(folder, **options):
+    path = folder / f"sum{dist.get_rank()}.graph"
+    body = "input x: f32[1]\ninput w: f32[1] replicated"
+    result = 'output mul(all_reduce(x, op="sum", group=world), w)'
+    path.write_text(f"commsat graph 1\nworld 2\n{body}\n{result}\n")
+    return commsat.load(path, **options)
+
+
+@on_ranks(2)
+def test_unmarked_replicas_are_compared(rank, tmp_path):
+    step, x = replicated_sum(tmp_path), torch.ones(1)
+    for _ in range(2):
+        with pytest.raises(commsat.Error, match="`w` to be replicated.*ranks 0 and 1"):
+            step(x, x + rank)
+        assert step(x + rank, w=x * 2)[0].item() == 6
+
+
+@on_ranks(2)
+def test_a_late_rank_ends_only_the_comparison(rank, tmp_path):
+    step, x = replicated_sum(tmp_path, timeout=0.2), torch.ones(1)
+    time.sleep(rank)
+    with warnings_of_commsat() as said:
+        assert [step(x, x)[0].item() for _ in range(2)] == [2, 2]
+    assert len(said) == 1 and "were not compared" in said[0]
+
+
+@on_ranks(2)
+def test_stored_state_is_compared_only_if_marked(rank, tmp_path):
+    same, own = commsat.replicated(torch.ones(1)), torch.ones(1)
+    step = loaded(tmp_path, lambda x: total(own) + total(same) + x, torch.zeros(1))
+    own += rank
+    assert step(torch.zeros(1) + rank)[0].item() == 5 + rank
+    same += rank
+    with pytest.raises(commsat.Error, match="same` to be replicated"):
+        step(torch.zeros(1))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from commsat._native import Error
+from commsat._replication import marked
 
 from .places import Place, contents, get, is_constant, put
 from .tensors import kind, like, local
@@ -42,9 +45,18 @@ class Binding:
     written: set[str] = field(default_factory=set)
     assignments: dict[Place, Any] = field(default_factory=dict)
     """What the step leaves in a place: constants and slots, perhaps in containers."""
+    environment: dict[str, str | None] = field(default_factory=dict)
+    """The environment variables that the step reads."""
+    marks: dict[str, list[int]] = field(default_factory=dict)
+    """The inputs that were marked with `commsat.replicated`, and for which ranks."""
 
-    def bind(self, step: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-        """`step`, which runs on `device`, with the state passed to it."""
+    def bind(
+        self, step: Callable[..., Any], device: torch.device, replicated: Collection[str]
+    ) -> Callable[..., Any]:
+        """`step`, which runs on `device` and relies on `replicated`, with its state passed."""
+        marks = {name: ranks for name, ranks in self.marks.items() if name in replicated}
+        # A plan keeps an input replicated only if its new value is too, so these need no mark.
+        made: dict[str, Tensor] = {}
         assigned = pytree.tree_leaves(list(self.assignments.values()))
         slots = [leaf for leaf in assigned if isinstance(leaf, Slot)]
 
@@ -52,6 +64,8 @@ class Binding:
             with torch.no_grad():
                 values, given = self._read(), dict(zip(self.positions, args, strict=False)) | kwargs
                 state = {n: self._tensor(n, values) for n in self.sources if n not in given}
+                fresh = {n: x for n, x in (state | given).items() if x is not made.get(n)}
+                _check_marks(marks, fresh)
                 inputs = {name: x.to(device) for name, x in state.items() if not x.is_meta}
                 own = {slot.name: slot for slot in slots if slot.name not in given}
                 # Whoever still holds a tensor that the step replaces must keep its old value.
@@ -62,21 +76,22 @@ class Binding:
                 for name in self.written & state.keys() - own.keys():
                     if inputs[name] is not state[name]:
                         state[name].copy_(inputs[name])
-                self._assign(values, given | inputs)
+                assigned = self._assign(values, given | inputs)
+                made.update({name: x for name, x in assigned.items() if name in marks})
             return outputs
 
         return bound
 
     def _read(self) -> dict[Place, Any]:
+        for key, setting in self.environment.items():
+            if os.environ.get(key) != setting:
+                raise _changed(f"os.environ[{key!r}]")
         values: dict[Place, Any] = {}
         for place in self.places:
             value = get(values[place.parent], place.key) if place.parent else place.key
             values[place] = value
             if place in self.guards and summary(value, self.guards[place]) != self.guards[place]:
-                raise Error(
-                    f"`{place.name}` has changed since the step was captured, and the plan holds "
-                    "its old value; keep a number that changes in a tensor, or capture again"
-                )
+                raise _changed(place.name)
         for place, twin in self.twins.items():
             if values[place] is not values[twin]:
                 raise Error(
@@ -94,13 +109,34 @@ class Binding:
             )
         return local(x)
 
-    def _assign(self, values: dict[Place, Any], inputs: dict[str, Tensor]) -> None:
+    def _assign(self, values: dict[Place, Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the tensor that each slot has got."""
+        tensors = {}
+
         def filled(slot: Slot) -> Tensor:
-            return like(slot.model, inputs[slot.name].to(slot.device))
+            tensors[slot.name] = like(slot.model, inputs[slot.name].to(slot.device))
+            return tensors[slot.name]
 
         for place, value in self.assignments.items():
             assert place.parent is not None
             put(values[place.parent], place.key, pytree.tree_map_only(Slot, filled, value))
+        return tensors
+
+
+def _changed(name: str) -> Error:
+    return Error(
+        f"`{name}` has changed since the step was captured, and the plan holds its old value; keep "
+        "a number that changes in a tensor, or capture again"
+    )
+
+
+def _check_marks(marks: dict[str, list[int]], inputs: dict[str, Any]) -> None:
+    for name, ranks in marks.items():
+        if name in inputs and not {*ranks} <= {*(marked(inputs[name]) or ())}:
+            raise Error(
+                f"`{name}` was marked with `commsat.replicated` when the step was captured, but is "
+                "not marked so now; mark it if the ranks hold the same value, or capture again"
+            )
 
 
 class _Same:
@@ -119,7 +155,7 @@ def summary(value: Any, model: Any = None) -> Any:
         return type(value)
     if is_constant(value):
         return type(value), value
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | deque):
         return type(value), len(value)
     saved = contents(value)
     return _Same(value) if saved is None else (type(value), saved)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import io
 import os
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,19 +16,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from commsat._replication import replicas
+from commsat._replication import marked, replicas
 from commsat._sample import sample
 
 from .binding import Binding, Slot, summary
-from .places import ABSENT, Place, is_constant
+from .places import ABSENT, Place, generator_state, is_constant
 from .state import State
 from .tensors import kind, like, local
 from .trace import Input, Traced
 
 # Import knows what the operators of these namespaces write.
 _KNOWN = ("aten", "prims", "profiler", "_c10d_functional", "_dtensor", "symm_mem")
-# Of other objects, only the type and the attributes that the step names must stay as they are.
-_COMPARED = (dict, list, tuple, FunctionType)
 
 
 @dataclass
@@ -83,6 +79,8 @@ def _binding(state: State, traced: Traced) -> Binding | None:
     """There is none for a step that reaches nothing but code."""
     names, reach = {each: node.name for each, node in traced.nodes.items()}, state.reach
     binding = Binding([names[x] for x in state.inputs if not x.is_stored], list(reach.values))
+    binding.environment = state.environment
+    binding.marks = {names[x]: ranks for x in state.inputs if (ranks := marked(x.tensor))}
     binding.written = {names[each] for each in traced.written()}
     for each, (place, *others) in state.places.items():
         binding.sources[names[each]] = place, kind(each.tensor)
@@ -95,11 +93,11 @@ def _binding(state: State, traced: Traced) -> Binding | None:
         if (first := reach.first.get(id(value), place)) is not place:
             binding.twins[place] = first
         else:
-            is_object = reach.is_holder(place) and not isinstance(value, _COMPARED)
-            binding.guards[place] = type(value) if is_object else summary(value)
+            binding.guards[place] = type(value) if reach.is_replaceable(place) else summary(value)
     guarded = (reach.values[place] for place in binding.guards)
     has_constants = any(is_constant(value) and value is not ABSENT for value in guarded)
-    return binding if binding.sources or binding.assignments or has_constants else None
+    parts = (binding.sources, binding.assignments, binding.environment, binding.marks)
+    return binding if has_constants or any(parts) else None
 
 
 def _guarded(state: State) -> Iterator[Place]:
@@ -117,7 +115,7 @@ def _guarded(state: State) -> Iterator[Place]:
             # A module's globals have no name, and may grow.
             if place.name and place not in extended:
                 yield place
-        elif not isinstance(value, Tensor | random.Random):
+        elif not isinstance(value, Tensor) and generator_state(value) is None:
             yield place
 
 

@@ -7,7 +7,6 @@ form, since one plan must serve every call.
 
 from __future__ import annotations
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,9 @@ from torch.utils import _pytree as pytree
 
 from commsat._native import Error
 
+from . import host
 from .arguments import Arguments
+from .attributes import AttributeReads
 from .binding import summary
 from .places import ABSENT, Place, Reach, get, is_constant, put
 from .tensors import is_supported, kind, like, local, storage
@@ -63,19 +64,14 @@ class State:
 
     def __init__(self, step: Callable[..., Any], args: Sequence[Any]) -> None:
         self._step, self.arguments = step, Arguments(step, args)
-        generator = {"random": random.random.__self__}  # type: ignore[attr-defined]
-        self.reach = Reach({"step": step, **self.arguments.objects, **generator})
+        self.reach = Reach({"step": step, **self.arguments.objects})
         self.places: dict[Input, list[Place]] = {}
         """Where each tensor of the state lies."""
         self._by_id: dict[int, Input] = {}
-        for place, value in self.reach.values.items():
-            if isinstance(value, Tensor) and is_supported(value):
-                each = self._by_id.setdefault(id(value), Input(place.name, value))
-                self.places.setdefault(each, []).append(place)
-            elif isinstance(value, Iterator) and self.reach.calls_next:
-                raise Error(f"the step may advance `{place.name}`; {_IN_A_TENSOR}")
+        self.environment: dict[str, str | None] = {}
+        """The environment variables that the step reads."""
         self.assignments: dict[Place, Assignment] = {}
-        self.inputs = [*self.arguments.inputs, *self.places]
+        self.inputs: list[Input] = []
         self._sources: dict[Input, Input] = {}
         """For a slot whose place the step reads, the input that it reads there."""
         self.fleeting: set[Input] = set()
@@ -84,7 +80,10 @@ class State:
         """The tensors whose `.grad` the step looks at."""
 
     def trace(self) -> Traced:
+        self._find_tensors()
         traced, effects = self._trace()
+        while self._find_tensors():
+            traced, effects = self._trace()
         self.with_gradient = effects.with_gradient
         if self.places or effects.changes:
             self._choose_inputs(traced, effects)
@@ -101,6 +100,18 @@ class State:
                     f"{_WARM_UP}, and keep a number that changes in a tensor"
                 )
         return traced
+
+    def _find_tensors(self) -> bool:
+        """Whether there are new ones, as when the step has read an attribute by a computed name."""
+        known, self.places = len(self._by_id), {}
+        for place, value in self.reach.values.items():
+            if isinstance(value, Tensor) and is_supported(value):
+                each = self._by_id.setdefault(id(value), Input(place.name, value))
+                self.places.setdefault(each, []).append(place)
+            elif self.reach.may_advance(value):
+                raise Error(f"the step may advance `{place.name}`; {_IN_A_TENSOR}")
+        self.inputs = [*self.arguments.inputs, *self.places]
+        return len(self._by_id) > known
 
     def _choose_inputs(self, traced: Traced, effects: _Effects) -> None:
         written = traced.written() | effects.replaced
@@ -178,8 +189,16 @@ class State:
 
     def _run(self, stand_ins: StandIns, effects: _Effects) -> list[Any]:
         args = self.arguments.traced(stand_ins)
-        with stand_ins:
-            results = [x for x in pytree.tree_leaves(self._step(*args)) if x is not None]
+        with stand_ins, AttributeReads(self.reach), host.watched(self.environment):
+            returned = self._step(*args)
+        results = [x for x in pytree.tree_leaves(returned) if x is not None]
+        for generator in stand_ins.generators:
+            known = self.reach.first.get(id(generator))
+            raise Error(
+                f"the step draws from `{known.name if known else 'a torch.Generator'}`, but a plan "
+                "has only the default generator; leave out `generator=`, or draw outside the step "
+                "and pass the result as a tensor"
+            )
         if place := next(self.reach.reshaped(), None):
             raise Error(f"the step changes `{place.name}`, which a plan cannot; {_IN_A_TENSOR}")
         effects.changes = dict(self._changes(stand_ins))

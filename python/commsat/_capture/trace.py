@@ -46,6 +46,8 @@ class StandIns(TorchFunctionMode):
     """Those whose `.grad` was looked at."""
     data: dict[Input, Tensor] = field(default_factory=dict)
     """What was assigned to `.data`."""
+    generators: list[torch.Generator] = field(default_factory=list)
+    """Those that were given to operators."""
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -89,6 +91,7 @@ class StandIns(TorchFunctionMode):
             if attribute == "data":
                 return self._assign(each, args[1]) if args[1:] else self.value(args[0]).detach()
         args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, dict(kwargs or {})))
+        self.generators += [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
         if isinstance(kwargs.get("alpha", kwargs.get("value")), Tensor):
             return _with_tensor_factor(func, args, dict(kwargs))
         return func(*args, **kwargs)
