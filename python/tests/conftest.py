@@ -19,4 +19,5 @@ def gpu(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
     probe = "import torch; exit(not torch.cuda.is_available())"
     if not shutil.which("nvidia-smi") or subprocess.run([sys.executable, "-c", probe]).returncode:
-        pytest.skip("nothing was run on CUDA and NCCL: there is no GPU")
+        give_up = pytest.fail if os.environ.get("COMMSAT_REQUIRE_GPU") else pytest.skip
+        give_up("nothing was run on CUDA and NCCL: there is no GPU")

@@ -5,7 +5,7 @@ use std::fs;
 use commsat_runtime::{Number, Tensor};
 use serde_json::Value;
 
-use crate::gpu::{CUDA, EVERYTHING, assert_job_agrees, skipped_without, with_random_inputs};
+use crate::gpu::{CUDA, assert_job_agrees, with_random_inputs};
 use crate::jobs::Job;
 
 /// The ways in which such a collective can run on a GPU. NCCL's is slow to start for many ranks.
@@ -17,14 +17,12 @@ fn ways(ranks: usize) -> &'static [&'static [&'static str]] {
 
 /// Runs `check` for each number of ranks, side by side.
 fn on_a_gpu(counts: &[usize], check: impl Fn(usize) + Sync) {
-    if !skipped_without(EVERYTHING) {
-        std::thread::scope(|scope| {
-            for &ranks in counts {
-                let check = &check;
-                scope.spawn(move || check(ranks));
-            }
-        });
-    }
+    std::thread::scope(|scope| {
+        for &ranks in counts {
+            let check = &check;
+            scope.spawn(move || check(ranks));
+        }
+    });
 }
 
 /// Rows that take each path through the kernel, under an epilogue whose sums are exact.
@@ -76,6 +74,7 @@ fn random_exchanges(ranks: usize) -> Job {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn every_row_length_agrees_with_the_cpu() {
     on_a_gpu(&[3, 8], |ranks| {
         assert_job_agrees(&with_random_inputs(&every_row_length(ranks)), ways(ranks));
@@ -83,6 +82,7 @@ fn every_row_length_agrees_with_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_division_by_a_number_of_the_row_has_the_cpus_bits() {
     let text = "commsat graph 1\nworld 1
         input x: f32[65536, 2] // wild
@@ -92,6 +92,7 @@ fn a_division_by_a_number_of_the_row_has_the_cpus_bits() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn random_splits_agree_with_the_cpu() {
     on_a_gpu(&[2, 4, 8], |ranks| assert_job_agrees(&random_exchanges(ranks), ways(ranks)));
 }
@@ -133,22 +134,21 @@ fn bad_splits_are_an_error() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn bad_splits_are_an_error_on_a_gpu() {
-    if !skipped_without(EVERYTHING) {
-        for way in ["--streams", "--no-peer-memory"] {
-            assert_bad_splits_fail(&[&CUDA[..], &[way]].concat());
-        }
+    for way in ["--streams", "--no-peer-memory"] {
+        assert_bad_splits_fail(&[&CUDA[..], &[way]].concat());
     }
 }
 
 #[test]
-fn the_exchange_of_a_group_too_large_to_map_compiles() {
-    if !skipped_without("NVRTC") {
-        random_exchanges(9).commsat(&["doctor", "--compile", "job.graph"]).succeeded();
-    }
+#[ignore = "needs NVRTC"]
+fn the_exchange_of_a_group_too_large_to_map_compiles_with_nvrtc() {
+    random_exchanges(9).commsat(&["doctor", "--compile", "job.graph"]).succeeded();
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_group_too_large_to_map_says_so_and_sends_only_its_rows() {
     on_a_gpu(&[9], |ranks| {
         let job = random_exchanges(ranks);

@@ -1,42 +1,27 @@
-//! The CUDA back end. A test that lacks a GPU or NVRTC says that it was skipped.
-
-use std::sync::LazyLock;
+//! The CUDA back end. Tests that need a GPU or NVRTC are ignored, and fail if run without one.
+//! `test.sh` runs those that the machine can, and finds the ones that need only NVRTC by their names.
 
 use commsat_runtime::{DType, Number, Tensor};
 
 use crate::direct::every_row_length;
 use crate::jobs::{Job, finish, mismatch};
 use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE, SWAP};
-use crate::support::{cases, commsat, skipped};
+use crate::support::{cases, commsat};
 use crate::symmetric;
 
 pub const CUDA: [&str; 4] = ["--backend", "cuda", "--timeout", "60"];
 
-static DOCTOR: LazyLock<String> = LazyLock::new(|| commsat(["doctor"]).succeeded());
-
-/// Whether a line of `doctor` that starts with `part` reports it missing.
-fn missing(part: &str) -> bool {
-    DOCTOR.lines().any(|line| line.starts_with(part) && line.contains("missing:"))
-}
-
-pub fn skipped_without(part: &str) -> bool {
-    missing(part).then(|| skipped("see `commsat doctor`")).is_some()
-}
-
-pub const EVERYTHING: &str = "";
-
 #[test]
 fn with_no_driver_the_error_says_what_to_install() {
-    if missing("driver") {
+    let doctor = commsat(["doctor"]).succeeded();
+    if doctor.lines().any(|line| line.starts_with("driver") && line.contains("missing:")) {
         assert!(Job::new(BAD_INDEX).run(&CUDA).failed(2).contains("Install an NVIDIA driver"));
     }
 }
 
 #[test]
-fn kernels_compile() {
-    if skipped_without("NVRTC") {
-        return;
-    }
+#[ignore = "needs NVRTC"]
+fn kernels_compile_with_nvrtc() {
     let sweeps = DType::ALL.map(every_operator).into_iter().chain([
         every_tiling(),
         every_row_length(8),
@@ -54,10 +39,8 @@ fn kernels_compile() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn every_operator_gives_its_values() {
-    if skipped_without(EVERYTHING) {
-        return;
-    }
     for case in cases("tests/cases/run") {
         for replay in [&[][..], &["--replay"]] {
             let job = Job::from_case(&case);
@@ -68,27 +51,23 @@ fn every_operator_gives_its_values() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn each_step_runs_on_what_the_last_one_updated() {
-    if !skipped_without(EVERYTHING) {
-        let job = Job::new(SWAP);
-        job.run(&[&CUDA[..], &["--steps", "4", "--replay"]].concat()).succeeded();
-        job.assert_outputs();
-    }
+    let job = Job::new(SWAP);
+    job.run(&[&CUDA[..], &["--steps", "4", "--replay"]].concat()).succeeded();
+    job.assert_outputs();
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn too_little_memory_is_reported_before_any_launch() {
-    if !skipped_without(EVERYTHING) {
-        let job = Job::new("commsat graph 1\nworld 1\noutput iota(size=1000000000000)");
-        assert!(job.run(&CUDA).failed(1).contains("bytes are needed and"));
-    }
+    let job = Job::new("commsat graph 1\nworld 1\noutput iota(size=1000000000000)");
+    assert!(job.run(&CUDA).failed(1).contains("bytes are needed and"));
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_bad_index_ends_the_job_and_leaves_no_output() {
-    if skipped_without(EVERYTHING) {
-        return;
-    }
     let job = Job::new(BAD_INDEX);
     assert!(job.run(&CUDA).failed(1).ends_with(BAD_INDEX_MESSAGE));
     for (status, message) in [0, 1].map(|rank| job.start_rank(rank, &CUDA)).map(finish) {
@@ -98,21 +77,19 @@ fn a_bad_index_ends_the_job_and_leaves_no_output() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn every_dtype_agrees_with_the_cpu() {
-    if !skipped_without(EVERYTHING) {
-        std::thread::scope(|scope| {
-            for dtype in DType::ALL {
-                scope.spawn(move || assert_agrees(&every_operator(dtype)));
-            }
-        });
-    }
+    std::thread::scope(|scope| {
+        for dtype in DType::ALL {
+            scope.spawn(move || assert_agrees(&every_operator(dtype)));
+        }
+    });
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn every_tiling_agrees_with_the_cpu() {
-    if !skipped_without(EVERYTHING) {
-        assert_agrees(&every_tiling());
-    }
+    assert_agrees(&every_tiling());
 }
 
 /// Applies each operator that takes `dtype` to wild elements, and those that add up to tame ones.

@@ -1,6 +1,6 @@
 //! Symmetric products on a GPU, beside whole ones. All sums are of small integers, and so exact.
 
-use crate::gpu::{CUDA, EVERYTHING, skipped_without, with_random_inputs};
+use crate::gpu::{CUDA, with_random_inputs};
 use crate::support::commsat_in;
 
 /// Batch, side and depth. Hopper's kernel takes these with whole tiles, with split ones, with both,
@@ -51,10 +51,8 @@ pub fn products(dtype: &str, [batch, side, depth]: [usize; 3]) -> String {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_symmetric_product_equals_the_whole_one() {
-    if skipped_without(EVERYTHING) {
-        return;
-    }
     let halves = SHAPES.into_iter().zip(["bf16", "f16"].into_iter().cycle());
     // No GPU has a kernel of its own for f32, so this one goes by blocks.
     let cases = halves.chain([([1, 3072, 8], "f32")]);
@@ -72,10 +70,8 @@ fn a_symmetric_product_equals_the_whole_one() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_symmetric_product_waits_for_the_collective_before_it() {
-    if skipped_without(EVERYTHING) {
-        return;
-    }
     let text = r#"commsat graph 1
         world 2
         input x: bf16[8, 4096]
@@ -93,10 +89,8 @@ fn a_symmetric_product_waits_for_the_collective_before_it() {
 }
 
 #[test]
-fn hopper_takes_its_own_kernel_for_each_of_the_shapes() {
-    if skipped_without("NVRTC") {
-        return;
-    }
+#[ignore = "needs NVRTC"]
+fn hopper_takes_its_own_kernel_for_each_of_the_shapes_with_nvrtc() {
     for [batch, side, depth] in SHAPES {
         // A batch never goes by blocks, so only Hopper's kernel can add to the code.
         let code_bytes = |second: &str| {
