@@ -91,7 +91,7 @@ fn measure(path: &Path, others: [Option<f64>; 2]) -> Result<f64> {
 
     let timed = |_| {
         let began = Instant::now();
-        (extract(&problem, &start), began.elapsed())
+        (extract(&problem, &start, |_, _| true), began.elapsed())
     };
     let runs = (0..REPEATS).map(timed).sorted_by_key(|(_, time)| *time).collect_vec();
     let (found, median) = &runs[REPEATS / 2];

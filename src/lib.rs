@@ -1,4 +1,18 @@
 //! Rewrites the collectives of multi-GPU tensor programs by checked rules.
+//!
+//! ```no_run
+//! use commsat::{Form, ImportOptions, Objective, Optimizer, Options, Program, Target};
+//!
+//! let mut options = Options::default();
+//! options.objective = Objective::Bytes;
+//! let job = Program::read(&["job".into()], &ImportOptions::default())?;
+//! let found = Optimizer::new(&options, Target::pytorch())?.optimize(&job, false)?;
+//! found.plan().save("plan.py".as_ref(), Form::Python)?;
+//! # Ok::<(), commsat::Error>(())
+//! ```
+
+#[macro_use]
+mod keyword;
 
 mod api;
 mod cli;
@@ -21,9 +35,20 @@ mod schedule;
 mod testing;
 mod verify;
 
-pub use api::{Plan, optimize_with_costs};
-#[doc(hidden)]
-pub use cli::embedded;
+pub use api::{
+    Failure, Form, ImportOptions, Optimization, Optimizer, Options, Plan, Prices, Program,
+    optimize_with_costs,
+};
 pub use cli::run_command_line;
-pub use cost::{CostModel, Operation};
+pub use cost::{CostModel, Objective, Operation, Target};
 pub use diagnostic::Error;
+pub use dsl::Numerics;
+pub use optimize::{Capacity, Pass};
+
+/// What only the Python package needs. It is built from the same source, so this need not be stable.
+#[doc(hidden)]
+pub mod python {
+    pub use crate::api::{OnCuda, RankPlan, TensorType};
+    pub use crate::cli::run_command;
+    pub use crate::emit::torch::HELPERS;
+}

@@ -1,12 +1,13 @@
-"""The options that choose a plan. They are those of `commsat optimize`, which checks them."""
+"""The options that choose a plan. The library defines and checks them."""
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, SupportsIndex, TypedDict
 
-from commsat._native import Error, Request
+from commsat import _native
 
 StrPath = str | os.PathLike[str]
 
@@ -23,26 +24,27 @@ class Options(TypedDict, total=False):
     numerics: Literal["exact", "reassociate", "aggressive"]
     memory_limit: int | str
     passes: Sequence[str]
+    pins: Sequence[Sequence[str]]
+    capacity: int | Literal["proved"]
 
 
-def request(options: Mapping[str, Any], others: Sequence[str] = ()) -> Request:
-    """`others` are names that the caller handles itself."""
-    arguments = []
-    for name, value in options.items():
-        if name in others:
-            continue
-        if name not in Options.__annotations__:
-            known = ", ".join([*Options.__annotations__, *others])
-            raise Error(f"unknown option `{name}`; there are {known}")
-        flag = name.replace("_", "-")
-        values = value if isinstance(value, list | tuple) else [value]
-        values = [os.fspath(x) if isinstance(x, os.PathLike) else str(x) for x in values]
-        if name in ("default_rules", "check_rules"):
-            if not isinstance(value, bool):
-                raise Error(f"option `{name}` must be True or False, not {value!r}")
-            arguments += [] if value else [f"--no-{flag}"]
-        elif name == "passes":
-            arguments.append(f"--passes={','.join(values) or 'none'}")
-        elif value is not None:
-            arguments += [f"--{flag}={x}" for x in values]
-    return Request(arguments)
+def checked(options: Mapping[str, Any], others: Sequence[str] = ()) -> _native.Options:
+    """Reads no file. `others` are names that the caller handles itself."""
+    known = [*Options.__annotations__, *others]
+    for name in options:
+        if name not in known:
+            raise _native.Error(f"unknown option `{name}`; there are {', '.join(known)}")
+    return _native.Options(to_json({name: x for name, x in options.items() if name not in others}))
+
+
+def to_json(options: Mapping[str, Any]) -> str:
+    """Leaves out each option that is `None`, so that it takes its default."""
+    return json.dumps({name: x for name, x in options.items() if x is not None}, default=_plain)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, SupportsIndex):
+        return value.__index__()
+    return dict(value) if isinstance(value, Mapping) else str(value)

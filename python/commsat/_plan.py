@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from commsat._capture import binding_of
-from commsat._native import HELPERS, Error, Outcome, Program
-from commsat._options import Options, StrPath, request
+from commsat._native import HELPERS, Error, Optimization, Optimizer, Program
+from commsat._options import Options, StrPath, checked, to_json
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +25,7 @@ Step = Callable[..., tuple[Any, ...]]
 class Plan:
     """What `optimize` returns. It prints as the command's summary, and is drawn in a notebook."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Optimization) -> None:
         self._outcome, self._program = outcome, outcome.plan()
         self._binding = binding_of(self._program)
 
@@ -65,24 +65,29 @@ def optimize(
     world_size: int | None = None,
     graph: int | None = None,
     sizes: Mapping[str, int] | None = None,
+    dynamic: bool = True,
     own_chunks: bool = False,
     accept_guesses: bool = False,
     verify: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
     """Plans as `commsat optimize INPUT --dynamic --emit python` does. Needs no PyTorch or GPU."""
-    optimizer = request(options).load()
+    optimizer = Optimizer(checked(options))
     paths = [input] if isinstance(input, str | os.PathLike) else list(input)
-    numbers = {"world-size": world_size, "graph": graph}
-    flags = [f"--{name}={number}" for name, number in numbers.items() if number is not None]
-    flags += [f"--size={symbol}={size}" for symbol, size in (sizes or {}).items()]
-    flags += ["--own-chunks"] if own_chunks else []
-    flags += ["--accept-guesses"] if accept_guesses else []
-    return Plan(optimizer.optimize(_read(paths, flags), verify))
+    program = _read(
+        paths,
+        world_size=world_size,
+        graph=graph,
+        sizes=sizes,
+        dynamic=dynamic,
+        own_chunks=own_chunks,
+        accept_guesses=accept_guesses,
+    )
+    return Plan(optimizer.optimize(program, verify))
 
 
-def _read(paths: Sequence[StrPath], flags: Sequence[str] = ()) -> Program:
-    return Program.read([*flags, "--dynamic", "--", *(os.fspath(path) for path in paths)])
+def _read(paths: Sequence[StrPath], **options: object) -> Program:
+    return Program.read(paths, to_json({"dynamic": True, **options}))
 
 
 def load(

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
 
 pyo3::create_exception!(commsat, Error, PyException, "Bad input, or a check that failed.");
 
@@ -20,6 +22,20 @@ fn detached<T: Send>(
     outcome.map_err(|why| Error::new_err(why.trim_start_matches("error: ").to_owned()))
 }
 
+/// Reads a JSON object of options. Each is first read alone, since serde's errors name no field.
+fn options<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    let refusal = |why| Error::new_err(format!("invalid options {json}: {why}"));
+    let given: Map<String, Value> = serde_json::from_str(json).map_err(refusal)?;
+    for (name, value) in &given {
+        T::deserialize(json!({ name: value })).map_err(|why| invalid(name, value, &why))?;
+    }
+    T::deserialize(Value::Object(given)).map_err(refusal)
+}
+
+fn invalid(name: &str, value: &Value, why: &serde_json::Error) -> PyErr {
+    Error::new_err(format!("invalid value {value} for `{name}`: {why}"))
+}
+
 #[pymodule]
 mod _native {
     use std::collections::BTreeMap;
@@ -28,45 +44,52 @@ mod _native {
     use std::sync::{Mutex, PoisonError};
     use std::time::Duration;
 
-    use commsat::embedded;
+    use commsat::{Form, Target, python};
     use pyo3::prelude::*;
 
     #[pymodule_export]
     use super::Error;
-    use super::detached;
+    use super::{detached, invalid, options};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_export]
-    const HELPERS: &str = embedded::HELPERS;
+    const HELPERS: &str = python::HELPERS;
 
     #[pyfunction]
     fn run_command(py: Python<'_>, interpreter: PathBuf, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| embedded::run_command(interpreter, arguments))
+        py.detach(|| python::run_command(interpreter, arguments))
     }
 
     #[pyclass(frozen)]
-    struct Program(embedded::Program);
+    struct Program(commsat::Program);
 
     #[pymethods]
     impl Program {
         #[staticmethod]
-        fn read(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<Self> {
-            detached(py, || embedded::Program::read(&arguments).map(Self))
+        fn read(py: Python<'_>, paths: Vec<PathBuf>, json: &str) -> PyResult<Self> {
+            let options = options(json)?;
+            detached(py, || commsat::Program::read(&paths, &options).map(Self))
         }
 
         #[staticmethod]
-        fn parse(
+        fn parse(py: Python<'_>, text: &str) -> PyResult<Self> {
+            detached(py, || commsat::Program::parse(text).map(Self))
+        }
+
+        #[staticmethod]
+        fn from_dumps(
             py: Python<'_>,
-            entry: PathBuf,
-            files: BTreeMap<PathBuf, String>,
+            dumps: Vec<String>,
+            groups: BTreeMap<String, Vec<usize>>,
+            replicated: BTreeMap<String, Vec<Vec<usize>>>,
         ) -> PyResult<Self> {
-            detached(py, || embedded::Program::parse(entry, files).map(Self))
+            detached(py, || commsat::Program::from_dumps(&dumps, groups, replicated).map(Self))
         }
 
         fn with_guesses_accepted(&self) -> Self {
-            Self(self.0.with_guesses_accepted())
+            Self(self.0.clone().with_guesses_accepted())
         }
 
         fn text(&self) -> String {
@@ -78,6 +101,11 @@ mod _native {
         }
 
         fn save(&self, py: Python<'_>, path: PathBuf, form: Option<&str>) -> PyResult<()> {
+            let parse = |name: &str| {
+                serde_json::from_value(name.into())
+                    .map_err(|why| invalid("form", &name.into(), &why))
+            };
+            let form = form.map_or(Ok(Form::of(&path)), parse)?;
             detached(py, || self.0.save(&path, form))
         }
 
@@ -87,16 +115,16 @@ mod _native {
     }
 
     #[pyclass(frozen)]
-    struct RankPlan(embedded::RankPlan);
+    struct RankPlan(python::RankPlan);
 
     #[pymethods]
     impl RankPlan {
         #[new]
         fn new(py: Python<'_>, program: &Program, rank: usize, ranks: usize) -> PyResult<Self> {
-            detached(py, || embedded::RankPlan::new(&program.0, rank, ranks).map(Self))
+            detached(py, || python::RankPlan::new(&program.0, rank, ranks).map(Self))
         }
 
-        fn tensors(&self) -> [Vec<embedded::TensorType>; 2] {
+        fn tensors(&self) -> [Vec<python::TensorType>; 2] {
             self.0.tensors()
         }
 
@@ -128,7 +156,7 @@ mod _native {
     }
 
     #[pyclass(frozen)]
-    struct OnCuda(Mutex<embedded::OnCuda>);
+    struct OnCuda(Mutex<python::OnCuda>);
 
     #[pymethods]
     impl OnCuda {
@@ -146,45 +174,59 @@ mod _native {
     }
 
     #[pyclass(frozen)]
-    struct Request(embedded::Request);
+    struct Options(commsat::Options);
 
     #[pymethods]
-    impl Request {
+    impl Options {
         #[new]
-        fn new(py: Python<'_>, arguments: Vec<String>) -> PyResult<Self> {
-            detached(py, || embedded::Request::new(&arguments).map(Self))
+        fn new(json: &str) -> PyResult<Self> {
+            options(json).map(Self)
         }
 
-        fn load(&self, py: Python<'_>) -> PyResult<Optimizer> {
-            detached(py, || self.0.load().map(Optimizer))
+        fn json(&self) -> String {
+            serde_json::json!(self.0).to_string()
         }
     }
 
     #[pyclass(frozen)]
-    struct Optimizer(embedded::Optimizer);
+    struct Optimizer(commsat::Optimizer);
 
     #[pymethods]
     impl Optimizer {
+        #[new]
+        fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
+            detached(py, || {
+                Ok(Self(
+                    commsat::Optimizer::new(&options.0, Target::pytorch())?.with_progress_bar(),
+                ))
+            })
+        }
+
         fn description(&self) -> String {
             self.0.description()
         }
 
-        fn optimize(&self, py: Python<'_>, input: &Program, verify: bool) -> PyResult<Outcome> {
-            detached(py, || self.0.optimize(&input.0, verify).map(Outcome))
+        fn optimize(
+            &self,
+            py: Python<'_>,
+            input: &Program,
+            verify: bool,
+        ) -> PyResult<Optimization> {
+            detached(py, || Ok(Optimization(self.0.optimize(&input.0, verify)?)))
         }
     }
 
     #[pyclass(frozen)]
-    struct Outcome(embedded::Outcome);
+    struct Optimization(commsat::Optimization);
 
     #[pymethods]
-    impl Outcome {
+    impl Optimization {
         fn plan(&self) -> Program {
             Program(self.0.plan())
         }
 
         fn report(&self) -> String {
-            self.0.report()
+            self.0.report().to_string()
         }
 
         fn summary(&self) -> String {

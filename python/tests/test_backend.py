@@ -227,7 +227,7 @@ def test_options_are_checked_also_without_peers(rank):
     free_pools.assert_called()
     with pytest.raises(Exception, match="unknown option `numeric`; there are cluster"):
         compiled(lambda x: x @ x, numeric="exact")(torch.eye(2))
-    with pytest.raises(Exception, match="invalid value 'rough'"):
+    with pytest.raises(Exception, match='invalid value "rough" for `numerics`'):
         compiled(lambda x: x @ x, numerics="rough")(torch.eye(2))
 
 

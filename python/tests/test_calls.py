@@ -76,7 +76,7 @@ def planned(step, arguments, folder, edit=str):
     commsat.capture(step, arguments, folder / "job")
     path = folder / f"{dist.get_rank()}.graph"
     path.write_text(edit(commsat.optimize(folder / "job", objective="bytes").graph))
-    source = commsat._native.Program.read([str(path)]).python(None)
+    source = commsat._native.Program.read([path], "{}").python(None)
     return commsat.load(path), re.findall(r"= torch\.ops\.aten\.(\w+)", source)
 
 

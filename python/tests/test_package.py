@@ -14,6 +14,7 @@ import commsat
 import pytest
 import torch
 import torch.distributed as dist
+from commsat._options import checked
 from commsat._versions import warn_if_untested
 from ranks import ROOT, close, gather, on_ranks, random
 from torch.distributed.device_mesh import init_device_mesh
@@ -67,7 +68,11 @@ def test_a_notebook_gets_the_page_in_a_frame():
         ({"cluster": "h100"}, "unknown cluster `h100`"),
         ({"memory_limit": "much"}, "expected a number of bytes"),
         ({"memory_limit": 1}, "limit"),
-        ({"default_rules": "no"}, "must be True or False"),
+        ({"default_rules": "no"}, "`default_rules`: .* expected a boolean"),
+        ({"passes": "raise,rise"}, "`passes`: unknown variant `rise`"),
+        ({"pins": [["nothing", "at_all"]]}, "nothing"),
+        ({"capacity": -1}, "`capacity`: expected a number of rows"),
+        ({"sizes": {"s0": -1}}, "`sizes`: a size must not be negative"),
         ({"rules": ROOT / "tests/cases/unsound/relu_through_sum.rules"}, "unsound"),
         ({"world_size": 3}, "is for 4 ranks"),
     ],
@@ -75,6 +80,29 @@ def test_a_notebook_gets_the_page_in_a_frame():
 def test_bad_options_are_named(options, why):
     with pytest.raises(commsat.Error, match=why):
         commsat.optimize(GRAM, **options)
+
+
+def test_the_annotations_name_every_option_of_the_library():
+    defaults = json.loads(commsat._native.Options("{}").json())
+    assert defaults.keys() == commsat.Options.__annotations__.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "read"),
+    [
+        ("rules", Path("a,b.rules"), ["a,b.rules"]),
+        ("rules", ("a", Path("b")), ["a", "b"]),
+        ("passes", "raise,sink", ["raise", "sink"]),
+        ("passes", [], []),
+        ("memory_limit", "2KiB", 2048),
+        ("memory_limit", 60 << 30, 60 << 30),
+        ("capacity", "proved", "proved"),
+        ("capacity", 64, 64),
+        ("cluster", None, "h100-sxm"),
+    ],
+)
+def test_options_reach_the_library(name, given, read):
+    assert json.loads(checked({name: given}).json())[name] == read
 
 
 def test_an_untested_version_gets_one_warning():

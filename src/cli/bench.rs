@@ -8,13 +8,13 @@ use serde::Serialize;
 
 use super::Outcome;
 use super::files::{self, Disk};
-use super::input::Input;
-use super::search::Search;
+use super::input::{Input, Launch};
+use crate::api::{Optimizer, Options};
+use crate::cost::Target;
 use crate::execute::Executable;
 use crate::execute::launch::{self, Job, Rank};
 use crate::format::{self, text};
 use crate::import;
-use crate::optimize;
 
 /// A larger input repeats itself after this many elements, a prime so that its rows still differ.
 const RANDOM_ELEMENTS: usize = 262_139;
@@ -37,9 +37,9 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    options: launch::Options,
+    launch: Launch,
     #[command(flatten)]
-    search: Search,
+    options: Options,
 }
 
 #[derive(Serialize)]
@@ -62,19 +62,20 @@ struct Timing {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    arguments.options.share_streams();
-    let original = arguments.input.load()?;
-    let runnable = Executable::new(&original)?;
+    arguments.launch.options().share_streams();
+    let input = arguments.input.read()?;
+    let original = &input.graph;
+    let runnable = Executable::new(original)?;
     let plan = match &arguments.plan {
         Some(path) => import::load(&Disk, std::slice::from_ref(path), None)?,
         None => {
-            let (rules, options) = arguments.search.load()?;
-            optimize::optimize(&original, &rules, &options)?.plan
+            let optimizer = Optimizer::new(&arguments.options, Target::runtime())?;
+            optimizer.with_progress_bar().optimize(&input, false)?.plan().graph
         }
     };
     // A rank alone has no peer to hang, and only its time is reported.
-    if !arguments.compute_only && !arguments.input.accept_guesses {
-        [&original, &plan].into_iter().try_for_each(format::refuse_guesses)?;
+    if !arguments.compute_only && !arguments.input.options.accept_guesses {
+        [original, &plan].into_iter().try_for_each(format::refuse_guesses)?;
     }
     let ranks = original.world_size();
     if plan.world_size() != ranks {
@@ -85,10 +86,10 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     }
     let sides = [runnable, Executable::new(&plan)?];
     let job = Job {
-        options: arguments.options,
+        options: arguments.launch.options(),
         world_size: if arguments.compute_only { 1 } else { ranks },
         fingerprint: launch::fingerprint((
-            text::print(&original, None),
+            text::print(original, None),
             text::print(&plan, None),
             arguments.runs,
         )),

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::Outcome;
-use super::cost::load_cluster;
 use super::files::{self, Staged};
+use crate::api::Prices;
 use crate::cost::nccl_tests::{self, Table};
 use crate::cost::{Calibration, Cluster, Collective, Kind, Timing, calibrate};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
@@ -40,7 +39,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let runs = arguments.files.iter().map(|path| read(&*files::read_text(path)?, arguments.kind));
     let runs: Vec<Run> = runs.flatten_ok().try_collect()?;
     let base = match &arguments.cluster {
-        Some(name) => load_cluster(name)?,
+        Some(name) => Prices { cluster: name.clone(), costs: None }.load()?,
         None => nearest_preset(runs.iter().find_map(|run| run.table.gpu.as_deref())),
     };
     let mut calibration = fit(&base, runs);
@@ -107,7 +106,7 @@ pub(crate) fn read(source: &Source, given: Option<Kind>) -> Result<Vec<Run>> {
 /// In any spelling: `all_reduce`, `AllReduce` or `all-reduce`.
 fn kind_named_in(name: &str) -> Option<Kind> {
     let letters = |text: &str| text.to_lowercase().replace(['_', '-'], "");
-    let kinds = Kind::value_variants().iter().copied();
+    let kinds = Kind::ALL.into_iter();
     kinds.filter(|kind| letters(name).contains(&letters(kind.name()))).exactly_one().ok()
 }
 

@@ -1,51 +1,24 @@
-//! `commsat cost`, and the options that say what things cost.
+//! `commsat cost`.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use clap::value_parser;
+use clap::builder::PossibleValue;
+use clap::{ValueEnum, value_parser};
 
 use super::{Outcome, files};
-use crate::cost::{Cluster, Collective, Kind};
-use crate::diagnostic::{Error, Result, Source};
+use crate::api::{Prices, byte_size};
+use crate::cost::{Collective, Kind};
+use crate::diagnostic::Error;
 
-#[derive(clap::Args)]
-pub(super) struct Prices {
-    /// The machines to price for: a TOML file, h100-sxm, a100-sxm, h200-sxm, b200-sxm or a100-pcie
-    #[arg(long, value_name = "NAME|FILE", default_value_t = Cluster::default().name)]
-    cluster: String,
-    /// Take operators' times from this TOML file, in microseconds
-    #[arg(long, value_name = "FILE")]
-    costs: Option<PathBuf>,
-}
-
-impl Prices {
-    pub fn load(&self) -> Result<Cluster> {
-        let cluster = load_cluster(&self.cluster)?;
-        match &self.costs {
-            Some(path) => cluster.with_overrides(&read_toml(path)?),
-            None => Ok(cluster),
-        }
+impl ValueEnum for Kind {
+    fn value_variants<'a>() -> &'a [Self] {
+        &Self::ALL
     }
-}
 
-/// A preset's name means the preset, whatever files lie about.
-pub(super) fn load_cluster(name: &str) -> Result<Cluster> {
-    let path = Path::new(name);
-    let is_file = path.exists() || path.extension().is_some() || path.components().count() > 1;
-    match Cluster::preset(name) {
-        Err(_) if is_file => Cluster::parse(&read_toml(path)?),
-        preset => preset,
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(
+            PossibleValue::new(self.name())
+                .aliases((*self == Self::AllToAll).then_some("alltoall")),
+        )
     }
-}
-
-/// An empty file is TOML too, but is more likely what a failed export has left.
-fn read_toml(path: &Path) -> Result<Arc<Source>> {
-    let source = files::read_text(path)?;
-    if source.text.trim().is_empty() {
-        return Err(Error::new(format!("{} is empty", source.name)));
-    }
-    Ok(source)
 }
 
 #[derive(clap::Args)]
@@ -54,7 +27,7 @@ pub(super) struct Arguments {
     #[arg(value_enum)]
     kind: Kind,
     /// The size of the whole tensor, as in the size column of nccl-tests, or such as 16MiB
-    #[arg(long, value_name = "N", value_parser = super::search::size)]
+    #[arg(long, value_name = "N", value_parser = byte_size)]
     bytes: u64,
     /// The number of ranks in the group
     #[arg(long, value_name = "W", value_parser = value_parser!(u32).range(1..))]

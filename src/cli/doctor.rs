@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use commsat_cuda::Survey;
 
 use super::Outcome;
-use super::files::{self, Disk};
+use crate::api::files::{self, Disk};
 use crate::execute::Executable;
 use crate::import;
 

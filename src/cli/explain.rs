@@ -1,21 +1,19 @@
 //! `commsat explain`.
 
 use super::input::Input;
-use super::search::Search;
 use super::{Outcome, files};
-use crate::{optimize, report};
+use crate::api::{Optimizer, Options};
+use crate::cost::Target;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
     input: Input,
     #[command(flatten)]
-    search: Search,
+    options: Options,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let (rules, options) = arguments.search.load()?;
-    let optimized = optimize::rewrite(&arguments.input.load()?, &rules, &options)?;
-    let reasons = optimize::explain(&optimized.plan, &rules, &options)?;
-    Ok(files::print(&report::explanation(&optimized, &reasons))?)
+    let optimizer = Optimizer::new(&arguments.options, Target::default())?.with_progress_bar();
+    Ok(files::print(&optimizer.explain(&arguments.input.read()?)?)?)
 }

@@ -1,29 +1,27 @@
-//! The command line: the only part of the crate that opens files or prints.
+//! The command line, with a file for each command.
 
 mod bench;
 pub(crate) mod calibrate;
 mod completions;
 mod cost;
 mod doctor;
-pub mod embedded;
 mod examples;
 mod explain;
-mod files;
 mod input;
 mod lsp;
 mod optimize;
-mod progress;
 mod rules;
 mod run;
-mod search;
 mod show;
-mod staged;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::Error;
+use crate::api::{Failure, files};
+use crate::execute::launch::INTERPRETER;
 
 /// Rewrites the collectives of multi-GPU tensor programs by checked rules.
 #[derive(Parser)]
@@ -68,20 +66,6 @@ enum Command {
     Completions(completions::Arguments),
 }
 
-/// Why a command did not succeed.
-enum Failure {
-    /// A check failed: an unsound rule, a mismatch, a failed rank. Exit status 1.
-    Check(Error),
-    /// Bad usage or input. Exit status 2.
-    Input(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Input(error)
-    }
-}
-
 impl From<commsat_runtime::Error> for Failure {
     fn from(error: commsat_runtime::Error) -> Self {
         if error.is_bad_input() { Self::Input(error.into()) } else { Self::Check(error.into()) }
@@ -93,6 +77,12 @@ type Outcome = Result<(), Failure>;
 /// Runs the `commsat` command on this process's arguments.
 pub fn run_command_line() -> ExitCode {
     dispatch(Arguments::parse()).into()
+}
+
+/// Runs the `commsat` command inside a Python `interpreter`, and returns its exit status.
+pub fn run_command(interpreter: PathBuf, arguments: Vec<OsString>) -> u8 {
+    INTERPRETER.get_or_init(|| interpreter);
+    dispatch(Arguments::parse_from(arguments))
 }
 
 /// Runs a command and returns its exit status.

@@ -7,10 +7,12 @@ use commsat_runtime::{Error, Result, Tensors, from_safetensors, to_safetensors};
 
 use super::Outcome;
 use super::files::Staged;
-use super::input::Input;
+use super::input::{Input, Launch};
+use crate::api::{ImportOptions, Program};
 use crate::execute::Executable;
 use crate::execute::launch::{self, Job, Rank, unwritable};
-use crate::format::text;
+use crate::format::{self, text};
+use crate::import;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -33,15 +35,19 @@ pub(super) struct Arguments {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
     #[command(flatten)]
-    options: launch::Options,
+    launch: Launch,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    arguments.options.share_streams();
-    let graph = arguments.input.load_to_run()?;
+    arguments.launch.options().share_streams();
+    // A run takes its sizes from the tensors that it is given.
+    let options = ImportOptions { dynamic: true, ..arguments.input.options.clone() };
+    let graph = Program::read(&arguments.input.paths, &options)?.graph;
+    format::refuse_guesses(&graph)?;
+    let graph = import::without_size_inputs(graph);
     let executable = Executable::new(&graph)?;
     let job = Job {
-        options: arguments.options,
+        options: arguments.launch.options(),
         world_size: graph.world_size(),
         fingerprint: launch::fingerprint((text::print(&graph, None), arguments.steps)),
         replay: arguments.replay,

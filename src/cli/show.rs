@@ -2,7 +2,6 @@
 
 use super::input::Input;
 use super::{Outcome, files};
-use crate::format::text;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -11,5 +10,5 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    Ok(files::print(&text::print(&arguments.input.load()?, None))?)
+    Ok(files::print(&arguments.input.read()?.text())?)
 }

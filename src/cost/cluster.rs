@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
+use super::Target;
 use super::curve::Curve;
 use super::file::{self, count, duration, optional_duration, rate, share};
 use super::overrides::Overrides;
@@ -47,9 +48,9 @@ pub(crate) struct Cluster {
     pub(super) costs: Overrides,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) measured: Vec<Curve>,
-    /// Whether plans will run in PyTorch, which has none of commsat's own kernels.
+    /// What will run plans on these machines. A cluster file does not say.
     #[serde(skip)]
-    pub is_nccl_only: bool,
+    pub target: Target,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]

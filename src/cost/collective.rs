@@ -9,21 +9,20 @@ use super::algorithm::{Route, fastest};
 use super::{Cluster, Price, bytes, largest};
 use crate::ir::{Op, Operator, Type};
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, clap::ValueEnum,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[value(rename_all = "snake_case")]
 pub(crate) enum Kind {
     AllReduce,
     AllGather,
     ReduceScatter,
-    #[value(alias = "alltoall")]
     AllToAll,
     Broadcast,
 }
 
 impl Kind {
+    pub const ALL: [Self; 5] =
+        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::Broadcast];
+
     fn op(self) -> Op {
         match self {
             Self::AllReduce => Op::AllReduce,

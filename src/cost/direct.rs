@@ -22,7 +22,7 @@ impl Cluster {
             part.len() <= MAX_RANKS && nodes_spanned(part, self.gpus_per_node) == 1
         };
         operator.shots() > 0
-            && !self.is_nccl_only
+            && self.target.peer_kernels
             && has_nvlink
             && self.costs.of(operator.op()).is_none()
             && operator.group().parts().iter().all(is_near)

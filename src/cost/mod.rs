@@ -15,11 +15,13 @@ mod fit;
 pub(crate) mod nccl_tests;
 mod opaque;
 mod overrides;
+mod target;
 
 pub(crate) use calibrate::{Calibration, Residual, Timing, calibrate};
 pub(crate) use cluster::Cluster;
 pub(crate) use collective::{Collective, Kind};
 pub use overrides::{CostModel, Operation};
+pub use target::Target;
 
 use crate::ir::{Class, Graph, Int, NodeId, Op, Operator, Type};
 
@@ -29,14 +31,16 @@ pub(crate) const GUESSED_SIZE: f64 = 1024.0;
 /// The part of its own cost that a pointwise operator is taken to keep once it is fused.
 const FUSED_SHARE: f64 = 0.5;
 
-/// What a plan is chosen for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Objective {
-    /// Predicted step time
-    #[default]
-    Time,
-    /// Bytes on the wire, then the number of collectives
-    Bytes,
+keywords! {
+    /// What a plan is chosen for.
+    #[derive(Default)]
+    pub enum Objective {
+        /// Predicted step time
+        #[default]
+        Time = "time",
+        /// Bytes on the wire, then the number of collectives
+        Bytes = "bytes",
+    }
 }
 
 /// On the busiest rank.
@@ -49,7 +53,7 @@ pub(crate) struct Price {
 
 impl Objective {
     /// One integer that orders prices, and that adds as they do. Its lowest bits are free for ties.
-    pub fn score(self, price: Price) -> i128 {
+    pub(crate) fn score(self, price: Price) -> i128 {
         let time = i128::from((price.time_us * 1e3).min(1e13) as i64) << 16;
         let bytes = i128::from(price.wire_bytes.min(1e12) as i64);
         match self {

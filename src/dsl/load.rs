@@ -48,6 +48,7 @@ pub(crate) struct RuleSet {
 }
 
 impl RuleSet {
+    #[cfg(test)]
     pub fn built_in() -> Self {
         let no_files = |path: &Path| Err(Error::new(format!("{} is not built in", path.display())));
         Self::load(&no_files, &[], true).expect("the tests check the built-in packs")

@@ -25,8 +25,9 @@ pub(crate) use layout::format;
 pub(crate) use load::RuleSet;
 pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
+pub use rule::Numerics;
 pub(crate) use rule::{
-    Application, Declaration, Floats, Guard, Head, NamedClass, Numerics, Pack, Parameter, Rule,
-    Slot, Sort, Stage, Term, Test, Validity, Variable,
+    Application, Declaration, Floats, Guard, Head, NamedClass, Pack, Parameter, Rule, Slot, Sort,
+    Stage, Term, Test, Validity, Variable,
 };
 pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

@@ -9,23 +9,17 @@ use super::Function;
 use crate::diagnostic::{Source, Span};
 use crate::ir::{Attr, AttrKind, Op, Purity, Type};
 
-/// What a rule promises of the numbers, from the strictest class to the loosest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-pub(crate) enum Numerics {
-    /// The same bits
-    Exact,
-    /// Equal over the reals, with about the same bound on rounding error and the same range
-    #[default]
-    Reassociate,
-    /// Equal over the reals but worse conditioned, or lossy
-    Aggressive,
-}
-
-impl Numerics {
-    pub const ALL: [Self; 3] = [Self::Exact, Self::Reassociate, Self::Aggressive];
-
-    pub fn name(self) -> &'static str {
-        ["exact", "reassociate", "aggressive"][self as usize]
+keywords! {
+    /// What a rule promises of the numbers, from the strictest class to the loosest.
+    #[derive(Default, PartialOrd, Ord)]
+    pub enum Numerics {
+        /// The same bits
+        Exact = "exact",
+        /// Equal over the reals, with about the same bound on rounding error and the same range
+        #[default]
+        Reassociate = "reassociate",
+        /// Equal over the reals but worse conditioned, or lossy
+        Aggressive = "aggressive",
     }
 }
 

@@ -78,21 +78,9 @@ impl Work {
     }
 }
 
-/// Improves on `start`, an acyclic selection that covers the roots.
-pub(crate) fn extract(problem: &Problem, start: &Selection) -> Extraction {
-    extract_among(problem, start, |_, _| true)
-}
-
-/// As [`extract`], but never using a `forbidden` choice, which `start` must not use either.
-pub(crate) fn extract_without(
-    problem: &Problem,
-    start: &Selection,
-    forbidden: impl Fn(usize, usize) -> bool,
-) -> Selection {
-    extract_among(problem, start, |class, pick| !forbidden(class, pick)).selection
-}
-
-fn extract_among(
+/// Improves on `start`, an acyclic selection that covers the roots. It picks only the choices that are
+/// `allowed`, given a class and an index, and those of `start` must be among them.
+pub(crate) fn extract(
     problem: &Problem,
     start: &Selection,
     allowed: impl Fn(usize, usize) -> bool,

@@ -69,7 +69,7 @@ fn checked_cost(problem: &Problem, selection: &Selection) -> Option<Cost> {
 #[test]
 fn random_problems_with_cycles_come_out_optimal() {
     for problem in random_problems() {
-        let found = extract(&problem, &vec![Some(0); CLASSES]);
+        let found = extract(&problem, &vec![Some(0); CLASSES], |_, _| true);
         let least = optimum(&problem, |_, _| true);
         assert_eq!(checked_cost(&problem, &found.selection), least, "{problem:?}");
         assert_eq!(Some(problem.cost(&found.selection)), least, "{problem:?}");
@@ -96,7 +96,7 @@ fn branch_and_bound_is_exact_without_a_plan_to_start_from() {
 #[test]
 fn forbidden_choices_are_left_out() {
     for problem in random_problems().take(100) {
-        let found = extract_without(&problem, &vec![Some(0); CLASSES], |_, pick| pick == 1);
+        let found = extract(&problem, &vec![Some(0); CLASSES], |_, pick| pick != 1).selection;
         assert!(!found.contains(&Some(1)));
         assert_eq!(checked_cost(&problem, &found), optimum(&problem, |_, pick| pick != 1));
     }
@@ -107,14 +107,14 @@ fn one_shared_collective_beats_several_that_are_each_cheaper() {
     let mut classes = vec![vec![choice(0, &[])], vec![choice(50, &[0])]];
     classes.extend((0..8).map(|_| vec![choice(20, &[0]), choice(2, &[1])]));
     let problem = Problem { classes, roots: (2..10).collect() };
-    let found = extract(&problem, &vec![Some(0); 10]);
+    let found = extract(&problem, &vec![Some(0); 10], |_, _| true);
     assert_eq!(problem.cost(&found.selection), 50 + 8 * 2);
 }
 
 #[test]
 fn a_tie_keeps_the_start() {
     let problem = Problem { classes: vec![vec![choice(5, &[]); 3]], roots: vec![0] };
-    assert_eq!(extract(&problem, &vec![Some(1)]).selection, [Some(1)]);
+    assert_eq!(extract(&problem, &vec![Some(1)], |_, _| true).selection, [Some(1)]);
 }
 
 #[test]
@@ -126,7 +126,10 @@ fn costs_near_the_largest_do_not_overflow() {
         vec![choice(huge, &[]), choice(2, &[0])],
     ];
     let problem = Problem { classes, roots: vec![0, 2] };
-    assert_eq!(extract(&problem, &vec![Some(0); 3]).selection, [Some(0), None, Some(1)]);
+    assert_eq!(
+        extract(&problem, &vec![Some(0); 3], |_, _| true).selection,
+        [Some(0), None, Some(1)]
+    );
 }
 
 #[test]
@@ -135,7 +138,7 @@ fn a_problem_too_hard_to_prove_ends_with_a_valid_plan_and_says_so() {
     let mut classes = (0..150).map(|_| vec![choice(random.i128(90..110), &[])]).collect_vec();
     classes.extend((0..600).map(|_| (0..5).map(|_| choice(0, &[random.usize(..150)])).collect()));
     let (problem, start) = (Problem { classes, roots: (150..750).collect() }, vec![Some(0); 750]);
-    let found = extract(&problem, &start);
+    let found = extract(&problem, &start, |_, _| true);
     let computable = problem.any_selection(|class, pick| found.selection[class] == Some(pick));
     assert!(!found.optimal && problem.roots.iter().all(|&root| computable[root].is_some()));
     assert!(2 * problem.cost(&found.selection) < problem.cost(&problem.needed(&start)));

@@ -17,7 +17,7 @@ const VERSION: u32 = 1;
 pub(crate) const WORLD: &str = "0";
 
 pub(crate) struct Job {
-    /// The `job.json`, unless the graphs came bare.
+    /// What errors call the job's description, unless the graphs came without one.
     pub file: Option<String>,
     pub world_size: usize,
     /// The ranks that have a graph, in order, with its path.
@@ -78,6 +78,24 @@ impl Job {
         let graphs = graphs.into_iter().map(|(rank, path)| (rank.to_string(), path));
         let fields = Fields { world_size, graphs: graphs.collect(), ..Fields::default() };
         Self::new(fields, Path::new("")).map_err(Error::new)
+    }
+
+    /// A running job, in which every rank has a graph. The graphs are named after their ranks.
+    pub fn live(
+        world_size: usize,
+        groups: BTreeMap<String, Vec<usize>>,
+        replicated: BTreeMap<String, Vec<Vec<usize>>>,
+    ) -> Result<Self> {
+        let graphs = (0..world_size).map(|rank| (rank.to_string(), format!("rank {rank}").into()));
+        let fields = Fields {
+            world_size,
+            graphs: graphs.collect(),
+            groups,
+            replicated,
+            ..Fields::default()
+        };
+        let job = Self::new(fields, Path::new("")).map_err(Error::new)?;
+        Ok(Self { file: Some("the job".to_owned()), ..job })
     }
 
     pub fn has_all_graphs(&self) -> bool {

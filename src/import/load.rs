@@ -1,5 +1,6 @@
 //! Tells an input's form from its content and reads it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -62,7 +63,7 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
     let mut imported = match read(files, &path)? {
         Content::Ranks(first) => import_bare(files, paths, &first, options)?,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
-        Content::Job(job) => import_job(files, &job, options)?,
+        Content::Job(job) => import_job(&job, options, |_, path| read_ranks(files, path))?,
         Content::Graph(_)
             if options.selection.graph.is_some() || !options.selection.sizes.is_empty() =>
         {
@@ -86,6 +87,28 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
     }
 }
 
+/// Reads `.graph` text that comes with no other file.
+pub(crate) fn from_text(source: &Arc<Source>) -> Result<Graph> {
+    let document = text::parse(source)?;
+    if !document.stored.is_empty() {
+        return Err(Error::new("the graph has stored weights, so it must be read from its file"));
+    }
+    lasting_replication(aten::with_collectives_listed(document.graph).map_err(Error::new)?)
+}
+
+/// Merges the FX dumps of all ranks of a running job.
+pub(crate) fn from_dumps(
+    dumps: &[String],
+    groups: BTreeMap<String, Vec<usize>>,
+    replicated: BTreeMap<String, Vec<Vec<usize>>>,
+) -> Result<Graph> {
+    let job = Job::live(dumps.len(), groups, replicated)?;
+    let open = |rank: usize, name: &Path| {
+        Ok(Unread::Dump(Source::new(name.display().to_string(), &dumps[rank])))
+    };
+    lasting_replication(import_job(&job, &Options::default(), open)?.graph)
+}
+
 fn job_in(files: &dyn Files, folder: &Path) -> Result<PathBuf> {
     let path = folder.join("job.json");
     files.exists(&path).then_some(path).ok_or_else(|| {
@@ -94,9 +117,13 @@ fn job_in(files: &dyn Files, folder: &Path) -> Result<PathBuf> {
     })
 }
 
-fn import_job(files: &dyn Files, job: &Job, options: &Options) -> Result<Imported> {
+fn import_job(
+    job: &Job,
+    options: &Options,
+    open: impl Fn(usize, &Path) -> Result<Unread> + Sync,
+) -> Result<Imported> {
     let ranks = parallel::map(&job.graphs, |(rank, path)| {
-        let recording = read_ranks(files, path)?.read(&options.selection, Some(*rank))?;
+        let recording = open(*rank, path)?.read(&options.selection, Some(*rank))?;
         let program = &recording.programs[0].1;
         Ok((aten::translate(program, *rank, job)?, program.guesses.clone(), recording.listing))
     })?;

@@ -10,6 +10,6 @@ pub(crate) mod torch;
 pub(crate) mod trace;
 
 pub(crate) use crate::format::Files;
-pub(crate) use load::{Imported, Options, import, load};
+pub(crate) use load::{Imported, Options, from_dumps, from_text, import, load};
 pub(crate) use sizes::without_size_inputs;
 pub(crate) use torch::program::Selection;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use clap::ValueEnum;
 use gen_lsp_types::CompletionItemKind as Kind;
 use itertools::Itertools;
 
@@ -110,8 +109,7 @@ pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Cont
 }
 
 fn numerics(class: Numerics) -> Entry {
-    let about = class.to_possible_value().and_then(|value| value.get_help().map(|s| s.to_string()));
-    Entry { about: about.unwrap_or_default(), ..Entry::word(Kind::EnumMember, class.name()) }
+    Entry { about: class.about().to_owned(), ..Entry::word(Kind::EnumMember, class.name()) }
 }
 
 fn operator(op: Op) -> Entry {

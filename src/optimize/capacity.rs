@@ -12,10 +12,13 @@ use itertools::Itertools;
 use crate::ir::{Attr, Class, DType, Graph, Int, Node, NodeId, Op, Operator};
 
 /// The most rows that a rank may receive in one exchange.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Capacity {
+#[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase", expecting = "expected a number of rows, or `proved`")]
+pub enum Capacity {
     /// All the rows of all its peers, which no data can exceed.
     Proved,
+    /// A run fails if more rows than this arrive.
+    #[serde(untagged)]
     Rows(u32),
 }
 

@@ -10,7 +10,7 @@ use super::solve::Rules;
 use super::{Options, with_deep_stacks};
 use crate::diagnostic::Result;
 use crate::dsl::{Refusal, Rule, RuleSet, Stage};
-use crate::extract::extract_without;
+use crate::extract::extract;
 use crate::ir::{Graph, NodeId, Op, Operator};
 use crate::saturate::{Budget, Choices, Rewrites, Saturated, saturate};
 use crate::schedule::{Estimate, estimate};
@@ -123,7 +123,7 @@ impl Inquiry<'_> {
                 alike,
             ));
         }
-        let selection = extract_without(problem, &without, forbidden);
+        let selection = extract(problem, &without, |class, pick| !forbidden(class, pick)).selection;
         let alternative = self.choices.build(&selection).graph;
         Reason::Cheaper {
             with: estimate(self.graph, &self.options.cluster),

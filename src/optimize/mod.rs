@@ -10,11 +10,12 @@ mod search;
 mod solve;
 pub(crate) mod verify;
 
-pub(crate) use capacity::Capacity;
+pub use capacity::Capacity;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub(crate) use rule_tests::run_test;
 pub(crate) use search::{Optimized, Options, Progress, optimize, rewrite, with_deep_stacks};
 pub(crate) use verify::{Verdict, Verification};
 
-pub(crate) use crate::schedule::{Pass, Passes};
+pub use crate::schedule::Pass;
+pub(crate) use crate::schedule::Passes;

@@ -1,6 +1,7 @@
 //! From a graph and rules to the cheapest plan that the rules prove equal to it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -20,7 +21,7 @@ use crate::schedule::{
 /// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
 const STACK_BYTES: usize = 32 << 20;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub cluster: Cluster,
     pub objective: Objective,
@@ -39,6 +40,13 @@ pub(crate) struct Options {
 /// Is told how many of a pass's regions are solved, and how many it has.
 #[derive(Clone, Default)]
 pub(crate) struct Progress(pub Option<Arc<dyn Fn(usize, usize) + Send + Sync>>);
+
+/// Prints the same with or without a listener, because ranks compare their printed options.
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Progress")
+    }
+}
 
 impl Progress {
     pub(super) fn report(&self, done: usize, total: usize) {

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::Options;
 use crate::dsl::{Numerics, Rule, RuleSet, Stage};
 use crate::extract::extract;
-use crate::ir::{Graph, NodeId, Op};
+use crate::ir::{Graph, NodeId, Op, Operator};
 use crate::saturate::{Budget, Chosen, Rewrites, Saturated, Step, saturate};
 
 pub(super) struct Solution {
@@ -92,7 +92,14 @@ fn within_bound(found: Solution, graph: &Graph, rules: &Rewrites, options: &Opti
 
 fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solution {
     let choices = options.choices(saturated, graph);
-    let extraction = extract(&choices.problem, &choices.start);
+    // The input's own operators stay legal, so that the input itself is always a solution.
+    let is_legal = |operator: &Operator| {
+        options.cluster.target.runs(operator)
+            || graph.nodes().any(|(_, node)| node.operator == *operator)
+    };
+    let legal = |class| choices.operators(class).map(is_legal).collect_vec();
+    let legal = (0..choices.problem.classes.len()).map(legal).collect_vec();
+    let extraction = extract(&choices.problem, &choices.start, |class, pick| legal[class][pick]);
     let chosen = choices.build(&extraction.selection);
     // Extraction can only guess at fusion, so the full estimate has the last word.
     let (before, after) = (options.score(graph), options.score(&chosen.graph));

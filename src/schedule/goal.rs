@@ -1,25 +1,25 @@
 //! What the scheduler may do, and what it aims for.
 
-use clap::ValueEnum;
-
 use crate::cost::{Cluster, Objective};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Pass {
-    /// Issue collectives early
-    Raise,
-    /// Wait for them late
-    Sink,
-    /// Move work under them, first what the next one needs
-    Fill,
-    /// Try further moves of single launches
-    Polish,
-    /// Send like collectives as one
-    Bucket,
-    /// Cut a matmul and its collective into chunks that overlap
-    Pipeline,
-    /// Keep the given order
-    None,
+keywords! {
+    /// A pass of the scheduler.
+    pub enum Pass {
+        /// Issue collectives early
+        Raise = "raise",
+        /// Wait for them late
+        Sink = "sink",
+        /// Move work under them, first what the next one needs
+        Fill = "fill",
+        /// Try further moves of single launches
+        Polish = "polish",
+        /// Send like collectives as one
+        Bucket = "bucket",
+        /// Cut a matmul and its collective into chunks that overlap
+        Pipeline = "pipeline",
+        /// Keep the given order
+        None = "none",
+    }
 }
 
 /// A set of passes. The default is all of them.
@@ -38,7 +38,7 @@ impl Passes {
 
 impl Default for Passes {
     fn default() -> Self {
-        Pass::value_variants().iter().copied().collect()
+        Pass::ALL.into_iter().collect()
     }
 }
 

@@ -1,6 +1,5 @@
 //! Feeds the readers of prices mutants of real files. Whatever they accept must give finite times.
 
-use clap::ValueEnum;
 use fastrand::Rng;
 use itertools::iproduct;
 
@@ -30,8 +29,7 @@ fn mutants_are_refused_or_give_times_and_parse_back() {
             Ok(cluster) => cluster,
             Err(error) => return error.to_string().is_empty(),
         };
-        for (&kind, ranks, bytes) in iproduct!(Kind::value_variants(), [2, 8, 64], [0.0, 1e4, 1e12])
-        {
+        for (kind, ranks, bytes) in iproduct!(Kind::ALL, [2, 8, 64], [0.0, 1e4, 1e12]) {
             let nodes = usize::div_ceil(ranks, cluster.gpus_per_node);
             let time_us = cluster.route(Collective { kind, ranks, nodes }, bytes).time_us;
             assert!((0.0..f64::INFINITY).contains(&time_us), "{time_us} µs");

@@ -7,6 +7,10 @@ use itertools::Itertools;
 
 use crate::support::{root, stem};
 
+/// A part may use one of these crates only if its row lists it.
+const CRATES: [&str; 4] = ["clap", "commsat_cuda", "commsat_runtime", "egg"];
+const MAY_DO_IO: [&str; 5] = ["api", "cli", "execute", "lsp", "testing"];
+
 /// Each source file under `folder`, without its unit tests.
 fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     let index = fs::read_to_string(folder.join("mod.rs")).unwrap_or_default();
@@ -50,17 +54,15 @@ fn imports_follow_the_table() {
                     Some(list) => words(list.split('}').next().unwrap()).collect_vec(),
                     None => words(rest).take(1).collect(),
                 });
-            let mut used =
-                paths.filter(|used| table.iter().any(|(other, _)| other == used)).collect_vec();
+            let parts = paths.filter(|used| table.iter().any(|(other, _)| other == used));
+            let crates = CRATES.into_iter().filter(|name| {
+                code.contains(&format!("{name}::")) || code.contains(&format!("use {name}"))
+            });
+            let mut used = parts.chain(crates).collect_vec();
             used.retain(|used| {
                 ![part, "ir", "diagnostic"].contains(used) && !allowed.contains(used)
             });
-            used.extend(
-                ["egg::"].into_iter().filter(|name| *part != "saturate" && code.contains(name)),
-            );
-            let does_io = |name: &&str| {
-                !["cli", "execute", "lsp", "testing"].contains(part) && code.contains(name)
-            };
+            let does_io = |name: &&str| !MAY_DO_IO.contains(part) && code.contains(name);
             used.extend(["std::fs", "println!"].into_iter().filter(does_io));
             breaches.extend(used.iter().map(|used| format!("{} uses {used}", path.display())));
         }

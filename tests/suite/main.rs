@@ -1,5 +1,6 @@
 //! The tests that drive commsat as its users do, a module for each area.
 
+mod api;
 mod costs;
 mod direct;
 mod explain;

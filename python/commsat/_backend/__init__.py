@@ -22,7 +22,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner, record_orig
 from torch.fx import GraphModule
 
 from commsat._native import Error
-from commsat._options import request
+from commsat._options import checked
 from commsat._versions import warn_if_untested
 
 from . import backward
@@ -52,7 +52,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     warn_if_untested(torch.__version__)
     options = options or {}
-    search = request(options, others=("inductor", "mode", "ranks", "timeout"))
+    search = checked(options, others=("inductor", "mode", "ranks", "timeout"))
     patches = {
         **torch._inductor.list_mode_options(mode or options.get("mode", "default")),
         **options.get("inductor", {}),
@@ -63,7 +63,7 @@ def compile_graph(
     compilation = Compilation(
         traced=TracingContext.get_traced_code(),
         inputs=Inputs(module, example_inputs),
-        request=search,
+        options=search,
         objective=options.get("objective", "time"),
         ranks=_ranks(options["ranks"]) if "ranks" in options else None,
         timeout=float(options.get("timeout", _TIMEOUT_SECONDS)),

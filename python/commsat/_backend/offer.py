@@ -88,16 +88,11 @@ def _replicated_inputs(offers: Sequence[Offer]) -> dict[str, list[list[int]]]:
 
 def plan(offers: Sequence[Offer], optimizer: Optimizer, objective: str) -> Plans:
     equal = _replicated_inputs(offers)
+    groups = {name: ranks for offer in offers for name, ranks in offer.groups.items()}
     plans: Plans = []
     for index, inputs in enumerate(offers[0].inputs):
-        files = {f"rank {rank}": offer.dumps[index] for rank, offer in enumerate(offers)}
-        job = {
-            "world_size": len(offers),
-            "graphs": dict(enumerate(files)),
-            "groups": {name: ranks for offer in offers for name, ranks in offer.groups.items()},
-            "replicated": {name: equal[name] for name in inputs if equal.get(name)},
-        }
-        program = Program.parse("the job", {"the job": json.dumps(job), **files})
+        replicated = {name: equal[name] for name in inputs if equal.get(name)}
+        program = Program.from_dumps([offer.dumps[index] for offer in offers], groups, replicated)
         outcome = optimizer.optimize(program, False)
         if _gains(json.loads(outcome.report()), objective):
             log.info("planned stretch %d:\n%s", index, outcome.summary())

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from commsat._native import Error, Optimizer, Request
+from commsat._native import Error, Optimizer, Options
 from commsat._store import channel, digest, polling
 
 from . import groups, messages, offer
@@ -29,7 +29,7 @@ class Compilation:
 
     traced: Sequence[CodeType]
     inputs: Inputs
-    request: Request
+    options: Options
     objective: str
     ranks: Sequence[int] | None
     timeout: float
@@ -42,7 +42,7 @@ class Compilation:
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
-        return self.request.load()
+        return Optimizer(self.options)
 
     def rewrite(self, module: GraphModule, phase: str) -> bool:
         """Returns whether the graph has changed."""

@@ -49,7 +49,7 @@ class Replacement:
 
 
 def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Replacement:
-    source = provenance.marked(Program.parse("plan", {"plan": plan}).python(None))
+    source = provenance.marked(Program.parse(plan).python(None))
     groups = [nodes.process_group(node) for node in stretch.collectives()]
     device = nodes.tensors_of(stretch.collectives()[0])[0].device
     step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod cache;
 mod cpu;
 mod dtype;
 mod error;
@@ -17,6 +18,7 @@ pub mod plan;
 mod tensor;
 
 pub use backend::{Backend, Outcome};
+pub use cache::CacheEntry;
 pub use cpu::Cpu;
 pub use dtype::{DType, Number};
 pub use error::{Error, Result};

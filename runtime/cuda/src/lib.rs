@@ -6,7 +6,7 @@
 
 #[allow(unsafe_code)]
 mod api;
-mod cache;
+mod compiler;
 mod executor;
 #[allow(unsafe_code)]
 mod loaded;

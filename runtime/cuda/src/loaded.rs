@@ -18,7 +18,7 @@ use crate::program::{
     Argument, Device, KernelLaunch, Launch, Program, Transfer, UnsizedCall, fault,
 };
 use crate::symmetric_memory::SymmetricMemory;
-use crate::{Cuda, cache, symmetric_product, tune};
+use crate::{Cuda, compiler, symmetric_product, tune};
 
 /// How many runs the host may be ahead, so that it never blocks in the driver on a full queue
 /// while another rank of its process needs the driver.
@@ -68,7 +68,7 @@ impl<'a> Loaded<'a> {
         }
         cuda.kept
             .restore(plan, |kept, place| gpu.copy(kept, 0..place.len(), &arena, place.start))?;
-        let cubin = cache::cubin(&program.source(), cuda.architecture)?;
+        let cubin = compiler::cubin(&program.source(), cuda.architecture)?;
         let kernels = gpu.load(cubin, program.kernel_names())?;
         let load = |variant| Ok((variant, symmetric_product::Kernels::load(&gpu, variant)?));
         let symmetric_products = program.symmetric_variants().map(load).collect::<Result<_>>()?;

@@ -6,7 +6,7 @@ use commsat_runtime::Result;
 use commsat_runtime::plan::Plan;
 
 use crate::api::{blas, driver, nccl, nvrtc};
-use crate::cache;
+use crate::compiler;
 use crate::program::{Device, PeerAccess, Program};
 use crate::symmetric_product::Variant;
 
@@ -56,6 +56,6 @@ pub fn compile(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     let program = Program::new(plan, Device { architecture, ..Device::H100 }, &all_mapped);
     let sources = program.symmetric_variants().map(Variant::source).chain([program.source()]);
     let compile =
-        |source: String| nvrtc::compile(&source, architecture, &cache::options(architecture));
+        |source: String| nvrtc::compile(&source, architecture, &compiler::options(architecture));
     Ok(sources.map(compile).collect::<Result<Vec<_>>>()?.concat())
 }

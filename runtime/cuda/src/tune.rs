@@ -5,12 +5,11 @@
 
 use std::collections::HashMap;
 
-use commsat_runtime::{Peers, Result};
+use commsat_runtime::{CacheEntry, Peers, Result};
 use itertools::Itertools;
 
 use crate::api::blas::{self, Blas, Prepared};
 use crate::api::driver::{self, Gpu};
-use crate::cache;
 
 const ROUNDS: usize = 3;
 const LAUNCHES: usize = 4;
@@ -38,7 +37,8 @@ pub(crate) unsafe fn tune(
         if let Some(blas) = blas.filter(|_| !is_taken(key)) {
             // SAFETY: by the caller's promise.
             let mut time = || unsafe { fastest(gpu, blas, product, base) };
-            let choice = cache::kept(key, || time().map(|index| vec![b'0' + index as u8]))?;
+            let entry = CacheEntry::new("kernels", key.clone());
+            let choice = entry.read_or_make(|| time().map(|index| vec![b'0' + index as u8]))?;
             chosen.extend([&choice, key.as_bytes()].concat());
         }
     }

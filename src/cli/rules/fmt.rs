@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use itertools::Itertools;
 use similar::TextDiff;
 
-use crate::cli::files::{self, Staged};
+use crate::api::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::Error;
 use crate::dsl;

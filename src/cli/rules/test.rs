@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 use similar::TextDiff;
 
-use crate::cli::files::{self, Staged};
+use crate::api::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::Pack;

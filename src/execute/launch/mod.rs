@@ -17,7 +17,6 @@ pub(crate) mod streams;
 
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
 use commsat_cuda::{Cuda, Settings};
 use commsat_runtime::{Backend, Cpu, Error, Peers, Result, on_threads};
 
@@ -25,24 +24,14 @@ pub(crate) use self::children::INTERPRETER;
 use self::environment::Membership;
 use self::link::Link;
 
-#[derive(Args, Clone, Copy, Debug, Hash)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Options {
-    /// Where the ranks run
-    #[arg(long, value_enum, default_value_t = Device::Cpu)]
-    backend: Device,
-    /// End a job of several processes that makes no progress for this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
-    /// On CUDA, move all data through NCCL, even where a kernel could read its peers' memory
-    #[arg(long)]
-    no_peer_memory: bool,
-    /// On CUDA, time cuBLASLt's algorithms for each product, and remember the fastest
-    #[arg(long)]
-    tune: bool,
-    /// On CUDA, run all ranks at once as streams on one GPU. For plans that need no NCCL
-    #[arg(long, conflicts_with = "no_peer_memory")]
-    streams: bool,
+    pub backend: Device,
+    /// In seconds.
+    pub timeout: u32,
+    pub no_peer_memory: bool,
+    pub tune: bool,
+    pub streams: bool,
 }
 
 impl Options {
@@ -56,12 +45,14 @@ impl Options {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
-enum Device {
-    /// A thread for each rank
-    Cpu,
-    /// A process for each rank, with NCCL between them
-    Cuda,
+keywords! {
+    #[derive(Hash)]
+    pub(crate) enum Device {
+        /// A thread for each rank
+        Cpu = "cpu",
+        /// A process for each rank, with NCCL between them
+        Cuda = "cuda",
+    }
 }
 
 /// One rank, as its work sees it.

@@ -129,7 +129,7 @@ fn arbitrary_choice(graph: &Graph, rewrites: &Rewrites, seed: u64) -> (Chosen, V
     let choices = saturated.choices(graph, |operator, _, result| {
         1 << (hasher.hash_one((seed, operator, result)) % 24)
     });
-    let chosen = choices.build(&extract(&choices.problem, &choices.start).selection);
+    let chosen = choices.build(&extract(&choices.problem, &choices.start, |_, _| true).selection);
     let steps = saturated.proof(&chosen);
     (chosen, steps)
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUtensorMap;
 use super::schedule::{BOX, Shape, Team};
 use super::{ARCHITECTURE, Matrix, SymmetricProduct, Variant};
 use crate::api::driver::{self, Gpu, Grid, Stream};
-use crate::cache;
+use crate::compiler;
 
 const WARPGROUP: u32 = 128;
 /// Four stages of six boxes, two boxes for each warpgroup's stores, and eight barriers.
@@ -38,7 +38,7 @@ impl Kernels {
     pub(crate) fn load(gpu: &Gpu, variant: Variant) -> Result<Self> {
         let names = ["symmetric_product", "symmetric_product_sum"].map(String::from);
         let kernels =
-            gpu.load(cache::cubin(&variant.source(), ARCHITECTURE)?, names.into_iter())?;
+            gpu.load(compiler::cubin(&variant.source(), ARCHITECTURE)?, names.into_iter())?;
         let [multiply, sum] = kernels.try_into().expect("each name has a kernel");
         driver::allow_shared_memory(&multiply, SHARED_BYTES)?;
         Ok(Self { multiply, sum })

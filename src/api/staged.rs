@@ -17,7 +17,7 @@ static TEMPORARIES: Mutex<Vec<PathBuf>> = Mutex::new(vec![]);
 
 /// Files written beside their destinations, which they replace only when all are complete.
 #[derive(Default)]
-pub(super) struct Staged(Vec<(NamedTempFile, PathBuf)>);
+pub(crate) struct Staged(Vec<(NamedTempFile, PathBuf)>);
 
 impl Staged {
     pub fn add(&mut self, path: &Path, contents: &[u8]) -> Result<()> {

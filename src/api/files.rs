@@ -5,13 +5,13 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-pub(super) use super::staged::Staged;
+pub(crate) use super::staged::Staged;
 use crate::diagnostic::{Error, Result, Source};
 use crate::execute::launch::streams;
 use crate::format::{file_limit, more_than, saved};
 use crate::import::Files;
 
-pub(super) struct Disk;
+pub(crate) struct Disk;
 
 impl Files for Disk {
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
@@ -34,7 +34,7 @@ impl Files for Disk {
 }
 
 /// Whether `path` stands for standard input or output.
-pub(super) fn is_dash(path: &Path) -> bool {
+pub(crate) fn is_dash(path: &Path) -> bool {
     path == Path::new("-")
 }
 
@@ -54,28 +54,28 @@ fn read_within_limit(mut file: impl Read, length: u64) -> io::Result<Vec<u8>> {
 }
 
 /// The text in a file, however it was saved.
-pub(super) fn read_text(path: &Path) -> Result<Arc<Source>> {
+pub(crate) fn read_text(path: &Path) -> Result<Arc<Source>> {
     let name = path.display().to_string();
     Ok(Source::new(&name, saved::text(&name, Disk.read(path)?)?))
 }
 
 /// The text of a file that may be written back, so that none of it may be left out.
-pub(super) fn read_verbatim(path: &Path) -> Result<Arc<Source>> {
+pub(crate) fn read_verbatim(path: &Path) -> Result<Arc<Source>> {
     let text = String::from_utf8(Disk.read(path)?);
     let text = text.map_err(|_| Error::new(format!("{} is not UTF-8 text", path.display())))?;
     Ok(Source::new(path.display().to_string(), text))
 }
 
-pub(super) fn failed(verb: &str, path: &Path, why: &io::Error) -> Error {
+pub(crate) fn failed(verb: &str, path: &Path, why: &io::Error) -> Error {
     Error::new(format!("cannot {verb} {}: {why}", path.display()))
 }
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
-pub(super) fn print(text: &str) -> Result<()> {
+pub(crate) fn print(text: &str) -> Result<()> {
     print_bytes(text.as_bytes())
 }
 
-pub(super) fn print_bytes(bytes: &[u8]) -> Result<()> {
+pub(crate) fn print_bytes(bytes: &[u8]) -> Result<()> {
     match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(why) if why.kind() != io::ErrorKind::BrokenPipe => {
             Err(failed("write", Path::new("the output"), &why))

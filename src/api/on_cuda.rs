@@ -37,7 +37,7 @@ pub struct RankPlan {
 
 impl RankPlan {
     /// Refuses a program that the runtime cannot run as one plan.
-    pub fn new(Program(graph): &Program, rank: usize, world_size: usize) -> Result<Self> {
+    pub fn new(Program { graph, .. }: &Program, rank: usize, world_size: usize) -> Result<Self> {
         if world_size != graph.world_size() {
             let planned = graph.world_size();
             let why = format!("the plan is for {planned} ranks, but the job has {world_size}");

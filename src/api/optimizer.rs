@@ -1,0 +1,114 @@
+//! Finds the plan for a program.
+
+use std::sync::Arc;
+
+use super::{Failure, Options, Program, progress, rules};
+use crate::cost::{CostModel, Target};
+use crate::diagnostic::Result;
+use crate::dsl::RuleSet;
+use crate::optimize::{self, Optimized, Passes, Progress, Verdict, Verification};
+use crate::report;
+
+/// Rules and prices, loaded once for any number of programs.
+pub struct Optimizer {
+    rules: RuleSet,
+    pub(super) options: optimize::Options,
+}
+
+impl Optimizer {
+    /// Reads the files that `options` name, and checks the user's rules.
+    pub fn new(options: &Options, target: Target) -> Result<Self, Failure> {
+        let mut cluster = options.prices.load()?;
+        cluster.target = target;
+        let mut rules = rules::load(&options.rules, options.default_rules)?;
+        if options.check_rules {
+            rules::vet(&mut rules)?;
+        }
+        let options = optimize::Options {
+            cluster,
+            objective: options.objective,
+            numerics: options.numerics,
+            passes: options.passes.clone().map(Passes::from_iter).unwrap_or_default(),
+            pins: options.pins.clone(),
+            memory_limit: options.memory_limit,
+            capacity: options.capacity,
+            progress: Progress::default(),
+        };
+        Ok(Self { rules, options })
+    }
+
+    /// Lets `costs` override the cluster's prices.
+    pub fn with_cost_model(mut self, costs: impl CostModel + 'static) -> Self {
+        self.options.cluster = self.options.cluster.with_cost_model(Arc::new(costs));
+        self
+    }
+
+    /// Draws a progress bar during a long search, if standard error is a terminal.
+    pub fn with_progress_bar(mut self) -> Self {
+        self.options.progress = progress::on_terminal();
+        self
+    }
+
+    /// Describes all that a plan depends on besides its input and the [`CostModel`], so that ranks
+    /// can tell whether they would find the same plan.
+    pub fn description(&self) -> String {
+        let texts = Vec::from_iter(self.rules.packs.iter().map(|pack| &pack.source.text));
+        format!("{} {:?} {texts:?}", env!("CARGO_PKG_VERSION"), self.options)
+    }
+
+    /// With `verify`, the input and the plan also run on CPU ranks, and their results must agree.
+    pub fn optimize(&self, input: &Program, verify: bool) -> Result<Optimization, Failure> {
+        let search = |graph| optimize::optimize(graph, &self.rules, &self.options);
+        let mut optimized = search(&input.graph)?;
+        if let Some(Ok(with_own_chunks)) = input.with_own_chunks.as_ref().map(search) {
+            optimized.assumptions.push(report::forgone(&optimized, &with_own_chunks));
+        }
+        let verification = match verify.then(|| optimized.verify(&self.rules)).transpose()? {
+            Some(Verdict::Differs(why)) => return Err(Failure::Check(why)),
+            Some(Verdict::Agrees(verification)) => Some(verification),
+            None => None,
+        };
+        Ok(Optimization { optimized, options: self.options.clone(), verification })
+    }
+
+    /// Says which rules lead to the plan, and why each remaining collective stays.
+    pub fn explain(&self, input: &Program) -> Result<String> {
+        let optimized = optimize::rewrite(&input.graph, &self.rules, &self.options)?;
+        let reasons = optimize::explain(&optimized.plan, &self.rules, &self.options)?;
+        Ok(report::explanation(&optimized, &reasons))
+    }
+}
+
+/// A plan, and the reports on it.
+pub struct Optimization {
+    pub(super) optimized: Optimized,
+    options: optimize::Options,
+    verification: Option<Verification>,
+}
+
+impl Optimization {
+    /// The optimized program.
+    pub fn plan(&self) -> Program {
+        Program::new(self.optimized.plan.clone())
+    }
+
+    /// The figures that `--report` writes.
+    pub fn report(&self) -> serde_json::Value {
+        report::json(&self.optimized, &self.options, self.verification)
+    }
+
+    /// The text that `commsat optimize` prints.
+    pub fn summary(&self) -> String {
+        report::summary(&self.optimized, &self.options, self.verification)
+    }
+
+    /// The page that `--html` writes.
+    pub fn html(&self) -> String {
+        report::html(&self.optimized, &self.options)
+    }
+
+    /// The timelines that `--trace` writes.
+    pub fn trace(&self) -> String {
+        report::trace(&self.optimized, &self.options).to_string()
+    }
+}

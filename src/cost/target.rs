@@ -1,0 +1,45 @@
+//! What can run a plan.
+
+use crate::ir::{Class, Op, Operator};
+
+/// The kernels, operators and process groups that exist where a plan will run.
+///
+/// No rewrite introduces what the target lacks, but what the input already has may stay. The default
+/// has everything, which suits a plan that is only saved or read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Target {
+    /// Whether it has commsat's own collective kernels, which read the peers' memory.
+    pub peer_kernels: bool,
+    /// Whether it can call operators that commsat has no kernel for, such as custom operators.
+    pub opaque_operators: bool,
+    /// The ranks of each process group that exists, or `None` if any group can be created.
+    pub process_groups: Option<Vec<Vec<usize>>>,
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self { peer_kernels: true, opaque_operators: true, process_groups: None }
+    }
+}
+
+impl Target {
+    /// PyTorch's operators and collectives, which emitted Python calls.
+    pub fn pytorch() -> Self {
+        Self { peer_kernels: false, ..Self::default() }
+    }
+
+    /// commsat's own runtime, on CPUs or GPUs.
+    pub fn runtime() -> Self {
+        Self { opaque_operators: false, ..Self::default() }
+    }
+
+    pub(crate) fn runs(&self, operator: &Operator) -> bool {
+        let own = operator.op().is(Class::Collective).then(|| operator.group());
+        let mut groups = operator.inner_collectives().map(|(.., group)| group).chain(own);
+        let exists = |all: &Vec<_>| groups.all(|g| g.parts().iter().all(|part| all.contains(part)));
+        (self.peer_kernels || operator.shots() == 0)
+            && (self.opaque_operators || operator.op() != Op::Call)
+            && self.process_groups.as_ref().is_none_or(exists)
+    }
+}
