@@ -18,7 +18,6 @@ fn ops(all: impl Iterator<Item = Op>) -> Ops {
 }
 
 /// The top of a rule's first root.
-#[derive(Clone)]
 pub(super) struct Outline {
     root: Ops,
     /// For each operand that is an application, what it can be.

@@ -83,12 +83,7 @@ fn run(
 ) -> bool {
     for iteration in 0..iterations {
         rewrite::begin_iteration(egraph, rewrites.reach);
-        let due =
-            rewrites.rules().zip(rewrites.compiled()).filter(|(rule, _)| is_due(iteration, rule));
-        let found = due.map(|(_, rewrite)| (rewrite, rewrite.search(egraph))).collect_vec();
-        for (rewrite, matches) in found {
-            rewrite.apply(egraph, &matches);
-        }
+        rewrites.apply(egraph, |rule| is_due(iteration, rule));
         egraph.rebuild();
         if egraph.analysis.touched.is_empty() || egraph.total_size() > egraph.analysis.node_limit {
             return egraph.analysis.touched.is_empty() && !egraph.analysis.cut_short;

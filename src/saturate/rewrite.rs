@@ -1,18 +1,18 @@
-//! Compiles checked rules to egg rewrites.
+//! Applies checked rules to an e-graph.
 //!
 //! An egg substitution holds only e-classes, while a match here also binds attributes, operators
-//! and lists of operands. So the searcher names the classes worth a look, and the applier matches.
+//! and lists of operands. So the rule language's own matcher takes the place of egg's patterns.
 
 use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use egg::{Applier, Id, PatternAst, SearchMatches, Searcher, Subst, Symbol, Var};
+use egg::Id;
 use itertools::Itertools;
 
 use super::Step;
 use super::frontier::{Frontier, Outline};
-use super::language::{EGraph, ENode, FactAnalysis};
+use super::language::{EGraph, ENode};
 use crate::dsl::{Bound, Match, Replacement, Rule, Values};
 use crate::ir::{Graph, Op, Operator};
 
@@ -21,7 +21,7 @@ pub(super) const MATCHES_PER_CLASS: usize = 1024;
 
 pub(crate) struct Rewrites {
     rules: Vec<Arc<Rule>>,
-    compiled: Vec<egg::Rewrite<ENode, FactAnalysis>>,
+    outlines: Vec<Outline>,
     /// How far above a change a new match can be rooted.
     pub(super) reach: usize,
     /// What the rules' `nodes` stands for.
@@ -31,16 +31,9 @@ pub(crate) struct Rewrites {
 impl Rewrites {
     pub fn new<'a>(rules: impl IntoIterator<Item = &'a Arc<Rule>>, ranks_per_node: usize) -> Self {
         let rules = rules.into_iter().cloned().collect_vec();
-        let (mut compiled, mut reach) = (vec![], 0);
-        for (index, rule) in rules.iter().enumerate() {
-            let halves = Compiled { rule: rule.clone(), index, outline: Outline::of(rule) };
-            reach = reach.max(halves.outline.reach);
-            // egg wants distinct names, which the two directions of a rule do not have.
-            let rewrite =
-                egg::Rewrite::new(format!("{index}:{}", rule.name), halves.clone(), halves);
-            compiled.push(rewrite.expect("neither half has egg variables"));
-        }
-        Self { rules, compiled, reach, ranks_per_node }
+        let outlines = rules.iter().map(|rule| Outline::of(rule)).collect_vec();
+        let reach = outlines.iter().map(|outline| outline.reach).max().unwrap_or(0);
+        Self { rules, outlines, reach, ranks_per_node }
     }
 
     /// Whether `graph` has all the operators that one of the rules looks for.
@@ -57,58 +50,31 @@ impl Rewrites {
         self.rules.iter()
     }
 
-    pub(super) fn compiled(&self) -> &[egg::Rewrite<ENode, FactAnalysis>] {
-        &self.compiled
-    }
-}
-
-#[derive(Clone)]
-struct Compiled {
-    rule: Arc<Rule>,
-    /// Its place among the rewrites.
-    index: usize,
-    outline: Outline,
-}
-
-impl Searcher<ENode, FactAnalysis> for Compiled {
-    fn search_eclass_with_limit(
-        &self,
-        egraph: &EGraph,
-        eclass: Id,
-        limit: usize,
-    ) -> Option<SearchMatches<'_, ENode>> {
-        let fits = limit > 0
-            && egraph[eclass].iter().any(|node| self.rule.starts_with(node.operator.op()));
-        fits.then(|| SearchMatches { eclass, substs: vec![Subst::default()], ast: None })
+    /// Applies each rule that is due, in order. All classes are chosen before any rule is applied.
+    pub(super) fn apply(&self, egraph: &mut EGraph, is_due: impl Fn(&Rule) -> bool) {
+        let due = self.rules.iter().positions(|rule| is_due(rule));
+        for (index, classes) in due.map(|index| (index, self.roots(egraph, index))).collect_vec() {
+            classes.into_iter().for_each(|class| self.apply_at(egraph, index, class));
+        }
     }
 
-    fn search_with_limit(&self, egraph: &EGraph, limit: usize) -> Vec<SearchMatches<'_, ENode>> {
-        // A change under a later root says nothing of where the first is.
-        let classes = match self.outline.holds_all_roots {
-            true => egraph.analysis.frontier.candidates(&self.outline).collect_vec(),
+    /// The classes at which the rule with this index may have a new match.
+    fn roots(&self, egraph: &EGraph, index: usize) -> Vec<Id> {
+        let (rule, outline) = (&self.rules[index], &self.outlines[index]);
+        // If a rule has unconnected roots, a change near one does not say where the first root is.
+        let mut classes = match outline.holds_all_roots {
+            true => egraph.analysis.frontier.candidates(outline).collect_vec(),
             false => egraph.all().collect(),
         };
-        let found = classes.into_iter().filter_map(|class| self.search_eclass(egraph, class));
-        found.take(limit).collect()
+        classes.retain(|&id| egraph[id].iter().any(|node| rule.starts_with(node.operator.op())));
+        classes
     }
 
-    fn vars(&self) -> Vec<Var> {
-        vec![]
-    }
-}
-
-impl Applier<ENode, FactAnalysis> for Compiled {
-    fn apply_one(
-        &self,
-        egraph: &mut EGraph,
-        class: Id,
-        _: &Subst,
-        _: Option<&PatternAst<ENode>>,
-        _: Symbol,
-    ) -> Vec<Id> {
-        let matches = self.rule.matches(egraph, class, MATCHES_PER_CLASS);
+    fn apply_at(&self, egraph: &mut EGraph, index: usize, class: Id) {
+        let rule = &self.rules[index];
+        let matches = rule.matches(egraph, class, MATCHES_PER_CLASS);
         egraph.analysis.cut_short |= matches.len() == MATCHES_PER_CLASS;
-        let mut changed = vec![];
+        let mut changed = false;
         for found in matches {
             if egraph.total_size() > egraph.analysis.node_limit {
                 egraph.analysis.cut_short = true;
@@ -116,15 +82,15 @@ impl Applier<ENode, FactAnalysis> for Compiled {
             }
             // New classes are merged with their equals only between iterations. Rewriting each of
             // them now would multiply the forms at every link of a chain.
-            if !changed.is_empty() && has_new_class(egraph, &found) {
+            if changed && has_new_class(egraph, &found) {
                 continue;
             }
-            if !egraph.analysis.tried.insert(fingerprint(egraph, self.index, &found)) {
+            if !egraph.analysis.tried.insert(fingerprint(egraph, index, &found)) {
                 continue;
             }
-            let Ok(replacement) = self.rule.instantiate(egraph, &found) else { continue };
-            if !egraph.analysis.fired.contains(&self.rule.name) {
-                egraph.analysis.fired.insert(self.rule.name.clone());
+            let Ok(replacement) = rule.instantiate(egraph, &found) else { continue };
+            if !egraph.analysis.fired.contains(&rule.name) {
+                egraph.analysis.fired.insert(rule.name.clone());
             }
             if is_known(egraph, &found, &replacement) {
                 continue;
@@ -136,10 +102,9 @@ impl Applier<ENode, FactAnalysis> for Compiled {
                 )
             });
             for (left, right) in left_side(egraph, &found).into_iter().zip(right) {
-                changed.extend(unite(egraph, left, right, Some(self.rule.clone())).then_some(left));
+                changed |= unite(egraph, left, right, Some(rule.clone()));
             }
         }
-        changed
     }
 }
 
