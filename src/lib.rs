@@ -33,6 +33,7 @@ mod saturate;
 mod schedule;
 #[cfg(test)]
 mod testing;
+mod threads;
 mod verify;
 
 pub use api::{

@@ -8,13 +8,14 @@ use itertools::Itertools;
 
 use super::job::Job;
 use super::merge::{self, Chunks};
+use super::mesh;
 use super::torch::program::{Program, Recording, Selection};
 use super::torch::{aten, fx, pt2};
-use super::{mesh, parallel};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::format::updates::lasting_replication;
 use crate::format::{Files, json, limits, saved, text, weights};
 use crate::ir::Graph;
+use crate::threads::{try_map, with_deep_stacks};
 
 /// What the user says of an input.
 #[derive(Clone, Default)]
@@ -61,7 +62,7 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
     let (path, others) = paths.split_first().ok_or_else(|| Error::new("no input was given"))?;
     let path = if files.is_folder(path) { job_in(files, path)? } else { path.clone() };
     let mut imported = match read(files, &path)? {
-        Content::Ranks(first) => import_bare(files, paths, &first, options)?,
+        Content::Ranks(first) => with_deep_stacks(|| import_bare(files, paths, &first, options))??,
         _ if !others.is_empty() => return Err(not_one_rank(&path)),
         Content::Job(job) => import_job(&job, options, |_, path| read_ranks(files, path))?,
         Content::Graph(_)
@@ -122,11 +123,12 @@ fn import_job(
     options: &Options,
     open: impl Fn(usize, &Path) -> Result<Unread> + Sync,
 ) -> Result<Imported> {
-    let ranks = parallel::map(&job.graphs, |(rank, path)| {
+    let translate = |(rank, path): &(usize, PathBuf)| {
         let recording = open(*rank, path)?.read(&options.selection, Some(*rank))?;
         let program = &recording.programs[0].1;
         Ok((aten::translate(program, *rank, job)?, program.guesses.clone(), recording.listing))
-    })?;
+    };
+    let ranks = with_deep_stacks(|| try_map(&job.graphs, translate))??;
     let (traces, guesses, listings): (Vec<_>, Vec<_>, Vec<_>) = ranks.into_iter().multiunzip();
     merged(job, &traces, guesses.concat(), options, listings.into_iter().flatten().next())
 }
@@ -138,7 +140,7 @@ fn import_bare(
     options: &Options,
 ) -> Result<Imported> {
     let numbered = paths.iter().enumerate().collect_vec();
-    let recordings = parallel::map(&numbered, |&(index, path)| match index {
+    let recordings = try_map(&numbered, |&(index, path)| match index {
         0 => first.read(&options.selection, None),
         _ => read_ranks(files, path)?.read(&options.selection, None),
     })?;
@@ -148,7 +150,7 @@ fn import_bare(
     let mut job = Job::bare(graphs.collect(), options.world_size)?;
     let calls = programs.iter().map(|(_, program)| aten::groups_called(&program.body));
     mesh::infer(&mut job, &calls.collect_vec())?;
-    let traces = parallel::map(&programs, |(rank, program)| aten::translate(program, *rank, &job))?;
+    let traces = try_map(&programs, |(rank, program)| aten::translate(program, *rank, &job))?;
     let guesses = programs.into_iter().flat_map(|(_, program)| program.guesses).collect();
     merged(&job, &traces, guesses, options, listing)
 }

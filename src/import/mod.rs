@@ -4,7 +4,6 @@ mod job;
 mod load;
 mod merge;
 mod mesh;
-mod parallel;
 mod sizes;
 pub(crate) mod torch;
 pub(crate) mod trace;

@@ -3,10 +3,10 @@
 use itertools::Itertools;
 use rayon::prelude::*;
 
-use super::with_deep_stacks;
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::{Pack, Rule, RuleSet};
 use crate::saturate::{Budget, Rewrites, saturate};
+use crate::threads::with_deep_stacks;
 use crate::verify::{Held, check_rule, left_sides};
 
 /// Far more than one rule needs on its own left side, yet too few iterations for a size that

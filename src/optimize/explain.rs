@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::Options;
 use super::regions::{self, Region, Windows};
 use super::solve::Rules;
-use super::{Options, with_deep_stacks};
 use crate::diagnostic::Result;
 use crate::dsl::{Refusal, Rule, RuleSet, Stage};
 use crate::extract::extract;
 use crate::ir::{Graph, NodeId, Op, Operator};
 use crate::saturate::{Budget, Choices, Rewrites, Saturated, saturate};
 use crate::schedule::{Estimate, estimate};
+use crate::threads::with_deep_stacks;
 
 #[derive(Clone)]
 pub(crate) enum Reason {

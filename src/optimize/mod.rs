@@ -14,7 +14,7 @@ pub use capacity::Capacity;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub(crate) use rule_tests::run_test;
-pub(crate) use search::{Optimized, Options, Progress, optimize, rewrite, with_deep_stacks};
+pub(crate) use search::{Optimized, Options, Progress, optimize, rewrite};
 pub(crate) use verify::{Verdict, Verification};
 
 pub use crate::schedule::Pass;

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::capacity::{Capacity, on_device};
 use super::improve::{Improved, improve};
 use crate::cost::{Cluster, GUESSED_SIZE, Objective};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::dsl::{Numerics, RuleSet};
 use crate::ir::{Graph, Int};
 use crate::saturate::{Choices, Saturated, Step};
@@ -17,9 +17,7 @@ use crate::schedule::{
     Estimate, Goal, Origin, Passes, Scheduled, default_memory_limit, estimate, pin, schedule,
     verify, verify_effects,
 };
-
-/// egg builds and drops a proof by recursion, as deep as the longest chain of operators.
-const STACK_BYTES: usize = 32 << 20;
+use crate::threads::with_deep_stacks;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
@@ -174,10 +172,4 @@ fn priced_sizes(given: &Graph) -> Option<String> {
     is_guessed.then(|| {
         format!("each size that is not known ahead of the run is priced as {GUESSED_SIZE}")
     })
-}
-
-/// Runs `work` on a pool with a thread for each core.
-pub(crate) fn with_deep_stacks<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
-    let pool = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build();
-    Ok(pool.map_err(|why| Error::new(format!("cannot start a thread: {why}")))?.install(work))
 }

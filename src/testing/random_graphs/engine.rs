@@ -6,8 +6,8 @@ use super::{agree, cases, show};
 use crate::dsl::RuleSet;
 use crate::ir::{Graph, NodeId, Op};
 use crate::optimize::regions::{self, Region, Windows};
-use crate::optimize::with_deep_stacks;
 use crate::saturate::{Chosen, Rewrites};
+use crate::threads::with_deep_stacks;
 use crate::verify::{Data, Precision, evaluate, random_inputs};
 
 /// `count` copies of `graph` on inputs of their own, each with a product after its gathers.

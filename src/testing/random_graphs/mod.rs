@@ -18,8 +18,9 @@ use crate::execute::Executable;
 use crate::extract::extract;
 use crate::format::text;
 use crate::ir::{Graph, NodeId, Op};
-use crate::optimize::{Options, Verdict, optimize, verify, with_deep_stacks};
+use crate::optimize::{Options, Verdict, optimize, verify};
 use crate::saturate::{Budget, Chosen, Rewrites, Step, saturate};
+use crate::threads::with_deep_stacks;
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
 
 fn seeds() -> Range<u64> {

@@ -16,7 +16,7 @@ pub(crate) use self::expression::parse_size;
 use self::prefix::Prefix;
 use super::program::{Recording, Selection};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
-use crate::import::parallel;
+use crate::threads::try_map;
 
 const UNFINISHED: &str = "the graph ends here without a `return`; is the file cut off?";
 
@@ -34,7 +34,7 @@ pub(crate) fn read(
     rank: Option<usize>,
 ) -> Result<Recording> {
     let choice = choose::choose(source, log::scan(source)?, selection.graph, rank)?;
-    let programs = parallel::map(&choice.graphs, |graph| {
+    let programs = try_map(&choice.graphs, |graph| {
         let mut program = reader::read(source, graph, selection)?;
         program.assumptions.splice(..0, choice.assumption.clone());
         program.guesses.splice(..0, choice.guess.clone());
