@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::instantiate::Builder;
 use super::{Application, Bound, Declaration, Head, Parameter, Replacement, RuleSet, Term, Values};
 use crate::diagnostic::{Diagnostic, Result};
-use crate::ir::{Attr, AttrSpec, Class, Graph, Node, NodeId, Op, Operator, Purity, Type};
+use crate::ir::{Attr, AttrSpec, Class, Graph, Node, NodeId, Op, Operator, Purity, Rebuild, Type};
 
 /// A PyTorch operator's name in the one form that is compared.
 pub(super) fn full_target(name: &str) -> String {
@@ -180,13 +180,13 @@ impl RuleSet {
     }
 
     fn rebuild(&self, graph: &Graph, expands: fn(&Declaration) -> bool) -> Result<Graph> {
-        let (mut new, mut moved) = (graph.emptied(), Vec::<NodeId>::new());
-        for (_, node) in graph.nodes() {
-            let operands = node.operands.iter().map(|operand| moved[operand.0]).collect_vec();
-            moved.push(self.append(&mut new, node, operands, expands)?);
+        let mut rebuild = Rebuild::new(graph);
+        for (id, node) in graph.nodes() {
+            let operands = rebuild.operands(id);
+            let value = self.append(&mut rebuild.new, node, operands, expands)?;
+            rebuild.replace(id, value);
         }
-        new.take_results(graph, |id| moved[id.0]);
-        Ok(new)
+        Ok(rebuild.finish())
     }
 
     fn append(

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::diagnostic::{Error, Result};
-use crate::ir::{Graph, NodeId, Replication, Update};
+use crate::ir::{Graph, Node, NodeId, Rebuild, Replication, Update};
 
 /// The graph in which each input claims only the replication that holds at every step.
 pub(crate) fn lasting_replication(mut graph: Graph) -> Result<Graph> {
@@ -22,19 +22,18 @@ pub(crate) fn lasting_replication(mut graph: Graph) -> Result<Graph> {
 }
 
 fn with_inputs(old: &Graph, weakened: &HashMap<NodeId, Replication>) -> Result<Graph, String> {
-    let mut graph = old.emptied();
-    for (id, node) in old.nodes() {
+    let mut rebuild = Rebuild::new(old);
+    for (id, Node { name, ty, .. }) in old.nodes() {
         let Some(lasting) = weakened.get(&id) else {
-            graph.add_copy(node, node.operands.clone());
+            rebuild.value(id);
             continue;
         };
-        graph.add_input(&node.name, node.ty.clone(), lasting.to_group(old.world_size()))?;
-        let name = &node.name;
+        let input = rebuild.new.add_input(name, ty.clone(), lasting.to_group(old.world_size()))?;
+        rebuild.replace(id, input);
         let note = format!("`{name}` starts equal, but may differ wherever its update does");
-        if !graph.assumptions.contains(&note) {
-            graph.assumptions.push(note);
+        if !rebuild.new.assumptions.contains(&note) {
+            rebuild.new.assumptions.push(note);
         }
     }
-    graph.take_results(old, |id| id);
-    Ok(graph)
+    Ok(rebuild.finish())
 }

@@ -77,7 +77,7 @@ impl Graph {
     }
 
     /// A graph for the same job, with no nodes yet.
-    pub fn emptied(&self) -> Self {
+    pub(super) fn emptied(&self) -> Self {
         Self {
             group_names: self.group_names.clone(),
             stored: self.stored.clone(),
@@ -251,38 +251,6 @@ impl Graph {
     pub fn pruned(&self) -> Self {
         let live = self.liveness();
         self.keeping(|id| live[id.0] || self[id].op() == Op::Input)
-    }
-
-    /// The graph with only these nodes, which must include the results and their own operands.
-    pub fn keeping(&self, is_kept: impl Fn(NodeId) -> bool) -> Self {
-        let (mut graph, mut moved) = (self.emptied(), vec![NodeId(usize::MAX); self.len()]);
-        for (id, node) in self.nodes().filter(|&(id, _)| is_kept(id)) {
-            moved[id.0] = graph.add_copy(node, node.operands.iter().map(|o| moved[o.0]).collect());
-        }
-        graph.take_results(self, |id| moved[id.0]);
-        graph
-    }
-
-    /// The graph with every collective awaited at once.
-    pub fn without_waits(&self) -> Self {
-        let (mut graph, mut moved) = (self.emptied(), Vec::<NodeId>::with_capacity(self.len()));
-        for (_, node) in self.nodes() {
-            let operands = node.operands.iter().map(|operand| moved[operand.0]).collect_vec();
-            moved.push(if node.op() == Op::Wait {
-                operands[0]
-            } else {
-                graph.add_copy(node, operands)
-            });
-        }
-        graph.take_results(self, |id| moved[id.0]);
-        graph
-    }
-
-    /// Gives this graph the outputs and updates of `other`, whose nodes `moved` finds here.
-    pub fn take_results(&mut self, other: &Self, moved: impl Fn(NodeId) -> NodeId) {
-        self.outputs = other.outputs.iter().map(|&id| moved(id)).collect();
-        let update = |u: &Update| Update { input: moved(u.input), value: moved(u.value) };
-        self.updates = other.updates.iter().map(update).collect();
     }
 
     pub fn collectives(&self) -> impl Iterator<Item = (NodeId, &Node)> {

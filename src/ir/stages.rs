@@ -3,12 +3,12 @@
 //! An `item` does not make the host wait until its number is needed. All the items up to there are
 //! then read at once, and the next stage is typed with their values on every rank.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Attr, Class, Graph, Int, Node, NodeId, Op, Operator, TensorType, Type};
+use super::{Attr, Class, Graph, Int, Node, NodeId, Op, Operator, Rebuild, TensorType, Type};
 
 /// The value of each symbol that is known so far.
 pub(crate) type Symbols = BTreeMap<Arc<str>, Int>;
@@ -89,7 +89,7 @@ impl<'a> Stages<'a> {
 
     fn stage(&mut self, end: usize) -> Result<Stage, String> {
         let (whole, start, is_last) = (self.whole, self.types.len(), self.ends.is_empty());
-        let mut part = Part { graph: Graph::new(whole.world_size()), moved: HashMap::new() };
+        let mut part = Rebuild::onto(whole, Graph::new(whole.world_size()));
         let mut reads = vec![];
         for (id, node) in whole.nodes().take(end).skip(start) {
             let ty = match node.op() {
@@ -100,7 +100,7 @@ impl<'a> Stages<'a> {
                 }
                 _ => {
                     let added = self.copy(id, &mut part)?;
-                    part.graph[added].ty.clone()
+                    part.new[added].ty.clone()
                 }
             };
             self.types.push(ty);
@@ -116,15 +116,14 @@ impl<'a> Stages<'a> {
             for id in whole.results().chain(whole.updates.iter().map(|update| update.input)) {
                 self.value(id, &mut part)?;
             }
-            part.graph.take_results(whole, |id| part.moved[&id]);
         }
         for &id in reads.iter().map(|(_, operand)| operand).chain(&keeps) {
             let output = self.value(id, &mut part)?;
-            part.graph.outputs.push(output);
+            part.new.outputs.push(output);
         }
         let names = |ids: Vec<NodeId>| ids.iter().map(|&id| whole[id].name.clone()).collect();
         Ok(Stage {
-            graph: part.graph,
+            graph: if is_last { part.finish() } else { part.new },
             reads: reads.into_iter().map(|(symbol, _)| symbol.into()).collect(),
             keeps: names(keeps),
             inherits: names(inherits),
@@ -132,35 +131,35 @@ impl<'a> Stages<'a> {
     }
 
     /// The node of `part` for a value of the whole that is done.
-    fn value(&self, id: NodeId, part: &mut Part) -> Result<NodeId, String> {
-        if let Some(&moved) = part.moved.get(&id) {
+    fn value(&self, id: NodeId, part: &mut Rebuild) -> Result<NodeId, String> {
+        if let Some(moved) = part.get(id) {
             return Ok(moved);
         }
         let node = &self.whole[id];
         let added = match node.op() {
-            Op::Item => part.graph.add_literal(self.symbols[node.operator.text("symbol")].clone()),
+            Op::Item => part.new.add_literal(self.symbols[node.operator.text("symbol")].clone()),
             op if op.is(Class::Generator) => self.copy(id, part),
-            _ => part.graph.add_input(&node.name, self.types[id.0].clone(), None),
+            _ => part.new.add_input(&node.name, self.types[id.0].clone(), None),
         }?;
-        part.moved.insert(id, added);
+        part.replace(id, added);
         Ok(added)
     }
 
     /// Copies a node with its sizes filled in, which checks what could not be checked before.
-    fn copy(&self, id: NodeId, part: &mut Part) -> Result<NodeId, String> {
+    fn copy(&self, id: NodeId, part: &mut Rebuild) -> Result<NodeId, String> {
         let node = &self.whole[id];
         let operands: Vec<_> = node.operands.iter().map(|&o| self.value(o, part)).try_collect()?;
-        let added = if node.op() == Op::Wait && part.graph[operands[0]].op() == Op::Input {
+        let added = if node.op() == Op::Wait && part.new[operands[0]].op() == Op::Input {
             // The stage that launched the collective has waited for it.
             operands[0]
         } else {
             let attrs = node.operator.attrs_with(|size| size.substituted(&self.symbols));
-            let added = part.graph.add(&node.name, node.op(), &operands, &attrs);
+            let added = part.new.add(&node.name, node.op(), &operands, &attrs);
             added.map_err(|why| {
                 format!("with the sizes of this run, `{}` fails: {why}", node.name)
             })?
         };
-        part.moved.insert(id, added);
+        part.replace(id, added);
         Ok(added)
     }
 }
@@ -172,11 +171,6 @@ impl Iterator for Stages<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         self.ends.pop().map(|end| self.stage(end))
     }
-}
-
-struct Part {
-    graph: Graph,
-    moved: HashMap<NodeId, NodeId>,
 }
 
 /// Whether any stage can have the node's value without its being kept.

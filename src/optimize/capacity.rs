@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use itertools::Itertools;
 
-use crate::ir::{Attr, Class, DType, Graph, Int, Node, NodeId, Op, Operator};
+use crate::ir::{Attr, Class, DType, Graph, Int, Node, NodeId, Op, Operator, Rebuild, Type};
 
 /// The most rows that a rank may receive in one exchange.
 #[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
@@ -35,13 +35,7 @@ impl FromStr for Capacity {
 /// `graph` with its exchanges on the device, or as it is if the host would wait no less often.
 pub(super) fn on_device(graph: &Graph, capacity: Capacity) -> Graph {
     let whole = graph.without_waits();
-    let mut padder = Padder {
-        whole: &whole,
-        graph: whole.emptied(),
-        moved: vec![],
-        bounds: HashMap::new(),
-        capacity,
-    };
+    let mut padder = Padder { rebuild: Rebuild::new(&whole), bounds: HashMap::new(), capacity };
     for (id, node) in whole.nodes() {
         let padded = match node.op() {
             _ if node.pin.is_some() => None,
@@ -49,14 +43,14 @@ pub(super) fn on_device(graph: &Graph, capacity: Capacity) -> Graph {
             _ => padder.row_by_row(node),
         };
         let added = padded.unwrap_or_else(|| padder.as_it_is(id));
-        padder.graph.set_source(added, node.source.clone());
-        padder.moved.push(added);
+        padder.rebuild.new.set_source(added, node.source.clone());
+        padder.rebuild.replace(id, added);
     }
     let padded = whole.results().filter(|&id| padder.is_padded(id)).collect_vec();
-    let results: HashMap<_, _> = padded.into_iter().map(|id| (id, padder.trimmed(id))).collect();
-    padder.graph.take_results(&whole, |id| results.get(&id).copied().unwrap_or(padder.moved[id.0]));
+    let trimmed = padded.into_iter().map(|id| (id, padder.trimmed(id))).collect_vec();
+    trimmed.into_iter().for_each(|(id, value)| padder.rebuild.replace(id, value));
 
-    let mut padded = without_unread_items(&padder.graph.pruned());
+    let mut padded = without_unread_items(&padder.rebuild.finish().pruned());
     if padded.host_syncs().len() >= graph.host_syncs().len() {
         padded = graph.clone();
         let note = "the capacity is not used, since it would spare the host no wait";
@@ -70,9 +64,7 @@ pub(super) fn on_device(graph: &Graph, capacity: Capacity) -> Graph {
 }
 
 struct Padder<'a> {
-    whole: &'a Graph,
-    graph: Graph,
-    moved: Vec<NodeId>,
+    rebuild: Rebuild<'a>,
     /// For each number of rows that depends on data, the rows that stand for it.
     bounds: HashMap<Int, Bound>,
     capacity: Capacity,
@@ -90,8 +82,7 @@ impl Padder<'_> {
         let (operator, x) = (&node.operator, node.operands[0]);
         let (send, receive) = (operator.ints("send"), operator.ints("receive"));
         let (sent, arriving) = (Int::total(&send), Int::total(&receive));
-        let rows =
-            self.graph[self.moved[x.0]].ty.shape().first().filter(|n| n.is_static())?.clone();
+        let rows = self.padded_type(x).shape().first().filter(|n| n.is_static())?.clone();
         if send.iter().chain(&receive).all(Int::is_static) {
             return None;
         }
@@ -105,10 +96,10 @@ impl Padder<'_> {
                 Bound { rows: proved.smaller(&i64::from(most).into()), is_exact: false }
             }
         };
-        let operands = [self.moved[x.0], self.table(&send)?, self.table(&receive)?];
+        let operands = [self.rebuild[x], self.table(&send)?, self.table(&receive)?];
         let (capacity, group) = (bound.rows.clone().into(), operator.group().clone().into());
         let attrs = [("capacity", capacity), ("group", group), ("padded", padded.into())];
-        let added = self.graph.add(&node.name, Op::AllToAllVDev, &operands, &attrs).ok()?;
+        let added = self.rebuild.new.add(&node.name, Op::AllToAllVDev, &operands, &attrs).ok()?;
         // What returns by the same tables is as long as what left.
         if !sent.is_static() {
             self.bounds.entry(sent).or_insert(Bound { rows, is_exact: !padded });
@@ -119,7 +110,7 @@ impl Padder<'_> {
 
     /// The vector on the device whose elements the host would read as `splits`.
     fn table(&mut self, splits: &[Int]) -> Option<NodeId> {
-        let whole = self.whole;
+        let whole = self.rebuild.old;
         let read = |size: &Int| {
             let symbol = Attr::from(size.as_symbol()?);
             let mut items = whole.nodes().filter(|(_, node)| node.op() == Op::Item);
@@ -137,21 +128,21 @@ impl Padder<'_> {
                 let one = [("shape", Attr::list([1i64]))];
                 let part = |&id: &NodeId| {
                     let element = self.trimmed(id);
-                    self.graph.add("", Op::Reshape, &[element], &one).ok()
+                    self.rebuild.new.add("", Op::Reshape, &[element], &one).ok()
                 };
                 let parts: Vec<_> = elements.iter().map(part).collect::<Option<_>>()?;
-                self.graph.add("splits", Op::Concat, &parts, &[("dim", 0i64.into())]).ok()?
+                self.rebuild.new.add("splits", Op::Concat, &parts, &[("dim", 0i64.into())]).ok()?
             }
         };
-        match self.graph[table].ty.tensor()?.dtype {
+        match self.rebuild.new[table].ty.tensor()?.dtype {
             DType::I64 => Some(table),
-            _ => self.graph.add("", Op::Cast, &[table], &[("dtype", DType::I64.into())]).ok(),
+            _ => self.rebuild.new.add("", Op::Cast, &[table], &[("dtype", DType::I64.into())]).ok(),
         }
     }
 
     /// The node on its operands as they are now, if padding cannot reach a row that counts.
     fn row_by_row(&mut self, node: &Node) -> Option<NodeId> {
-        let is_bounded = |&id: &NodeId| self.graph[self.moved[id.0]].ty != self.whole[id].ty;
+        let is_bounded = |&id: &NodeId| *self.padded_type(id) != self.rebuild.old[id].ty;
         let is_safe =
             !node.operands.iter().any(|&id| self.is_padded(id)) || self.keeps_rows_apart(node);
         if node.operator.is_barrier() || !is_safe || !node.operands.iter().any(is_bounded) {
@@ -164,18 +155,18 @@ impl Padder<'_> {
             Some(bound) if bound.is_exact || Some(size) == rows => bound.rows.clone(),
             _ => size.clone(),
         });
-        let operands = node.operands.iter().map(|id| self.moved[id.0]).collect_vec();
-        let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
+        let operands = node.operands.iter().map(|&id| self.rebuild[id]).collect_vec();
+        let types = operands.iter().map(|&id| &self.rebuild.new[id].ty).collect_vec();
         let (operator, ty) = Operator::new(node.op(), &attrs, &types).ok()?;
         let is_static = types.iter().chain([&&ty]).flat_map(|ty| ty.shape()).all(Int::is_static);
-        is_static.then(|| self.graph.add_typed(&node.name, operator, operands, ty))
+        is_static.then(|| self.rebuild.new.add_typed(&node.name, operator, operands, ty))
     }
 
     /// Whether each row of the result depends only on the same row of each padded operand.
     fn keeps_rows_apart(&self, node: &Node) -> bool {
         let (op, operator, shape) = (node.op(), &node.operator, node.ty.shape());
         let padded = node.operands.iter().positions(|&id| self.is_padded(id)).collect_vec();
-        let own = |index: usize| self.whole[node.operands[index]].ty.shape();
+        let own = |index: usize| self.rebuild.old[node.operands[index]].ty.shape();
         let lines_up = |&index: &usize| {
             own(index).first() == shape.first()
                 && (op == Op::Reshape || own(index).len() == shape.len())
@@ -203,26 +194,34 @@ impl Padder<'_> {
             }
     }
 
+    fn padded_type(&self, id: NodeId) -> &Type {
+        &self.rebuild.new[self.rebuild[id]].ty
+    }
+
     fn is_padded(&self, id: NodeId) -> bool {
-        let (old, new) = (self.whole[id].ty.shape(), self.graph[self.moved[id.0]].ty.shape());
+        let (old, new) = (self.rebuild.old[id].ty.shape(), self.padded_type(id).shape());
         old.first() != new.first() && self.bounds.get(&old[0]).is_some_and(|bound| !bound.is_exact)
     }
 
     fn as_it_is(&mut self, id: NodeId) -> NodeId {
-        let node = &self.whole[id];
+        let node = &self.rebuild.old[id];
         let operands = node.operands.iter().map(|&operand| self.trimmed(operand)).collect();
-        self.graph.add_copy(node, operands)
+        self.rebuild.new.add_copy(node, operands)
     }
 
     /// The value with the very type that it had. Slicing a size that is exact only renames it.
     fn trimmed(&mut self, id: NodeId) -> NodeId {
-        let (node, mut value) = (&self.whole[id], self.moved[id.0]);
+        let (node, mut value) = (&self.rebuild.old[id], self.rebuild[id]);
         for (dim, size) in node.ty.shape().iter().enumerate() {
-            if self.graph[value].ty.shape()[dim] != *size {
+            if self.rebuild.new[value].ty.shape()[dim] != *size {
                 let attrs =
                     [("dim", dim.into()), ("start", 0i64.into()), ("end", size.clone().into())];
-                let slice =
-                    self.graph.add(&format!("{}_rows", node.name), Op::Slice, &[value], &attrs);
+                let slice = self.rebuild.new.add(
+                    &format!("{}_rows", node.name),
+                    Op::Slice,
+                    &[value],
+                    &attrs,
+                );
                 value = slice.expect("any size that is not static may end a slice");
             }
         }
@@ -244,16 +243,7 @@ fn without_unread_items(graph: &Graph) -> Graph {
     let symbols: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.symbols()).collect();
     let operands = graph.nodes().flat_map(|(_, node)| node.operands.iter().copied());
     let used: HashSet<_> = operands.chain(graph.results()).collect();
-    let (mut kept, mut moved) = (graph.emptied(), HashMap::new());
-    for (id, node) in graph.nodes() {
-        if node.op() != Op::Item
-            || used.contains(&id)
-            || symbols.contains(node.operator.text("symbol"))
-        {
-            let operands = node.operands.iter().map(|operand| moved[operand]).collect();
-            moved.insert(id, kept.add_copy(node, operands));
-        }
-    }
-    kept.take_results(graph, |id| moved[&id]);
-    kept.pruned()
+    let is_read =
+        |node: &Node| node.op() != Op::Item || symbols.contains(node.operator.text("symbol"));
+    graph.keeping(|id| used.contains(&id) || is_read(&graph[id])).pruned()
 }

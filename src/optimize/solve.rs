@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::Options;
 use crate::dsl::{Numerics, Rule, RuleSet, Stage};
 use crate::extract::extract;
-use crate::ir::{Graph, NodeId, Op, Operator};
+use crate::ir::{Graph, NodeId, Op, Operator, Rebuild};
 use crate::saturate::{Budget, Chosen, Rewrites, Saturated, Step, saturate};
 
 pub(super) struct Solution {
@@ -119,16 +119,14 @@ fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solu
 
 /// `graph` with a fence after each of `restarts`, and for each node the one that it stands for.
 fn with_fences(graph: &Graph, restarts: &[NodeId]) -> (Graph, Vec<NodeId>) {
-    let (mut fenced, mut moved, mut origins) = (graph.emptied(), Vec::<NodeId>::new(), vec![]);
-    for (id, node) in graph.nodes() {
-        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect();
-        let mut value = fenced.add_copy(node, operands);
+    let (mut rebuild, mut origins) = (Rebuild::new(graph), vec![]);
+    for (id, _) in graph.nodes() {
+        let value = rebuild.value(id);
         if restarts.contains(&id) {
-            value = fenced.add("", Op::Fence, &[value], &[]).unwrap_or(value);
+            let fence = rebuild.new.add("", Op::Fence, &[value], &[]);
+            rebuild.replace(id, fence.unwrap_or(value));
         }
-        origins.resize(fenced.len(), id);
-        moved.push(value);
+        origins.resize(rebuild.new.len(), id);
     }
-    fenced.take_results(graph, |id| moved[id.0]);
-    (fenced, origins)
+    (rebuild.finish(), origins)
 }

@@ -7,11 +7,10 @@ use itertools::Itertools;
 
 use super::Goal;
 use super::pack::{Kind, Member, pack};
-use super::rebuild::Rebuild;
 use super::together::{Unit, arrange};
 use super::work::{TaskId, Work};
 use crate::cost::{Cluster, Objective, kernel_us};
-use crate::ir::{Graph, Op};
+use crate::ir::{Graph, Op, Rebuild};
 
 /// How full a bucket may get. A small one starts sooner and holds less memory.
 #[derive(Clone, Copy)]
@@ -135,7 +134,7 @@ fn build(
     let pins = heads.map(|id| work.with_followers(id)).filter(|tasks| tasks.len() > 1);
     let pins = pins.map(|tasks| Unit { tasks: tasks.collect(), is_early: false });
 
-    let mut rebuild = Rebuild::new(graph);
+    let mut rebuild = Rebuild::with_inputs(graph);
     for tasks in arrange(work, &buckets.chain(pins).collect_vec()).expect("waves form no cycle") {
         match tasks.iter().map(|&id| members[id].as_ref()).collect::<Option<Vec<_>>>() {
             Some(bucket) if bucket.len() > 1 => pack(&mut rebuild, &bucket),

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use super::rebuild::{Rebuild, constant_shape};
+use super::rebuild::constant_shape;
 use super::sites::Sites;
 use crate::cost::Cluster;
-use crate::ir::{Attr, Graph, Int, NodeId, Op, Operator};
+use crate::ir::{Attr, Graph, Int, NodeId, Op, Operator, Rebuild};
 
 /// `graph` with every pair cut that would gain if nothing else could hide its collective.
 pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
@@ -30,7 +30,7 @@ pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
         site_of.extend([reduce.product, reduce.collective].map(|id| (id, Site::Reduce(reduce))));
     }
     // Each chunk stands where its whole did, so that none passes a barrier.
-    let (mut rebuild, mut chunks) = (Rebuild::new(graph), BTreeMap::new());
+    let (mut rebuild, mut chunks) = (Rebuild::with_inputs(graph), BTreeMap::new());
     for (id, _) in graph.nodes() {
         match site_of.get(&id) {
             Some(Site::Gather(g)) if id == g.collective => {

@@ -5,9 +5,11 @@
 
 use itertools::Itertools;
 
-use super::rebuild::{Rebuild, constant_shape};
+use super::rebuild::constant_shape;
 use crate::cost::{Cluster, bytes};
-use crate::ir::{Attr, DType, Graph, Int, NodeId, Op, Operator, ReduceOp, TensorType, Type};
+use crate::ir::{
+    Attr, DType, Graph, Int, NodeId, Op, Operator, Rebuild, ReduceOp, TensorType, Type,
+};
 
 /// What the members of a bucket have in common.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

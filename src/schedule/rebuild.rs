@@ -1,43 +1,17 @@
-//! Copies a graph in another order, or with some nodes replaced. Knows nothing of costs.
+//! Adds the nodes that the scheduler needs while it rebuilds a graph. Knows nothing of costs.
 
 use itertools::Itertools;
 
 use super::Launch;
-use crate::ir::{Attr, Class, Graph, Int, NodeId, Op};
+use crate::ir::{Attr, Class, Graph, Int, NodeId, Op, Rebuild};
 
-pub(super) struct Rebuild<'a> {
-    pub old: &'a Graph,
-    pub new: Graph,
-    moved: Vec<Option<NodeId>>,
-}
-
-impl<'a> Rebuild<'a> {
-    pub fn new(old: &'a Graph) -> Self {
-        let mut rebuild = Self { old, new: old.emptied(), moved: vec![None; old.len()] };
-        old.inputs().for_each(|(id, _)| _ = rebuild.value(id));
-        rebuild
-    }
-
-    /// Where an old node is now. It is copied if it is not there yet, which puts each view just
-    /// ahead of its first user.
-    pub fn value(&mut self, id: NodeId) -> NodeId {
-        self.moved[id.0].unwrap_or_else(|| {
-            let node = &self.old[id];
-            let operands = node.operands.iter().map(|&operand| self.value(operand)).collect();
-            *self.moved[id.0].insert(self.new.add_copy(node, operands))
-        })
-    }
-
-    pub fn launch(&mut self, launch: &Launch) {
+impl Rebuild<'_> {
+    pub(super) fn launch(&mut self, launch: &Launch) {
         launch.nodes.iter().for_each(|&id| _ = self.value(id));
     }
 
-    pub fn replace(&mut self, old: NodeId, new: NodeId) {
-        self.moved[old.0] = Some(new);
-    }
-
     /// Adds a node that does a part of the work of `origin`, and is named after it.
-    pub fn add(
+    pub(super) fn add(
         &mut self,
         (origin, suffix): (NodeId, &str),
         op: Op,
@@ -51,21 +25,21 @@ impl<'a> Rebuild<'a> {
         added
     }
 
-    pub fn reshape(&mut self, name: (NodeId, &str), x: NodeId, shape: &[i64]) -> NodeId {
+    pub(super) fn reshape(&mut self, name: (NodeId, &str), x: NodeId, shape: &[i64]) -> NodeId {
         if constant_shape(&self.new, x).is_some_and(|own| own == shape) {
             return x;
         }
         self.add(name, Op::Reshape, &[x], &[("shape", Attr::list(shape.iter().copied()))])
     }
 
-    pub fn transpose(&mut self, name: (NodeId, &str), x: NodeId, perm: &[usize]) -> NodeId {
+    pub(super) fn transpose(&mut self, name: (NodeId, &str), x: NodeId, perm: &[usize]) -> NodeId {
         if perm.is_sorted() {
             return x;
         }
         self.add(name, Op::Transpose, &[x], &[("perm", Attr::list(perm.iter().copied()))])
     }
 
-    pub fn slice(
+    pub(super) fn slice(
         &mut self,
         name: (NodeId, &str),
         x: NodeId,
@@ -76,14 +50,8 @@ impl<'a> Rebuild<'a> {
         self.add(name, Op::Slice, &[x], &attrs)
     }
 
-    pub fn concat(&mut self, name: (NodeId, &str), parts: &[NodeId], dim: usize) -> NodeId {
+    pub(super) fn concat(&mut self, name: (NodeId, &str), parts: &[NodeId], dim: usize) -> NodeId {
         self.add(name, Op::Concat, parts, &[("dim", dim.into())])
-    }
-
-    pub fn finish(mut self) -> Graph {
-        self.old.results().for_each(|id| _ = self.value(id));
-        self.new.take_results(self.old, |id| self.moved[id.0].expect("results were just placed"));
-        self.new
     }
 }
 
@@ -95,7 +63,7 @@ pub(super) fn constant_shape(graph: &Graph, id: NodeId) -> Option<Vec<i64>> {
 /// `graph`, which has no waits, with one right after each collective.
 pub(super) fn with_waits(graph: &Graph) -> Graph {
     let last_of_pins = graph.pins().iter().filter_map(|pin| pin.last().copied()).collect_vec();
-    let mut rebuild = Rebuild::new(graph);
+    let mut rebuild = Rebuild::with_inputs(graph);
     for (id, node) in graph.nodes() {
         let copy = rebuild.value(id);
         if node.op().is(Class::Collective) && !node.takes_epilogue() {
@@ -110,7 +78,7 @@ pub(super) fn with_waits(graph: &Graph) -> Graph {
 
 /// `graph` with its launches in this order. A wait right after its collective goes without saying.
 pub(super) fn in_order<'a>(graph: &Graph, order: impl IntoIterator<Item = &'a Launch>) -> Graph {
-    let (mut rebuild, mut previous) = (Rebuild::new(graph), None);
+    let (mut rebuild, mut previous) = (Rebuild::with_inputs(graph), None);
     for launch in order {
         let id = launch.nodes[0];
         match previous.replace(id) {

@@ -3,11 +3,11 @@
 use itertools::Itertools;
 
 use super::overlap::{nanoseconds, overlap};
-use super::rebuild::{Rebuild, with_waits};
+use super::rebuild::with_waits;
 use super::work::{TaskId, Work};
 use super::{Goal, Pass, Passes, estimate, launches, pin, schedule, verify, verify_effects};
 use crate::cost::{Cluster, Objective};
-use crate::ir::{Attr, DType, Graph, Group, Int, NodeId, Op, Purity, TensorType, Type};
+use crate::ir::{Attr, DType, Graph, Group, Int, NodeId, Op, Purity, Rebuild, TensorType, Type};
 
 /// Matmuls, joins and all_reduces of several sizes, whose times are of one order.
 fn random_graph(random: &mut fastrand::Rng, operators: u32) -> Graph {
@@ -93,7 +93,7 @@ fn constrained(graph: &Graph, random: &mut fastrand::Rng, cluster: &Cluster) -> 
         ("result", Type::Unknown.into()),
         ("purity", Purity::Effectful.into()),
     ];
-    let mut rebuild = Rebuild::new(graph);
+    let mut rebuild = Rebuild::with_inputs(graph);
     for (id, _) in graph.nodes() {
         let value = rebuild.value(id);
         if random.u32(..30) == 0 {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use crate::ir::{Attr, Graph, Int, Node, NodeId, Op};
+use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Rebuild};
 
 const ONE: Int = Int::Const(1);
 
@@ -34,31 +34,32 @@ pub(super) fn restore(graph: Graph) -> Result<Graph, String> {
         return Ok(graph);
     }
 
-    let (mut new, mut moved) = (graph.emptied(), Vec::<NodeId>::new());
+    let mut rebuild = Rebuild::new(&graph);
     // The nodes that a collective stands for, or that now reshape its result.
     let mut replaced = HashMap::new();
     for (id, node) in graph.nodes() {
-        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect_vec();
-        moved.push(match (respellings.remove(&id), replaced.remove(&id)) {
+        let value = match (respellings.remove(&id), replaced.remove(&id)) {
             (Some((x, dim, ends)), _) => {
                 let attrs = node.operator.named_attrs().filter(|(name, _)| *name != "dim");
                 let attrs = attrs
                     .map(|(name, attr)| (name, attr.clone()))
                     .chain([("dim", Attr::from(dim))]);
                 let collective =
-                    new.add(&node.name, node.op(), &[moved[x.0]], &attrs.collect_vec())?;
-                new.set_source(collective, node.source.clone());
+                    rebuild.new.add(&node.name, node.op(), &[rebuild[x]], &attrs.collect_vec())?;
+                rebuild.new.set_source(collective, node.source.clone());
                 replaced.extend(ends.into_iter().map(|end| (end, collective)));
                 collective
             }
-            (_, Some(collective)) if node.op() != Op::Reshape || new[collective].ty == node.ty => {
+            (_, Some(collective))
+                if node.op() != Op::Reshape || rebuild.new[collective].ty == node.ty =>
+            {
                 collective
             }
-            _ => new.add_copy(node, operands),
-        });
+            _ => rebuild.value(id),
+        };
+        rebuild.replace(id, value);
     }
-    new.take_results(&graph, |id| moved[id.0]);
-    Ok(pruned(new))
+    Ok(pruned(rebuild.finish()))
 }
 
 fn pruned(graph: Graph) -> Graph {

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::{Region, is_computed};
-use crate::ir::{Class, Graph, NodeId, Op, Original};
+use crate::ir::{Class, Graph, NodeId, Op, Original, Rebuild};
 use crate::saturate::Chosen;
 
 /// `whole` with these regions replaced by their plans, and for each of its nodes the one of `whole`
 /// that it stands for. Regions that are left out stay as they are.
 pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<NodeId>) {
     let mut joined = Joined {
-        whole,
+        rebuild: Rebuild::new(whole),
         plans,
-        graph: whole.emptied(),
         origins: vec![],
-        moved: vec![None; whole.len()],
         makers: vec![None; whole.len()],
         placed: plans.iter().map(|(_, chosen)| vec![None; chosen.graph.len()]).collect(),
     };
@@ -43,8 +41,7 @@ pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<N
         };
     }
     whole.results().for_each(|id| _ = joined.value(id));
-    let Joined { mut graph, origins, moved, .. } = joined;
-    graph.take_results(whole, |id| moved[id.0].expect("every result was just placed"));
+    let (graph, origins) = (joined.rebuild.finish(), joined.origins);
 
     // A plan may no longer need what an earlier region makes.
     let live = graph.liveness();
@@ -54,12 +51,9 @@ pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<N
 }
 
 struct Joined<'a> {
-    whole: &'a Graph,
+    rebuild: Rebuild<'a>,
     plans: &'a [(&'a Region, &'a Chosen)],
-    graph: Graph,
     origins: Vec<NodeId>,
-    /// For each node of the whole, where it is now.
-    moved: Vec<Option<NodeId>>,
     /// For each node of the whole that a plan computes, which plan and which of its nodes.
     makers: Vec<Option<(usize, NodeId)>>,
     /// For each node of each plan, where it is now.
@@ -69,19 +63,19 @@ struct Joined<'a> {
 impl Joined<'_> {
     /// Where a node of the whole is now. It is added if it is needed ahead of its place.
     fn value(&mut self, id: NodeId) -> NodeId {
-        if let Some(moved) = self.moved[id.0] {
+        if let Some(moved) = self.rebuild.get(id) {
             return moved;
         }
-        let node = &self.whole[id];
         let added = match self.makers[id.0] {
             Some((plan, made)) => self.planned(plan, made),
             None => {
-                let operands = node.operands.iter().map(|&operand| self.value(operand)).collect();
+                self.rebuild.old[id].operands.iter().for_each(|&operand| _ = self.value(operand));
                 self.origins.push(id);
-                self.graph.add_copy(node, operands)
+                self.rebuild.value(id)
             }
         };
-        *self.moved[id.0].insert(added)
+        self.rebuild.replace(id, added);
+        added
     }
 
     fn planned(&mut self, plan: usize, id: NodeId) -> NodeId {
@@ -94,16 +88,17 @@ impl Joined<'_> {
         if node.op() == Op::Input {
             return self.value(original);
         }
-        let (old, op) = (&self.whole[original], node.op());
+        let (old, op) = (&self.rebuild.old[original], node.op());
         let name = match (origin.same_value && old.ty == node.ty, old.op() == op) {
             (true, _) => old.name.to_string(),
             (false, true) => format!("{}_local", old.name),
             (false, false) => format!("{}_{}", old.name, op.name()),
         };
         let operands = node.operands.iter().map(|&operand| self.planned(plan, operand)).collect();
-        let added = self.graph.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
-        self.graph.set_source(added, old.source.clone());
-        self.graph.set_original(added, call_behind(self.whole, original, op));
+        let Rebuild { old: whole, new, .. } = &mut self.rebuild;
+        let added = new.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
+        new.set_source(added, old.source.clone());
+        new.set_original(added, call_behind(whole, original, op));
         self.origins.push(original);
         *self.placed[plan][id.0].insert(added)
     }

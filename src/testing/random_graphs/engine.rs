@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{agree, cases, show};
 use crate::dsl::RuleSet;
-use crate::ir::{Graph, NodeId, Op};
+use crate::ir::{Graph, Op, Rebuild};
 use crate::optimize::regions::{self, Region, Windows};
 use crate::saturate::{Chosen, Rewrites};
 use crate::threads::with_deep_stacks;
@@ -14,20 +14,22 @@ use crate::verify::{Data, Precision, evaluate, random_inputs};
 fn repeated(graph: &Graph, count: usize) -> Graph {
     let mut all = Graph::new(graph.world_size());
     for copy in 0..count {
-        let mut moved = Vec::<NodeId>::new();
-        for (_, node) in graph.nodes() {
-            let id = if node.op() == Op::Input {
+        let mut rebuild = Rebuild::onto(graph, all);
+        for (id, node) in graph.nodes() {
+            if node.op() == Op::Input {
                 let sets = node.operator.attr("replicated").as_group().cloned();
-                all.add_input(&format!("{}_of_{copy}", node.name), node.ty.clone(), sets).unwrap()
-            } else {
-                all.add_copy(node, node.operands.iter().map(|id| moved[id.0]).collect())
-            };
+                let name = format!("{}_of_{copy}", node.name);
+                let input = rebuild.new.add_input(&name, node.ty.clone(), sets).unwrap();
+                rebuild.replace(id, input);
+            }
+            let (x, new) = (rebuild.value(id), &mut rebuild.new);
             let square =
-                (node.op() == Op::AllGather).then(|| all.add("", Op::Matmul, &[id; 2], &[]));
-            all.outputs.extend(square.and_then(Result::ok));
-            moved.push(id);
+                (node.op() == Op::AllGather).then(|| new.add("", Op::Matmul, &[x; 2], &[]));
+            new.outputs.extend(square.and_then(Result::ok));
         }
-        all.outputs.extend(graph.results().map(|id| moved[id.0]));
+        let results = graph.results().map(|id| rebuild[id]).collect_vec();
+        all = rebuild.new;
+        all.outputs.extend(results);
     }
     all.pruned()
 }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::draft::draft;
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
-use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, ReduceOp, Replication};
+use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication};
 use crate::verify::Generator;
 use crate::verify::rounding::is_inexact;
 
@@ -177,10 +177,10 @@ fn least_replicated(
 
 /// The `live` nodes of `draft`, with its inputs declared replicated as `sets` says.
 fn redeclared(draft: &Graph, live: &[bool], sets: &[Replication]) -> Graph {
-    let (mut graph, mut moved) = (draft.emptied(), vec![NodeId(0); draft.len()]);
+    let mut rebuild = Rebuild::new(draft);
     for (id, node) in draft.nodes().filter(|(id, _)| live[id.0]) {
-        let operands = node.operands.iter().map(|operand| moved[operand.0]).collect();
-        moved[id.0] = if node.op() == Op::Input {
+        let (operands, graph) = (rebuild.operands(id), &mut rebuild.new);
+        let value = if node.op() == Op::Input {
             let (name, sets) =
                 (node.operator.text("name"), sets[id.0].to_group(draft.world_size()));
             let numbered = (2..graph.len() + 3).map(|n| format!("{name}{n}"));
@@ -190,9 +190,9 @@ fn redeclared(draft: &Graph, live: &[bool], sets: &[Replication]) -> Graph {
         } else {
             graph.add_typed("", node.operator.clone(), operands, node.ty.clone())
         };
+        rebuild.replace(id, value);
     }
-    graph.take_results(draft, |id| moved[id.0]);
-    graph
+    rebuild.finish()
 }
 
 /// `choice` picks among several matches.

@@ -4,11 +4,10 @@
 
 use std::sync::Arc;
 
-use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{add_call, add_get};
-use crate::ir::{Attr, Class, Graph, Node, NodeId, Op, Type};
+use crate::ir::{Attr, Class, Graph, Node, NodeId, Op, Rebuild, Type};
 
 /// Nodes that are written together: one node, or calls that become one and what unpacks them.
 #[derive(Default)]
@@ -22,27 +21,26 @@ pub(super) fn join(graph: Graph, items: &FxHashSet<NodeId>) -> Graph {
     if items.is_empty() {
         return graph;
     }
-    let (mut new, mut moved) = (graph.emptied(), vec![NodeId(usize::MAX); graph.len()]);
+    let mut rebuild = Rebuild::new(&graph);
     for Slot { calls, others } in slots(&graph, items) {
         let indices: FxHashMap<_, _> = calls.iter().copied().zip(0..).collect();
-        if let Some(&first) = calls.first() {
+        if let Some(first) = calls.first().map(|&id| &graph[id]) {
             let (args, operands) = joined_arguments(&graph, &calls);
-            let operands = operands.iter().map(|x| moved[x.0]).collect();
-            let target = graph[first].operator.text("target").into();
-            let call = add_call(&mut new, &graph[first], (&target, args), operands, Type::Unknown);
-            calls.iter().for_each(|id| moved[id.0] = call);
+            let operands = operands.iter().map(|&x| rebuild[x]).collect();
+            let target = first.operator.text("target").into();
+            let call = add_call(&mut rebuild.new, first, (&target, args), operands, Type::Unknown);
+            calls.iter().for_each(|&id| rebuild.replace(id, call));
         }
         for id in others {
-            let node = &graph[id];
-            let operands = node.operands.iter().map(|x| moved[x.0]).collect_vec();
-            moved[id.0] = match node.operands.first().and_then(|x| indices.get(x)) {
-                Some(&index) => add_get(&mut new, node, operands[0], index, &node.ty),
-                None => new.add_copy(node, operands),
+            let (node, operands) = (&graph[id], rebuild.operands(id));
+            let value = match node.operands.first().and_then(|x| indices.get(x)) {
+                Some(&index) => add_get(&mut rebuild.new, node, operands[0], index, &node.ty),
+                None => rebuild.value(id),
             };
+            rebuild.replace(id, value);
         }
     }
-    new.take_results(&graph, |id| moved[id.0]);
-    new
+    rebuild.finish()
 }
 
 /// Moves each call up to the earliest like one that comes after its operands. None passes a launch

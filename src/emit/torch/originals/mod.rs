@@ -10,7 +10,7 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::find::{Finder, Found};
-use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Operator, Original, Purity, Type};
+use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Operator, Original, Purity, Rebuild, Type};
 
 /// `graph` with an opaque call in the place of each translation that is whole.
 pub(super) fn restore(graph: &Graph) -> Graph {
@@ -21,7 +21,8 @@ pub(super) fn restore(graph: &Graph) -> Graph {
         return graph.clone();
     }
     loop {
-        let Restorer { new, copies, calls, .. } = Restorer::run(graph, &found);
+        let Restorer { rebuild, copies, calls, .. } = Restorer::run(graph, &found);
+        let new = rebuild.finish();
         let items = calls.iter().filter(|(call, _)| call.target.starts_with("aten._foreach_"));
         let items = items.flat_map(|(_, made)| made).map(|(_, call)| *call).collect();
         // PyTorch may break ties in another way than the graph's sort, so all that is taken from
@@ -38,12 +39,9 @@ pub(super) fn restore(graph: &Graph) -> Graph {
 type Made<'a> = (&'a [Option<NodeId>], NodeId);
 
 struct Restorer<'a> {
-    old: &'a Graph,
-    new: Graph,
+    rebuild: Rebuild<'a>,
     /// For each old node so far, its plain copy.
     copies: Vec<NodeId>,
-    /// For each old node so far, the new one that has its value.
-    values: Vec<NodeId>,
     calls: FxHashMap<&'a Original, Vec<Made<'a>>>,
     /// The results that came before their call had all its operands.
     early: FxHashMap<&'a Original, Vec<(NodeId, &'a Found)>>,
@@ -53,27 +51,31 @@ struct Restorer<'a> {
 
 impl<'a> Restorer<'a> {
     fn run(old: &'a Graph, found: &'a FxHashMap<NodeId, Found>) -> Self {
-        let (copies, values, calls, early, adapters) = Default::default();
-        let mut restorer = Self { old, new: old.emptied(), copies, values, calls, early, adapters };
+        let (copies, calls, early, adapters) = Default::default();
+        let mut restorer = Self { rebuild: Rebuild::new(old), copies, calls, early, adapters };
         for (id, node) in old.nodes() {
-            let operands = node.operands.iter().map(|x| restorer.values[x.0]).collect_vec();
+            let operands = restorer.rebuild.operands(id);
             let copy = match (node.op(), &*operands) {
                 (Op::Reshape, [x]) if restorer.adapters.contains(x) => {
-                    restorer.reshaped(restorer.new[*x].operands[0], &node.ty, node)
+                    restorer.reshaped(restorer.rebuild.new[*x].operands[0], &node.ty, node)
                 }
                 _ if found.contains_key(&id) => {
                     let name = format!("{}_translated", node.name);
-                    restorer.new.add_typed(&name, node.operator.clone(), operands, node.ty.clone())
+                    restorer.rebuild.new.add_typed(
+                        &name,
+                        node.operator.clone(),
+                        operands,
+                        node.ty.clone(),
+                    )
                 }
-                _ => restorer.new.add_copy(node, operands),
+                _ => restorer.rebuild.value(id),
             };
             restorer.copies.push(copy);
-            restorer.values.push(copy);
+            restorer.rebuild.replace(id, copy);
             if let Some(found) = found.get(&id) {
                 restorer.replace(id, found);
             }
         }
-        restorer.new.take_results(old, |id| restorer.values[id.0]);
         restorer
     }
 
@@ -85,7 +87,7 @@ impl<'a> Restorer<'a> {
         let Some(operands) = found.operands.iter().copied().collect::<Option<Vec<_>>>() else {
             return self.early.entry(&found.call).or_default().push((id, found));
         };
-        let call = self.call(&self.old[id], found, &operands);
+        let call = self.call(&self.rebuild.old[id], found, &operands);
         self.calls.entry(&found.call).or_default().push((&found.operands, call));
         self.take(id, found, call);
         let early = self.early.entry(&found.call).or_default();
@@ -96,29 +98,29 @@ impl<'a> Restorer<'a> {
 
     fn call(&mut self, node: &Node, found: &Found, operands: &[NodeId]) -> NodeId {
         let typed = operands.iter().zip(found.call.operands());
-        let operands = typed.map(|(x, ty)| self.reshaped(self.values[x.0], ty, node)).collect();
+        let operands = typed.map(|(x, ty)| self.reshaped(self.rebuild[*x], ty, node)).collect();
         let (target, args) = (&found.call.target, found.call.args_with(Attr::Operand));
         let ty = if found.index.is_none() { found.ty.clone() } else { Type::Unknown };
-        add_call(&mut self.new, node, (target, args), operands, ty)
+        add_call(&mut self.rebuild.new, node, (target, args), operands, ty)
     }
 
     /// From here on, the value of the old node `id` is a result of `call`.
     fn take(&mut self, id: NodeId, found: &Found, call: NodeId) {
-        let node = &self.old[id];
-        let result =
-            found.index.map_or(call, |index| add_get(&mut self.new, node, call, index, &found.ty));
-        self.values[id.0] = self.reshaped(result, &node.ty, node);
-        if self.values[id.0] != result {
-            self.adapters.insert(self.values[id.0]);
-        }
+        let node = &self.rebuild.old[id];
+        let result = found
+            .index
+            .map_or(call, |index| add_get(&mut self.rebuild.new, node, call, index, &found.ty));
+        let value = self.reshaped(result, &node.ty, node);
+        self.rebuild.replace(id, value);
+        self.adapters.extend((value != result).then_some(value));
     }
 
     /// `x` as a tensor of type `ty`, for the sake of `node`.
     fn reshaped(&mut self, mut x: NodeId, ty: &Type, node: &Node) -> NodeId {
         if self.adapters.contains(&x) {
-            x = self.new[x].operands[0];
+            x = self.rebuild.new[x].operands[0];
         }
-        if self.new[x].ty.same_as(ty) {
+        if self.rebuild.new[x].ty.same_as(ty) {
             return x;
         }
         let shape = [("shape", Attr::list::<Int>(ty.shape().to_vec()))];
@@ -127,7 +129,7 @@ impl<'a> Restorer<'a> {
             Op::Reshape => node.name.to_string(),
             _ => format!("{}_reshape", node.name),
         };
-        self.new.add_typed(&name, reshape, vec![x], ty.clone())
+        self.rebuild.new.add_typed(&name, reshape, vec![x], ty.clone())
     }
 }
 

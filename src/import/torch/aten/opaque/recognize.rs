@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use crate::import::job::WORLD;
 use crate::import::torch::aten::value::split_target;
-use crate::ir::{Attr, Graph, Group, Int, Op, TensorType, Type};
+use crate::ir::{Attr, Graph, Group, Int, Op, Rebuild, TensorType, Type};
 
 /// PyTorch's own operators for communication.
 const LIBRARIES: &[&str] = &[
@@ -109,7 +109,7 @@ pub(crate) fn with_collectives_listed(graph: Graph) -> Result<Graph, String> {
     if !graph.nodes().any(|(id, _)| is_unlisted(id)) {
         return Ok(graph);
     }
-    let (world_size, mut new) = (graph.world_size(), graph.emptied());
+    let (world_size, mut rebuild) = (graph.world_size(), Rebuild::new(&graph));
     let world = (Attr::from(Group::world(world_size)), world_size);
     let group = &|name: &str| (name == WORLD).then(|| world.clone());
     for (id, node) in graph.nodes() {
@@ -120,15 +120,17 @@ pub(crate) fn with_collectives_listed(graph: Graph) -> Result<Graph, String> {
                 Attr::Operand(index) => Some(types[*index].clone()),
                 _ => None,
             };
-            let (call, assumptions) = (&node.operator, &mut new.assumptions);
+            let (call, assumptions) = (&node.operator, &mut rebuild.new.assumptions);
             let arguments = call.attr("args").as_list().unwrap_or_default();
             let mut finder = Finder { world_size, group, type_of, assumptions };
             let found = finder.in_call(call.text("target"), arguments, &node.ty);
             node.operator = call.with_collectives(found, &types)?;
         }
-        new.add_copy(&node, node.operands.clone());
+        let operands = rebuild.operands(id);
+        let copy = rebuild.new.add_copy(&node, operands);
+        rebuild.replace(id, copy);
     }
-    new.take_results(&graph, |id| id);
+    let mut new = rebuild.finish();
     new.assumptions = new.assumptions.into_iter().unique().collect();
     Ok(new)
 }
