@@ -10,11 +10,11 @@ const BACKWARD_WORK: f64 = 2.5;
 
 /// The floating-point operations of `call` and the dtype they are in, if it is attention.
 pub(super) fn flops(call: &Operator, operands: &[&Type]) -> Option<(f64, DType)> {
-    let name = call.text("target").strip_prefix("aten.")?.trim_start_matches('_');
+    let name = call.target().strip_prefix("aten.")?.trim_start_matches('_');
     if !name.starts_with("scaled_dot_product_") {
         return None;
     }
-    let (arguments, backward) = (call.attr("args").as_list()?, name.contains("_backward"));
+    let (arguments, backward) = (call.args(), name.contains("_backward"));
     let tensors = arguments.iter().filter_map(|argument| match value(argument) {
         Attr::Operand(index) => operands.get(*index)?.tensor(),
         _ => None,

@@ -3,51 +3,13 @@
 use std::fmt;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use super::algorithm::{Route, fastest};
 use super::{Cluster, Price, bytes, largest};
-use crate::ir::{Op, Operator, Type};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Broadcast,
-}
+pub(crate) use crate::ir::Transfer as Kind;
+use crate::ir::{CollectiveOp, Op, Operator, Type};
 
 impl Kind {
-    pub const ALL: [Self; 5] =
-        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::Broadcast];
-
-    fn op(self) -> Op {
-        match self {
-            Self::AllReduce => Op::AllReduce,
-            Self::AllGather => Op::AllGather,
-            Self::ReduceScatter => Op::ReduceScatter,
-            Self::AllToAll => Op::AllToAll,
-            Self::Broadcast => Op::Broadcast,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        self.op().name()
-    }
-
-    fn of(op: Op) -> Self {
-        match op {
-            Op::AllReduce => Self::AllReduce,
-            Op::AllGather => Self::AllGather,
-            Op::ReduceScatter => Self::ReduceScatter,
-            Op::AllToAll | Op::AllToAllV | Op::AllToAllVDev => Self::AllToAll,
-            // A collective of no other kind sends its operand once.
-            _ => Self::Broadcast,
-        }
-    }
-
     /// How often each byte goes round a ring.
     pub(super) fn passes(self) -> f64 {
         if self == Self::AllReduce { 2.0 } else { 1.0 }
@@ -101,22 +63,23 @@ impl Cluster {
 
 pub(super) fn price(
     cluster: &Cluster,
+    kind: Kind,
     operator: &Operator,
     operands: &[&Type],
     result: &Type,
 ) -> Price {
-    let (kind, ranks) = (Kind::of(operator.op()), largest(operator.group().size()));
-    let sent = bytes(operands[0]);
+    use CollectiveOp::*;
+    let (sent, ranks) = (bytes(operands[0]), largest(operator.group().size()));
     if cluster.runs_directly(operator) {
         return cluster.direct(operator, kind, sent);
     }
-    let whole = |ranks: f64| match operator.op() {
+    let whole = |ranks: f64| match operator.op().collective() {
         // Uneven parts are padded to the largest.
-        Op::AllGather => sent * ranks,
+        Some(AllGather) => sent * ranks,
         // Padding does not travel, and the smaller tensor has the least of it.
-        Op::AllToAllVDev => sent.min(bytes(result)),
-        Op::AllToAllV => sent.max(bytes(result)),
-        _ => sent,
+        Some(AllToAllVDev) => sent.min(bytes(result)),
+        Some(AllToAllV) => sent.max(bytes(result)),
+        Some(AllReduce | ReduceScatter | AllToAll | Broadcast) | None => sent,
     };
     let parts = operator.group().parts().iter().map(|part| Collective {
         kind,

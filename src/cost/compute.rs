@@ -3,7 +3,7 @@
 
 use super::cluster::Gpu;
 use super::{attention, bytes, elements, largest};
-use crate::ir::{DType, Op, Operator, Type};
+use crate::ir::{Cost, DType, Operator, Type};
 
 /// How the kernels for one kind of arithmetic unit cut up a product.
 struct Tiling {
@@ -60,16 +60,17 @@ impl Product {
 
 impl Gpu {
     pub fn operator_us(&self, operator: &Operator, operands: &[&Type], result: &Type) -> f64 {
-        let read = match operator.op() {
-            Op::IndexSelect | Op::TakeAlong => bytes(result) + bytes(operands[1]),
+        let cost = operator.op().info().cost;
+        let read = match cost {
+            Cost::Gather => bytes(result) + bytes(operands[1]),
             _ => operands.iter().map(|ty| bytes(ty)).sum(),
         };
         let traffic = read + bytes(result);
-        let computing = match (operator.op(), operands) {
-            (Op::Matmul | Op::Addmm, [.., left, right]) => {
+        let computing = match (cost, operands) {
+            (Cost::Gemm, [.., left, right]) => {
                 Product::of(left, right, result).map(|product| self.product_us(product, traffic))
             }
-            (Op::Call, _) => attention::flops(operator, operands).map(|(flops, dtype)| {
+            (Cost::Opaque, _) => attention::flops(operator, operands).map(|(flops, dtype)| {
                 let rate = self.flops_per_us(dtype) * ATTENTION_EFFICIENCY;
                 self.launch_us + self.memory_us(traffic).max(flops / rate)
             }),
@@ -121,7 +122,7 @@ mod tests {
 
     use super::*;
     use crate::cost::{Cluster, fit};
-    use crate::ir::{Attr, Int, TensorType};
+    use crate::ir::{Attr, Int, Op, TensorType};
 
     struct Timed {
         operator: Operator,

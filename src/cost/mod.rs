@@ -23,7 +23,7 @@ pub(crate) use collective::{Collective, Kind};
 pub use overrides::{CostModel, Operation};
 pub use target::Target;
 
-use crate::ir::{Class, Graph, Int, NodeId, Op, Operator, Type};
+use crate::ir::{Class, Cost, Graph, Int, NodeId, Operator, Type};
 
 /// What a size that is not known ahead of the run is priced as.
 pub(crate) const GUESSED_SIZE: f64 = 1024.0;
@@ -66,19 +66,17 @@ impl Objective {
 impl Cluster {
     /// The price of an operator that is launched alone.
     pub fn price(&self, operator: &Operator, operands: &[&Type], result: &Type) -> Price {
-        let price = match operator.op() {
-            op if is_free(op) => return Price::default(),
-            op if op.is(Class::Collective) => collective::price(self, operator, operands, result),
-            _ if operator.communicates() => {
-                opaque::price(self, operator, self.gpu.operator_us(operator, operands, result))
-            }
-            Op::Call if operator.text("target").contains("functional.wait_tensor") => {
+        let kernel_us = || self.gpu.operator_us(operator, operands, result);
+        let price = match operator.op().info().cost {
+            Cost::Free => return Price::default(),
+            Cost::Network(kind) => collective::price(self, kind, operator, operands, result),
+            Cost::Opaque if operator.communicates() => opaque::price(self, operator, kernel_us()),
+            Cost::Opaque if operator.target().contains("functional.wait_tensor") => {
                 Price::default()
             }
-            _ => Price {
-                time_us: self.gpu.operator_us(operator, operands, result),
-                ..Price::default()
-            },
+            Cost::Streaming | Cost::Gather | Cost::Scatter | Cost::Gemm | Cost::Opaque => {
+                Price { time_us: kernel_us(), ..Price::default() }
+            }
         };
         Price { time_us: self.costs.time_us(operator, operands, price.time_us), ..price }
     }
@@ -114,11 +112,6 @@ impl Cluster {
 /// A kernel of no particular operator, such as a packing copy, that moves `traffic` bytes.
 pub(crate) fn kernel_us(cluster: &Cluster, traffic: f64) -> f64 {
     cluster.costs.default_us().unwrap_or_else(|| cluster.gpu.streaming_us(traffic))
-}
-
-/// Whether `op` launches nothing.
-fn is_free(op: Op) -> bool {
-    matches!(op, Op::Input | Op::Get | Op::Wait) || op.is(Class::View) || op.is(Class::Generator)
 }
 
 /// The largest value that `size` has on any rank.

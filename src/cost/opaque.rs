@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::collective::{Collective, Kind, nodes_spanned};
 use super::{Cluster, Price, bytes, largest};
-use crate::ir::Operator;
+use crate::ir::{Operator, inner_kinds};
 
 /// They run one after another, beside the `computing_us` of the call's own kernel.
 pub(super) fn price(cluster: &Cluster, call: &Operator, computing_us: f64) -> Price {
@@ -32,11 +32,5 @@ pub(super) fn price(cluster: &Cluster, call: &Operator, computing_us: f64) -> Pr
 
 /// The kind of collective that moves its bytes most like the one called `name`.
 pub(super) fn priced_as(name: &str) -> Kind {
-    match name {
-        "all_reduce" | "barrier" => Kind::AllReduce,
-        "all_gather" | "gather" => Kind::AllGather,
-        "reduce_scatter" => Kind::ReduceScatter,
-        "all_to_all" => Kind::AllToAll,
-        _ => Kind::Broadcast,
-    }
+    inner_kinds().find(|(known, _)| *known == name).expect("the type rule checks the name").1
 }

@@ -10,7 +10,7 @@ use super::file::{self, DURATIONS, Microseconds};
 use super::opaque::priced_as;
 use super::{Cluster, largest};
 use crate::diagnostic::{Result, Source};
-use crate::ir::{Class, Op, Operator, Type};
+use crate::ir::{Class, Cost, Op, Operator, Type};
 
 const CLASSES: [(&str, Class); 4] = [
     ("collective", Class::Collective),
@@ -78,7 +78,9 @@ impl TryFrom<String> for Key {
 
     fn try_from(key: String) -> Result<Self, String> {
         match Op::named(&key) {
-            Some(op) if super::is_free(op) => Err(format!("`{key}` launches nothing to price")),
+            Some(op) if op.info().cost == Cost::Free => {
+                Err(format!("`{key}` launches nothing to price"))
+            }
             Some(_) => Ok(Self(key)),
             None if key == "default" || key.starts_with("call:") => Ok(Self(key)),
             None if CLASSES.iter().any(|(name, _)| *name == key) => Ok(Self(key)),
@@ -107,9 +109,7 @@ impl Overrides {
             return predicted_us;
         }
         let listed = target(operator).and_then(|target| self.get(&format!("call:{target}")));
-        let inner = operator
-            .inner_collectives()
-            .map(|(kind, ..)| self.of(Op::named(priced_as(kind).name())?));
+        let inner = operator.inner_collectives().map(|(kind, ..)| self.of(priced_as(kind).op()));
         let general = inner.reduce(|a, b| Some(a? + b?)).unwrap_or_else(|| self.of(operator.op()));
         let predicted_us = listed.or(general).unwrap_or(predicted_us);
         let operation = Operation { operator, operands, predicted_us };
@@ -154,5 +154,5 @@ impl Cluster {
 }
 
 fn target(operator: &Operator) -> Option<&str> {
-    (operator.op() == Op::Call).then(|| operator.text("target"))
+    (operator.op() == Op::Call).then(|| operator.target())
 }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::instantiate::Builder;
 use super::{Application, Bound, Declaration, Head, Parameter, Replacement, RuleSet, Term, Values};
 use crate::diagnostic::{Diagnostic, Result};
-use crate::ir::{Attr, AttrSpec, Class, Graph, Node, NodeId, Op, Operator, Purity, Rebuild, Type};
+use crate::ir::{Attr, Class, Graph, Node, NodeId, Op, Operator, Purity, Rebuild, Type};
 
 /// A PyTorch operator's name in the one form that is compared.
 pub(super) fn full_target(name: &str) -> String {
@@ -15,8 +15,8 @@ pub(super) fn full_target(name: &str) -> String {
 
 impl Parameter {
     fn canonical(&self, value: Attr) -> Result<Attr, String> {
-        let spec = self.kind.map(|kind| AttrSpec { name: "it", kind, default: None });
-        let value = spec.map_or(Ok(value.clone()), |spec| spec.canonical(value, 0, None));
+        let value =
+            self.kind.map_or(Ok(value.clone()), |kind| kind.canonical("it", value, 0, None));
         value.map_err(|why| format!("argument `{}`: {}", self.name, why.replacen("`it`", "it", 1)))
     }
 }
@@ -24,9 +24,8 @@ impl Parameter {
 impl Declaration {
     /// The arguments of `call`, one for each parameter, if it is this operator in declared form.
     pub(super) fn arguments_of<'a>(&self, call: &'a Operator) -> Option<&'a [Attr]> {
-        let ours = call.op() == Op::Call && call.text("target") == self.target;
-        ours.then(|| call.attr("args").as_list())?
-            .filter(|args| args.len() == self.parameters.len())
+        let ours = call.op() == Op::Call && call.target() == self.target;
+        ours.then(|| call.args()).filter(|args| args.len() == self.parameters.len())
     }
 
     /// The arguments of a call in declared form, from the attributes that a rule names.
@@ -109,7 +108,7 @@ impl Declaration {
         let known = builder.nodes.len();
         builder.tensor(definition)?;
         let listed = builder.nodes[known..].iter().flat_map(|node| match node.operator.op() {
-            Op::Call => node.operator.attr("collectives").as_list().unwrap_or_default().to_vec(),
+            Op::Call => node.operator.collectives().to_vec(),
             op => Vec::from_iter(op.collective_kind().map(|kind| {
                 let sent = builder.facts(node.operands[0]).ty.clone();
                 Attr::Form(kind.into(), [sent.into(), node.operator.group().clone().into()].into())
@@ -127,9 +126,7 @@ impl Declaration {
         operands: &[NodeId],
     ) -> Result<(Vec<Attr>, Vec<NodeId>), String> {
         let (mut attrs, mut tensors) = (vec![], vec![None; self.parameters.len()]);
-        for (position, argument) in
-            call.attr("args").as_list().unwrap_or_default().iter().enumerate()
-        {
+        for (position, argument) in call.args().iter().enumerate() {
             let (index, value) = match argument {
                 Attr::Keyword(name, value) => {
                     (self.parameters.iter().position(|p| p.name == **name), &**value)
@@ -175,7 +172,7 @@ impl RuleSet {
     }
 
     fn declaration_of(&self, node: &Node) -> Option<&Declaration> {
-        let target = (node.op() == Op::Call).then(|| full_target(node.operator.text("target")))?;
+        let target = (node.op() == Op::Call).then(|| full_target(node.operator.target()))?;
         self.operators().find(|declaration| declaration.target == target).map(|found| &**found)
     }
 
@@ -223,7 +220,7 @@ impl RuleSet {
         }
         let Some(root) = root else {
             // Without a definition, what import found in it is all that is known.
-            let found = node.operator.attr("collectives").as_list().unwrap_or_default();
+            let found = node.operator.collectives();
             let found = if declaration.definition.is_some() { &[] } else { found };
             let attrs = declaration.call_attrs(arguments, ty, found.to_vec());
             let id = graph.add(&node.name, Op::Call, &operands, &attrs);

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::instantiate::Builder;
 use super::{Application, Facts, Head, Rule, Slot, Term};
-use crate::ir::{Attr, AttrKind, AttrSpec, Group, Op, Operator};
+use crate::ir::{Attr, AttrKind, Group, Op, Operator};
 
 /// What rules apply to: values, each with one definition or several.
 pub(crate) trait Values {
@@ -116,8 +116,9 @@ struct Actual<'a> {
 
 impl Actual<'_> {
     fn equals(&self, wanted: Attr) -> bool {
-        let spec = AttrSpec { name: "", kind: self.kind, default: None };
-        spec.canonical(wanted, self.ndim, self.group).is_ok_and(|wanted| wanted == *self.value)
+        self.kind
+            .canonical("", wanted, self.ndim, self.group)
+            .is_ok_and(|wanted| wanted == *self.value)
     }
 }
 

@@ -135,10 +135,7 @@ impl<'a> Executable<'a> {
 
     /// Rewrites rely on inputs declared replicated, so a false declaration would give wrong numbers.
     fn check_replicas(&self, inputs: &Tensors, peers: &mut dyn Peers) -> runtime::Result<()> {
-        let declared = self
-            .graph
-            .inputs()
-            .filter(|(_, node)| node.operator.attr("replicated").as_group().is_some());
+        let declared = self.graph.inputs().filter(|(_, node)| node.operator.replicated().is_some());
         let declared = Vec::from_iter(declared.map(|(_, node)| node));
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let digests =

@@ -97,13 +97,13 @@ pub(crate) fn refuse_comments(source: &Source) -> Result<()> {
 pub(crate) fn print(graph: &Graph, weights_file: Option<&str>) -> String {
     let groups = GroupNames::of(graph);
     let reference = |id: NodeId| match graph[id].op() {
-        Op::Literal => encode(graph[id].operator.attr("value"), &groups),
+        Op::Literal => encode(graph[id].operator.value(), &groups),
         _ => json!(*graph[id].name),
     };
     let input = |node: &Node| Input {
         name: node.name.to_string(),
         r#type: node.ty.to_string(),
-        replicated: node.operator.attr("replicated").as_group().map(|sets| groups.name(sets)),
+        replicated: node.operator.replicated().map(|sets| groups.name(sets)),
         stored: weights_file.is_some() && graph.stored.contains_key(&*node.name),
     };
     let definition = |node: &Node| Definition {

@@ -145,6 +145,22 @@ impl Attr {
         if let Self::List(items) = self { Some(items) } else { None }
     }
 
+    pub(super) fn as_list_of<T>(&self, item: impl Fn(&Self) -> Option<T>) -> Option<Vec<T>> {
+        self.as_list()?.iter().map(item).collect()
+    }
+
+    pub(super) fn as_index(&self) -> Option<usize> {
+        Some(self.as_int()?.as_const()? as usize)
+    }
+
+    pub(super) fn as_dtype(&self) -> Option<DType> {
+        if let Self::DType(dtype) = self { Some(*dtype) } else { None }
+    }
+
+    pub(super) fn as_type(&self) -> Option<&Type> {
+        if let Self::Type(ty) = self { Some(ty) } else { None }
+    }
+
     /// A static number of either kind, as a float.
     pub fn to_real(&self) -> Option<Real> {
         match self {

@@ -5,6 +5,7 @@
 
 mod attr;
 mod dtype;
+mod facts;
 mod graph;
 mod group;
 mod infer;
@@ -21,11 +22,12 @@ mod types;
 
 pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
 pub(crate) use dtype::DType;
+pub(crate) use facts::{Class, Cost, Exactness, Transfer};
 pub(crate) use graph::{Graph, Node, NodeId, Update};
 pub(crate) use group::Group;
 pub(crate) use int::Int;
-pub(crate) use op::{Arity, AttrSpec, Class, Op};
-pub(crate) use operator::Operator;
+pub(crate) use op::{Arity, AttrSpec, CollectiveOp, Op};
+pub(crate) use operator::{Operator, inner_kinds};
 pub(crate) use original::Original;
 pub(crate) use polynomial::Polynomial;
 pub(crate) use rebuild::Rebuild;

@@ -1,10 +1,11 @@
-//! The operator table: each operator's name, operands, attributes, classes, type rule and meaning.
+//! The operator table, which holds every fact of each operator and of each attribute.
 //!
 //! Pointwise operators broadcast as NumPy does and take operands of one dtype. Floats narrower
 //! than f32 are computed in f32, and every result is rounded to its dtype. Integers wrap.
 
+use super::facts::{Class, Cost, Exactness, Replicas, Transfer};
 use super::infer::{self, TypeRule};
-use super::{Attr, AttrKind, ReduceOp};
+use super::{Attr, AttrKind, DType, Group, Int, Operator, ReduceOp, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arity {
@@ -31,27 +32,13 @@ impl std::fmt::Display for Arity {
     }
 }
 
-/// A family of operators that share a property.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    /// Each element of the result depends on the same element of each operand.
-    Pointwise,
-    /// Folds `dims` to size 1 with an associative combiner.
-    Reduction,
-    /// Works along `dim` and is independent along every other dimension.
-    Lanewise,
-    /// Selects or rearranges elements without computing or, as a rule, copying.
-    View,
-    /// Makes a value from its attributes alone.
-    Generator,
-    /// Communicates.
-    Collective,
-}
-
 #[derive(Debug)]
 pub(crate) struct AttrSpec {
     pub name: &'static str,
     pub kind: AttrKind,
+    /// Whether it is a size. Import never extrapolates a size to the ranks that it has no graph of,
+    /// because the last shard can be short without the others shrinking.
+    pub is_size: bool,
     /// `None` if the attribute must be given.
     pub default: Option<fn() -> Attr>,
 }
@@ -62,7 +49,12 @@ pub(crate) struct OpInfo {
     pub arity: Arity,
     pub attrs: &'static [AttrSpec],
     pub class: Option<Class>,
+    /// How the partial results of a reduction combine.
+    combiner: Option<ReduceOp>,
     pub(super) type_rule: TypeRule,
+    pub exactness: Exactness,
+    pub cost: Cost,
+    pub(super) replicas: Replicas,
 }
 
 macro_rules! optional {
@@ -74,17 +66,77 @@ macro_rules! optional {
     };
 }
 
+/// Gives `Operator` a typed method for each of these attributes.
+macro_rules! readers {
+    ($($attr:ident)+) => {};
+    ($($attr:ident)+ -> $ty:ty = $read:expr) => {
+        impl Operator {
+            $(pub fn $attr(&self) -> $ty { self.read(stringify!($attr), $read) })+
+        }
+    };
+}
+
+macro_rules! attributes {
+    ($($($attr:ident),+: $kind:ident, size = $is_size:literal $(-> $ty:ty = $read:expr)?;)*) => {
+        #[allow(non_upper_case_globals)]
+        impl AttrSpec {$($(
+            const $attr: Self = Self {
+                name: stringify!($attr), kind: AttrKind::$kind, is_size: $is_size, default: None
+            };
+        )+)*}
+        $(readers!($($attr)+ $(-> $ty = $read)?);)*
+    };
+}
+
+// An attribute has the same kind in every operator that has it.
+attributes! {
+    dim, split_dim, concat_dim: Dim, size = false -> usize = Attr::as_index;
+    dims: Dims, size = false -> Vec<usize> = |x| x.as_list_of(Attr::as_index);
+    perm: Permutation, size = false -> Vec<usize> = |x| x.as_list_of(Attr::as_index);
+    start, end, step, pick, root, index, capacity: Int, size = false -> &Int = Attr::as_int;
+    size, before, after: Int, size = true -> &Int = Attr::as_int;
+    shape, send, receive: Ints, size = true -> Vec<Int> = |x| x.as_list_of(|n| n.as_int().cloned());
+    sizes: Sizes, size = false -> Option<&Int> = |x| Some(x.as_int());
+    value, alpha, beta: Number, size = false -> &Attr = Some;
+    descending, wide, padded: Bool, size = false -> bool = |x| Some(*x == Attr::Bool(true));
+    symbol, target: Text, size = false -> &str = Attr::as_text;
+    dtype: DType, size = false -> DType = Attr::as_dtype;
+    group: Group, size = false -> &Group = Attr::as_group;
+    replicated: OptionalGroup, size = false -> Option<&Group> = |x| Some(x.as_group());
+    result: Type, size = true -> &Type = Attr::as_type;
+    args, collectives: Arguments, size = false -> &[Attr] = Attr::as_list;
+    // The methods that read these are written by hand.
+    name: Text, size = false;
+    op: ReduceOp, size = false;
+    shots: Int, size = false;
+    purity: Purity, size = false;
+}
+
 macro_rules! operators {
     ($(
         $(#[doc = $about:literal])+
-        $op:ident $name:literal ($arity:expr $(, $attr:ident: $kind:ident $(= $default:expr)?)*)
-            $(in $class:ident)? -> $rule:ident;
+        $op:ident $name:literal ($arity:expr $(, $attr:ident $(= $default:expr)?)*)
+            $(in $class:ident $(($combiner:ident))?)?
+            -> $rule:ident, $exactness:ident, $cost:ident $(($transfer:ident))?, $replicas:ident;
     )*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub(crate) enum Op { $($(#[doc = $about])+ $op,)* }
 
+        /// The operators that communicate. A match on this has no wildcard, so that the compiler
+        /// lists the places that must handle a new collective.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum CollectiveOp {
+            $($(#[doc = concat!("Priced as `", stringify!($transfer), "`.")] $op,)?)*
+        }
+
         impl Op {
             pub const ALL: &[Self] = &[$(Self::$op),*];
+
+            pub fn collective(self) -> Option<CollectiveOp> {
+                match self {
+                    $(Self::$op => optional!($((CollectiveOp::$op, Transfer::$transfer).0)?),)*
+                }
+            }
         }
 
         static TABLE: &[OpInfo] = &[$(OpInfo {
@@ -92,12 +144,15 @@ macro_rules! operators {
             about: concat!($($about),+).trim_ascii(),
             arity: $arity,
             attrs: &[$(AttrSpec {
-                name: stringify!($attr),
-                kind: AttrKind::$kind,
                 default: optional!($(|| Attr::from($default))?),
+                ..AttrSpec::$attr
             }),*],
             class: optional!($(Class::$class)?),
+            combiner: optional!($($(ReduceOp::$combiner)?)?),
             type_rule: infer::$rule,
+            exactness: Exactness::$exactness,
+            cost: Cost::$cost $((Transfer::$transfer))?,
+            replicas: Replicas::$replicas,
         }),*];
     };
 }
@@ -109,201 +164,204 @@ const THREE: Arity = Arity::Exactly(3);
 const SOME: Arity = Arity::AtLeast(1);
 const ANY: Arity = Arity::AtLeast(0);
 
+// A row has: variant, name, (operands, attributes), class -> type rule, exactness, cost, replicas.
 operators! {
     /// An input of the graph, equal within each part of `replicated`.
-    Input "input" (LEAF, name: Text, result: Type, replicated: OptionalGroup = Attr::None) -> declared;
+    Input "input" (LEAF, name, result, replicated = Attr::None) -> declared, Exact, Free, Declared;
     /// A plain number. It takes the type in which the operator that uses it computes.
-    Literal "literal" (LEAF, value: Number) in Generator -> literal;
+    Literal "literal" (LEAF, value) in Generator -> literal, Exact, Free, Local;
     /// A tensor with `value` in every element.
-    Full "full" (LEAF, value: Number, shape: Ints, dtype: DType) in Generator -> full;
+    Full "full" (LEAF, value, shape, dtype) in Generator -> full, Exact, Free, Local;
     /// The i64 vector 0, 1, ..., `size` - 1.
-    Iota "iota" (LEAF, size: Int) in Generator -> iota;
+    Iota "iota" (LEAF, size) in Generator -> iota, Exact, Free, Local;
 
     /// -x.
-    Neg "neg" (ONE) in Pointwise -> numeric;
+    Neg "neg" (ONE) in Pointwise -> numeric, Exact, Streaming, Local;
     /// |x|.
-    Abs "abs" (ONE) in Pointwise -> numeric;
+    Abs "abs" (ONE) in Pointwise -> numeric, Exact, Streaming, Local;
     /// -1, 0 or 1; 0 for NaN.
-    Sign "sign" (ONE) in Pointwise -> numeric;
+    Sign "sign" (ONE) in Pointwise -> numeric, Exact, Streaming, Local;
     /// 0 where x is negative, else x.
-    Relu "relu" (ONE) in Pointwise -> numeric;
+    Relu "relu" (ONE) in Pointwise -> numeric, Exact, Streaming, Local;
     /// The square root.
-    Sqrt "sqrt" (ONE) in Pointwise -> float;
+    Sqrt "sqrt" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// 1 / sqrt(x).
-    Rsqrt "rsqrt" (ONE) in Pointwise -> float;
+    Rsqrt "rsqrt" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// 1 / x.
-    Reciprocal "reciprocal" (ONE) in Pointwise -> float;
+    Reciprocal "reciprocal" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The exponential.
-    Exp "exp" (ONE) in Pointwise -> float;
+    Exp "exp" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// 2 to the power x.
-    Exp2 "exp2" (ONE) in Pointwise -> float;
+    Exp2 "exp2" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// exp(x) - 1, accurate near 0.
-    Expm1 "expm1" (ONE) in Pointwise -> float;
+    Expm1 "expm1" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The natural logarithm.
-    Log "log" (ONE) in Pointwise -> float;
+    Log "log" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The logarithm to base 2.
-    Log2 "log2" (ONE) in Pointwise -> float;
+    Log2 "log2" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The logarithm to base 10.
-    Log10 "log10" (ONE) in Pointwise -> float;
+    Log10 "log10" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// log(1 + x), accurate near 0.
-    Log1p "log1p" (ONE) in Pointwise -> float;
+    Log1p "log1p" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The error function.
-    Erf "erf" (ONE) in Pointwise -> float;
+    Erf "erf" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The sine.
-    Sin "sin" (ONE) in Pointwise -> float;
+    Sin "sin" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The cosine.
-    Cos "cos" (ONE) in Pointwise -> float;
+    Cos "cos" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The hyperbolic tangent.
-    Tanh "tanh" (ONE) in Pointwise -> float;
+    Tanh "tanh" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// 1 / (1 + exp(-x)).
-    Sigmoid "sigmoid" (ONE) in Pointwise -> float;
+    Sigmoid "sigmoid" (ONE) in Pointwise -> float, Rounds, Streaming, Local;
     /// The nearest whole number, ties to even.
-    Round "round" (ONE) in Pointwise -> float;
+    Round "round" (ONE) in Pointwise -> float, Exact, Streaming, Local;
     /// Rounds down.
-    Floor "floor" (ONE) in Pointwise -> float;
+    Floor "floor" (ONE) in Pointwise -> float, Exact, Streaming, Local;
     /// Rounds up.
-    Ceil "ceil" (ONE) in Pointwise -> float;
+    Ceil "ceil" (ONE) in Pointwise -> float, Exact, Streaming, Local;
     /// Rounds toward zero.
-    Trunc "trunc" (ONE) in Pointwise -> float;
+    Trunc "trunc" (ONE) in Pointwise -> float, Exact, Streaming, Local;
     /// Flips a bool, or every bit of an integer.
-    Not "not" (ONE) in Pointwise -> bitwise;
+    Not "not" (ONE) in Pointwise -> bitwise, Exact, Streaming, Local;
     /// Converts to `dtype`: to a float by rounding, to an integer toward zero, to bool as x != 0.
-    Cast "cast" (ONE, dtype: DType) in Pointwise -> cast;
+    Cast "cast" (ONE, dtype) in Pointwise -> cast, Converts, Streaming, Local;
     /// a + b.
-    Add "add" (TWO) in Pointwise -> numeric;
+    Add "add" (TWO) in Pointwise -> numeric, Rounds, Streaming, Local;
     /// a - b.
-    Sub "sub" (TWO) in Pointwise -> numeric;
+    Sub "sub" (TWO) in Pointwise -> numeric, Rounds, Streaming, Local;
     /// a * b.
-    Mul "mul" (TWO) in Pointwise -> numeric;
+    Mul "mul" (TWO) in Pointwise -> numeric, Rounds, Streaming, Local;
     /// a / b, for floats.
-    Div "div" (TWO) in Pointwise -> float;
+    Div "div" (TWO) in Pointwise -> float, Rounds, Streaming, Local;
     /// a / b rounded down, as Python's `//`.
-    FloorDiv "floor_div" (TWO) in Pointwise -> numeric;
+    FloorDiv "floor_div" (TWO) in Pointwise -> numeric, Exact, Streaming, Local;
     /// a / b rounded toward zero.
-    TruncDiv "trunc_div" (TWO) in Pointwise -> numeric;
+    TruncDiv "trunc_div" (TWO) in Pointwise -> numeric, Exact, Streaming, Local;
     /// The remainder of `floor_div`, which has the sign of b.
-    Remainder "remainder" (TWO) in Pointwise -> numeric;
+    Remainder "remainder" (TWO) in Pointwise -> numeric, Exact, Streaming, Local;
     /// The remainder of `trunc_div`, which has the sign of a.
-    Fmod "fmod" (TWO) in Pointwise -> numeric;
+    Fmod "fmod" (TWO) in Pointwise -> numeric, Exact, Streaming, Local;
     /// a to the power b.
-    Pow "pow" (TWO) in Pointwise -> numeric;
+    Pow "pow" (TWO) in Pointwise -> numeric, Rounds, Streaming, Local;
     /// The greater of two, or NaN if either is.
-    Maximum "maximum" (TWO) in Pointwise -> uniform;
+    Maximum "maximum" (TWO) in Pointwise -> uniform, Exact, Streaming, Local;
     /// The lesser of two, or NaN if either is.
-    Minimum "minimum" (TWO) in Pointwise -> uniform;
+    Minimum "minimum" (TWO) in Pointwise -> uniform, Exact, Streaming, Local;
     /// a == b.
-    Eq "eq" (TWO) in Pointwise -> comparison;
+    Eq "eq" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// a != b.
-    Ne "ne" (TWO) in Pointwise -> comparison;
+    Ne "ne" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// a < b.
-    Lt "lt" (TWO) in Pointwise -> comparison;
+    Lt "lt" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// a <= b.
-    Le "le" (TWO) in Pointwise -> comparison;
+    Le "le" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// a > b.
-    Gt "gt" (TWO) in Pointwise -> comparison;
+    Gt "gt" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// a >= b.
-    Ge "ge" (TWO) in Pointwise -> comparison;
+    Ge "ge" (TWO) in Pointwise -> comparison, Exact, Streaming, Local;
     /// Conjunction of bools or of the bits of integers.
-    And "and" (TWO) in Pointwise -> bitwise;
+    And "and" (TWO) in Pointwise -> bitwise, Exact, Streaming, Local;
     /// Disjunction of bools or of the bits of integers.
-    Or "or" (TWO) in Pointwise -> bitwise;
+    Or "or" (TWO) in Pointwise -> bitwise, Exact, Streaming, Local;
     /// Exclusive or of bools or of the bits of integers.
-    Xor "xor" (TWO) in Pointwise -> bitwise;
+    Xor "xor" (TWO) in Pointwise -> bitwise, Exact, Streaming, Local;
     /// The second operand where the first is true, else the third.
-    Where "where" (THREE) in Pointwise -> choice;
+    Where "where" (THREE) in Pointwise -> choice, Exact, Streaming, Local;
 
     /// The sum over `dims`, which stay with size 1.
-    Sum "sum" (ONE, dims: Dims) in Reduction -> reduction;
+    Sum "sum" (ONE, dims) in Reduction(Sum) -> reduction, Accumulates, Streaming, Local;
     /// The product over `dims`, which stay with size 1.
-    Prod "prod" (ONE, dims: Dims) in Reduction -> reduction;
+    Prod "prod" (ONE, dims) in Reduction(Prod) -> reduction, Accumulates, Streaming, Local;
     /// The maximum over `dims`, which stay with size 1. Of no elements, the least value.
-    Amax "amax" (ONE, dims: Dims) in Reduction -> reduction;
+    Amax "amax" (ONE, dims) in Reduction(Max) -> reduction, Exact, Streaming, Local;
     /// The minimum over `dims`, which stay with size 1. Of no elements, the greatest value.
-    Amin "amin" (ONE, dims: Dims) in Reduction -> reduction;
+    Amin "amin" (ONE, dims) in Reduction(Min) -> reduction, Exact, Streaming, Local;
 
     /// Running sums along `dim`.
-    Cumsum "cumsum" (ONE, dim: Dim) in Lanewise -> numeric;
+    Cumsum "cumsum" (ONE, dim) in Lanewise -> numeric, Accumulates, Streaming, Local;
     /// The i64 indices that sort `dim`, stably. NaN is the greatest value.
-    Argsort "argsort" (ONE, dim: Dim, descending: Bool = false) in Lanewise -> argsort;
+    Argsort "argsort" (ONE, dim, descending = false) in Lanewise
+        -> argsort, Exact, Streaming, Local;
     /// The i64 index of the first NaN, else the first maximum, along `dim`, which stays with size 1.
-    Argmax "argmax" (ONE, dim: Dim) in Lanewise -> arg_extreme;
+    Argmax "argmax" (ONE, dim) in Lanewise -> arg_extreme, Exact, Streaming, Local;
     /// The i64 index of the first NaN, else the first minimum, along `dim`, which stays with size 1.
-    Argmin "argmin" (ONE, dim: Dim) in Lanewise -> arg_extreme;
+    Argmin "argmin" (ONE, dim) in Lanewise -> arg_extreme, Exact, Streaming, Local;
 
     /// The product of the last two dimensions; the others broadcast. If `wide`, the factors are
     /// floats narrower than f32, and the result is left in f32.
-    Matmul "matmul" (TWO, wide: Bool = false) -> matmul;
+    Matmul "matmul" (TWO, wide = false) -> matmul, Accumulates, Gemm, Local;
     /// `beta` * c + `alpha` * matmul(a, b) for floats c, a, b, rounded once. Neither factor is 0.
-    Addmm "addmm" (THREE, alpha: Number = 1i64, beta: Number = 1i64) -> addmm;
+    Addmm "addmm" (THREE, alpha = 1i64, beta = 1i64) -> addmm, Accumulates, Gemm, Local;
 
     /// Dimension i of the result is dimension `perm[i]` of the operand.
-    Transpose "transpose" (ONE, perm: Permutation) in View -> transpose;
+    Transpose "transpose" (ONE, perm) in View -> transpose, Exact, Free, Local;
     /// The same elements, in row-major order, in another shape.
-    Reshape "reshape" (ONE, shape: Ints) in View -> reshape;
+    Reshape "reshape" (ONE, shape) in View -> reshape, Exact, Free, Local;
     /// Broadcasts to `shape`.
-    Expand "expand" (ONE, shape: Ints) in View -> expand;
+    Expand "expand" (ONE, shape) in View -> expand, Exact, Free, Local;
     /// Every `step`-th element of `dim` in `start..end`, where 0 <= `start` <= `end` <= its size.
-    Slice "slice" (ONE, dim: Dim, start: Int, end: Int, step: Int = 1i64) in View -> slice;
+    Slice "slice" (ONE, dim, start, end, step = 1i64) in View -> slice, Exact, Free, Local;
     /// Reverses `dim`.
-    Flip "flip" (ONE, dim: Dim) in View -> first;
+    Flip "flip" (ONE, dim) in View -> first, Exact, Free, Local;
     /// The operand itself. No algebra looks through it, so what follows starts afresh from it.
-    Fence "fence" (ONE) in View -> first;
+    Fence "fence" (ONE) in View -> first, Exact, Free, Local;
     /// This rank's chunk of `dim`: an equal share, or `sizes` elements after those of the ranks
     /// before it.
-    Shard "shard" (ONE, dim: Dim, group: Group, sizes: Sizes = Attr::None) in View -> shard;
+    Shard "shard" (ONE, dim, group, sizes = Attr::None) in View -> shard, Exact, Free, ByPosition;
     /// On each rank, the operand whose index is that rank's `pick`.
-    ByRank "by_rank" (SOME, pick: Int) in View -> by_rank;
+    ByRank "by_rank" (SOME, pick) in View -> by_rank, Exact, Free, Local;
     /// Joins the operands along `dim`.
-    Concat "concat" (SOME, dim: Dim) -> concat;
+    Concat "concat" (SOME, dim) -> concat, Exact, Streaming, Local;
     /// Lengthens `dim` with `before` and `after` elements of `value`.
-    Pad "pad" (ONE, dim: Dim, before: Int = 0i64, after: Int = 0i64, value: Number = 0i64) -> pad;
+    Pad "pad" (ONE, dim, before = 0i64, after = 0i64, value = 0i64) -> pad, Exact, Streaming, Local;
 
     /// For x and an index tensor, which differ in size only along `dim`, as `torch.gather`.
     /// In all indexing a negative index counts from the end.
-    TakeAlong "take_along" (TWO, dim: Dim) -> take_along;
+    TakeAlong "take_along" (TWO, dim) -> take_along, Exact, Gather, Local;
     /// For x and an index vector, the slices of x along `dim` that it lists.
-    IndexSelect "index_select" (TWO, dim: Dim) -> index_select;
+    IndexSelect "index_select" (TWO, dim) -> index_select, Exact, Gather, Local;
     /// For x, an index vector and a source, x with the source's slices added at those indices.
-    IndexAdd "index_add" (THREE, dim: Dim) -> index_update;
+    IndexAdd "index_add" (THREE, dim) -> index_update, Accumulates, Scatter, Local;
     /// As `index_add`, but the slices replace those of x, and the last one wins.
-    IndexCopy "index_copy" (THREE, dim: Dim) -> index_update;
+    IndexCopy "index_copy" (THREE, dim) -> index_update, Exact, Scatter, Local;
 
     /// Joins the ranks' tensors along `dim`, in group order. Their shapes are equal, unless
     /// `sizes` gives each rank's size along `dim`.
-    AllGather "all_gather" (ONE, dim: Dim, group: Group, sizes: Sizes = Attr::None)
-        in Collective -> all_gather;
+    AllGather "all_gather" (ONE, dim, group, sizes = Attr::None) in Collective
+        -> all_gather, Exact, Network(AllGather), Copied;
     /// Combines the ranks' tensors element by element. With `shots` of 1 or 2, commsat's own
     /// kernel does so where it can, and goes on with the work on rows that follows.
-    AllReduce "all_reduce" (ONE, op: ReduceOp, group: Group, shots: Int = 0i64)
-        in Collective -> all_reduce;
+    AllReduce "all_reduce" (ONE, op, group, shots = 0i64) in Collective
+        -> all_reduce, Accumulates, Network(AllReduce), Reduced;
     /// This rank's equal share, along `dim`, of an `all_reduce`.
-    ReduceScatter "reduce_scatter" (ONE, op: ReduceOp, dim: Dim, group: Group)
-        in Collective -> reduce_scatter;
+    ReduceScatter "reduce_scatter" (ONE, op, dim, group) in Collective
+        -> reduce_scatter, Accumulates, Network(ReduceScatter), Scattered;
     /// Sends each rank its equal share of `split_dim`, and joins what arrives along `concat_dim`.
     /// With `shots` of 1, commsat's own kernel does so where it can.
-    AllToAll "all_to_all" (ONE, split_dim: Dim, concat_dim: Dim, group: Group, shots: Int = 0i64)
-        in Collective -> all_to_all;
+    AllToAll "all_to_all" (ONE, split_dim, concat_dim, group, shots = 0i64) in Collective
+        -> all_to_all, Exact, Network(AllToAll), Scattered;
     /// Sends `send[i]` rows to the i-th rank of the group and receives `receive[i]` rows from it.
-    AllToAllV "all_to_all_v" (ONE, send: Ints, receive: Ints, group: Group)
-        in Collective -> all_to_all_v;
+    AllToAllV "all_to_all_v" (ONE, send, receive, group) in Collective
+        -> all_to_all_v, Exact, Network(AllToAll), Scattered;
     /// As `all_to_all_v`, with `send` and `receive` as i64 vectors that stay on the device. Zeros
     /// follow what arrives, up to `capacity` rows. If `padded`, the last rows may stay unsent.
-    AllToAllVDev "all_to_all_vdev" (THREE, capacity: Int, group: Group, padded: Bool = false)
-        in Collective -> all_to_all_vdev;
+    AllToAllVDev "all_to_all_vdev" (THREE, capacity, group, padded = false) in Collective
+        -> all_to_all_vdev, Exact, Network(AllToAll), Scattered;
     /// The tensor of the rank at position `root` in the group.
-    Broadcast "broadcast" (ONE, root: Int, group: Group) in Collective -> broadcast;
+    Broadcast "broadcast" (ONE, root, group) in Collective
+        -> broadcast, Exact, Network(Broadcast), Copied;
 
     /// The result of a collective, of which this is the only user. The collective runs beside the
     /// work that stands between the two; one with no `wait` is awaited at once.
-    Wait "wait" (ONE) -> first;
+    Wait "wait" (ONE) -> first, Exact, Free, Local;
     /// Reads a tensor's one integer on the host. Later sizes may use it as `symbol`.
-    Item "item" (ONE, symbol: Text) -> item;
+    Item "item" (ONE, symbol) -> item, Exact, Streaming, Local;
     /// An operator that commsat does not know, called with `args`, where `$0` is the first operand.
     /// If it communicates, `collectives` has a `kind(type, group)` for each time that it does.
-    Call "call" (ANY, target: Text, args: Arguments, result: Type, purity: Purity,
-        collectives: Arguments = Attr::List([].into())) -> call;
+    Call "call" (ANY, target, args, result, purity, collectives = Attr::List([].into()))
+        -> call, Exact, Opaque, IfPure;
     /// One of the several results of a `call`.
-    Get "get" (ONE, index: Int) -> get;
+    Get "get" (ONE, index) -> get, Exact, Free, Local;
 }
 
 impl Op {
@@ -325,24 +383,43 @@ impl Op {
 
     /// Whether its second operand holds indices into `dim` of its first.
     pub fn takes_indices(self) -> bool {
-        matches!(self, Self::TakeAlong | Self::IndexSelect | Self::IndexAdd | Self::IndexCopy)
+        matches!(self.info().cost, Cost::Gather | Cost::Scatter)
     }
 
-    /// How the partial results of a reduction combine.
     pub fn combiner(self) -> Option<ReduceOp> {
-        match self {
-            Self::Sum => Some(ReduceOp::Sum),
-            Self::Prod => Some(ReduceOp::Prod),
-            Self::Amax => Some(ReduceOp::Max),
-            Self::Amin => Some(ReduceOp::Min),
-            _ => None,
-        }
+        self.info().combiner
     }
 
-    /// The name under which reports count a collective.
+    /// The name under which reports count a collective. Every all-to-all has the same one.
     pub fn collective_kind(self) -> Option<&'static str> {
-        let is_uneven = matches!(self, Self::AllToAllV | Self::AllToAllVDev);
-        let plain = if is_uneven { Self::AllToAll } else { self };
-        self.is(Class::Collective).then(|| plain.name())
+        let Cost::Network(transfer) = self.info().cost else { return None };
+        Some(if transfer == Transfer::AllToAll { transfer.name() } else { self.name() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_facts_in_each_row_agree() {
+        for (op, info) in Op::ALL.iter().map(|&op| (op, op.info())) {
+            let has = |name| info.attrs.iter().any(|spec| spec.name == name);
+            let check = |holds: bool, rule| assert!(holds, "`{}`: {rule}", info.name);
+            let sends = op.is(Class::Collective);
+            let crosses = [Replicas::Copied, Replicas::Reduced, Replicas::Scattered];
+            check(sends == op.collective().is_some(), "exactly the collectives cost `Network`");
+            check(
+                sends == crosses.contains(&info.replicas),
+                "exactly the collectives are `Copied`, `Reduced` or `Scattered`",
+            );
+            check(!sends || has("group"), "a collective has a `group`");
+            check(
+                !sends || has("op") == (info.exactness == Exactness::Accumulates),
+                "a collective `Accumulates` exactly if it has an `op`",
+            );
+            check(!has("op") || info.replicas != Replicas::Copied, "a sum is not `Copied`");
+            check(op.is(Class::Reduction) == op.combiner().is_some(), "a reduction has a combiner");
+        }
     }
 }

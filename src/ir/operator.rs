@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Attr, AttrKind, AttrSpec, DType, Group, Int, Op, Purity, ReduceOp, Type};
+use super::{Attr, AttrKind, CollectiveOp, Cost, Group, Int, Op, Purity, ReduceOp, Transfer, Type};
 
 /// Only [`Operator::new`] makes one, so each attribute has the kind that the table declares and
 /// the typed accessors cannot fail on an attribute that the operator has.
@@ -31,7 +31,9 @@ impl Operator {
             let value = given.iter().find(|(name, _)| *name == spec.name).map(|(_, v)| v.clone());
             let value = value.or_else(|| spec.default.map(|default| default()));
             let value = value.ok_or_else(|| format!("`{}` needs `{}=`", info.name, spec.name))?;
-            spec.canonical(value, ndim, group).map_err(|why| format!("`{}`: {why}", info.name))
+            spec.kind
+                .canonical(spec.name, value, ndim, group)
+                .map_err(|why| format!("`{}`: {why}", info.name))
         });
         let operator = Self { op, attrs: attrs.try_collect()? };
         let ty = operator.result_type(operands)?;
@@ -75,48 +77,25 @@ impl Operator {
         &self.attrs[index.unwrap_or_else(|| self.misread(name))]
     }
 
-    pub fn int(&self, name: &str) -> &Int {
-        self.attr(name).as_int().unwrap_or_else(|| self.misread(name))
+    pub(super) fn read<'a, T>(&'a self, name: &str, typed: impl Fn(&'a Attr) -> Option<T>) -> T {
+        typed(self.attr(name)).unwrap_or_else(|| self.misread(name))
     }
 
-    pub fn ints(&self, name: &str) -> Vec<Int> {
-        let items = self.attr(name).as_list().unwrap_or_else(|| self.misread(name));
-        items.iter().filter_map(Attr::as_int).cloned().collect()
-    }
-
-    pub fn dim(&self, name: &str) -> usize {
-        self.int(name).as_const().unwrap_or_else(|| self.misread(name)) as usize
-    }
-
-    pub fn dims(&self, name: &str) -> Vec<usize> {
-        self.ints(name).iter().filter_map(Int::as_const).map(|dim| dim as usize).collect()
-    }
-
-    pub fn text(&self, name: &str) -> &str {
-        self.attr(name).as_text().unwrap_or_else(|| self.misread(name))
-    }
-
-    pub fn flag(&self, name: &str) -> bool {
-        *self.attr(name) == Attr::Bool(true)
-    }
-
-    pub fn group(&self) -> &Group {
-        self.attr("group").as_group().unwrap_or_else(|| self.misread("group"))
-    }
-
-    pub fn dtype(&self) -> DType {
-        if let Attr::DType(dtype) = self.attr("dtype") { *dtype } else { self.misread("dtype") }
+    pub fn input_name(&self) -> &str {
+        self.read("name", Attr::as_text)
     }
 
     pub fn reduce_op(&self) -> ReduceOp {
-        ReduceOp::named(self.text("op")).unwrap_or_else(|| self.misread("op"))
+        self.read("op", |name| ReduceOp::named(name.as_text()?))
     }
 
     /// In how many steps commsat's own kernel runs this collective; 0 if a library does.
     pub fn shots(&self) -> usize {
-        match self.op {
-            Op::AllReduce | Op::AllToAll => self.dim("shots"),
-            op => usize::from(op == Op::AllToAllVDev),
+        use CollectiveOp::*;
+        match self.op.collective() {
+            Some(AllReduce | AllToAll) => self.read("shots", Attr::as_index),
+            Some(AllToAllVDev) => 1,
+            Some(AllGather | ReduceScatter | AllToAllV | Broadcast) | None => 0,
         }
     }
 
@@ -127,14 +106,15 @@ impl Operator {
 
     /// Every operator but a `call` is pure.
     pub fn purity(&self) -> Purity {
-        let declared = (self.op == Op::Call).then(|| Purity::named(self.text("purity")));
+        let declared =
+            (self.op == Op::Call).then(|| Purity::named(self.read("purity", Attr::as_text)));
         declared.flatten().unwrap_or(Purity::Pure)
     }
 
     /// The collectives inside a `call`: the kind of each, what a rank puts in, and the group.
     pub fn inner_collectives(&self) -> impl Iterator<Item = (&'static str, &Type, &Group)> {
-        let listed = (self.op == Op::Call).then(|| self.attr("collectives").as_list());
-        listed.flatten().unwrap_or_default().iter().filter_map(inner_collective)
+        let listed = (self.op == Op::Call).then(|| self.collectives());
+        listed.unwrap_or_default().iter().filter_map(inner_collective)
     }
 
     /// The same `call` with these `collectives`.
@@ -164,26 +144,21 @@ impl Operator {
     }
 }
 
-/// The kinds of collective that a `call` can hold.
-pub(super) const INNER_KINDS: [&str; 11] = [
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "barrier",
-    "broadcast",
-    "gather",
-    "recv",
-    "reduce",
-    "reduce_scatter",
-    "scatter",
-    "send",
-];
+/// The kinds of collective that a `call` can hold, and what each is priced as. Some come twice.
+pub(crate) fn inner_kinds() -> impl Iterator<Item = (&'static str, Transfer)> {
+    let own = Op::ALL.iter().filter_map(|op| {
+        let Cost::Network(transfer) = op.info().cost else { return None };
+        Some((op.collective_kind()?, transfer))
+    });
+    let rooted = ["recv", "reduce", "scatter", "send"].map(|name| (name, Transfer::Broadcast));
+    own.chain(rooted).chain([("barrier", Transfer::AllReduce), ("gather", Transfer::AllGather)])
+}
 
 /// Reads `kind(type, group)`.
 fn inner_collective(attr: &Attr) -> Option<(&'static str, &Type, &Group)> {
     let Attr::Form(kind, items) = attr else { return None };
     let [Attr::Type(sent), Attr::Group(group)] = &**items else { return None };
-    Some((INNER_KINDS.into_iter().find(|known| *known == &**kind)?, sent, group))
+    Some((inner_kinds().find(|(known, _)| *known == &**kind)?.0, sent, group))
 }
 
 /// Also without its empty dimensions, so that no product of some of the sizes overflows.
@@ -192,52 +167,53 @@ fn fits_in_memory(ty: &Type) -> bool {
     ty.shape().iter().map(largest).try_fold(64i64, i64::checked_mul).is_some()
 }
 
-impl AttrSpec {
+impl AttrKind {
     /// `value` in the one form that operators store, for a first operand of `ndim` dimensions.
     pub fn canonical(
-        &self,
+        self,
+        name: &str,
         value: Attr,
         ndim: usize,
         group: Option<&Group>,
     ) -> Result<Attr, String> {
-        let wrong = || format!("`{}` must be {}, not {value}", self.name, self.kind.describe());
+        let wrong = || format!("`{name}` must be {}, not {value}", self.describe());
         let dim = |attr: &Attr| {
             let given = attr.as_int().and_then(Int::as_const).ok_or_else(wrong)?;
             let dim = if given < 0 { given + ndim as i64 } else { given };
             let outside = || format!("a tensor of {ndim} dimensions has no dimension {given}");
             (0..ndim as i64).contains(&dim).then_some(dim).ok_or_else(outside)
         };
-        let fits = match (self.kind, &value) {
-            (AttrKind::Dim, _) => return dim(&value).map(Attr::from),
-            (AttrKind::Dims, Attr::List(items)) => {
+        let fits = match (self, &value) {
+            (Self::Dim, _) => return dim(&value).map(Attr::from),
+            (Self::Dims, Attr::List(items)) => {
                 let dims: Vec<i64> = items.iter().map(dim).try_collect()?;
                 return Ok(Attr::list(dims.into_iter().sorted().dedup()));
             }
-            (AttrKind::Permutation, Attr::List(items)) => {
+            (Self::Permutation, Attr::List(items)) => {
                 let dims: Vec<i64> = items.iter().map(dim).try_collect()?;
                 if dims.len() != ndim || !dims.iter().all_unique() {
                     return Err(format!("{value} is no order of {ndim} dimensions"));
                 }
                 return Ok(Attr::list(dims));
             }
-            (AttrKind::Sizes, Attr::Int(sizes)) if group.is_none_or(|g| g.agrees_on(sizes)) => {
+            (Self::Sizes, Attr::Int(sizes)) if group.is_none_or(|g| g.agrees_on(sizes)) => {
                 return Ok(Attr::None);
             }
-            (AttrKind::Number, Attr::Real(real)) => {
+            (Self::Number, Attr::Real(real)) => {
                 return Ok(real.to_int().map_or_else(|| value.clone(), Attr::Int));
             }
-            (AttrKind::Number, Attr::Bool(flag)) => return Ok(i64::from(*flag).into()),
-            (AttrKind::Ints, Attr::List(items)) => items.iter().all(|item| item.as_int().is_some()),
-            (AttrKind::ReduceOp, Attr::Text(name)) => ReduceOp::named(name).is_some(),
-            (AttrKind::Purity, Attr::Text(name)) => Purity::named(name).is_some(),
-            (AttrKind::Int | AttrKind::Sizes | AttrKind::Number, Attr::Int(_))
-            | (AttrKind::Sizes | AttrKind::OptionalGroup, Attr::None)
-            | (AttrKind::Group | AttrKind::OptionalGroup, Attr::Group(_))
-            | (AttrKind::Bool, Attr::Bool(_))
-            | (AttrKind::Text, Attr::Text(_))
-            | (AttrKind::DType, Attr::DType(_))
-            | (AttrKind::Type, Attr::Type(_))
-            | (AttrKind::Arguments, Attr::List(_)) => true,
+            (Self::Number, Attr::Bool(flag)) => return Ok(i64::from(*flag).into()),
+            (Self::Ints, Attr::List(items)) => items.iter().all(|item| item.as_int().is_some()),
+            (Self::ReduceOp, Attr::Text(name)) => ReduceOp::named(name).is_some(),
+            (Self::Purity, Attr::Text(name)) => Purity::named(name).is_some(),
+            (Self::Int | Self::Sizes | Self::Number, Attr::Int(_))
+            | (Self::Sizes | Self::OptionalGroup, Attr::None)
+            | (Self::Group | Self::OptionalGroup, Attr::Group(_))
+            | (Self::Bool, Attr::Bool(_))
+            | (Self::Text, Attr::Text(_))
+            | (Self::DType, Attr::DType(_))
+            | (Self::Type, Attr::Type(_))
+            | (Self::Arguments, Attr::List(_)) => true,
             _ => false,
         };
         if fits { Ok(value) } else { Err(wrong()) }

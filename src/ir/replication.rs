@@ -7,7 +7,8 @@ use itertools::Itertools;
 use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 
-use super::{Attr, Group, Int, Op, Operator, Purity, Real};
+use super::facts::Replicas;
+use super::{Attr, Group, Int, Operator, Purity, Real};
 
 /// A partition of the ranks into sets with equal values. Ranks in different sets may be equal too;
 /// it is only not proved.
@@ -82,30 +83,31 @@ impl Replication {
             operator.attrs().iter().fold(Everywhere, |r, attr| r.meet(&Self::of_attr(attr)));
         let shared = operands.iter().fold(attrs.clone(), |shared, operand| shared.meet(operand));
         let positions = || Self::of_int(&operator.group().positions());
-        match operator.op() {
-            Op::Input => operator.attr("replicated").as_group().map_or(Nowhere, Self::within),
-            Op::Call if operator.purity() != Purity::Pure || operator.communicates() => Nowhere,
-            Op::AllGather | Op::Broadcast => {
+        match operator.op().info().replicas {
+            Replicas::Declared => operator.replicated().map_or(Nowhere, Self::within),
+            Replicas::IfPure if operator.purity() != Purity::Pure || operator.communicates() => {
+                Nowhere
+            }
+            Replicas::Local | Replicas::IfPure => shared,
+            Replicas::Copied => {
                 let group = operator.group();
                 let sent = |part: &Vec<usize>| part.iter().map(|&r| shared.leader(r)).collect_vec();
                 let mut parts = group.parts().iter().map(sent);
                 if parts.all_equal() { Everywhere } else { Self::within(group) }
             }
-            // Two parts may add in different orders, so equal addends do not make equal bits.
-            Op::AllReduce => Self::within(operator.group()),
-            Op::ReduceScatter | Op::AllToAll | Op::AllToAllV | Op::AllToAllVDev => Nowhere,
+            Replicas::Reduced => Self::within(operator.group()),
+            Replicas::Scattered => Nowhere,
             // Listing a thousand positions for every shard would cost more than all else.
-            Op::Shard
+            Replicas::ByPosition
                 if operator.group().parts().len() == 1 && operator.group().world_size() > 1 =>
             {
                 Nowhere
             }
-            Op::Shard => {
-                let (group, sizes) = (operator.group(), operator.attr("sizes").as_int());
+            Replicas::ByPosition => {
+                let (group, sizes) = (operator.group(), operator.sizes());
                 let offsets = sizes.map_or(Everywhere, |sizes| Self::of_int(&group.offsets(sizes)));
                 shared.meet(&positions()).meet(&Self::of_int(group.size())).meet(&offsets)
             }
-            _ => shared,
         }
     }
 

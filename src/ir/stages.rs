@@ -57,7 +57,7 @@ impl Graph {
     pub fn host_syncs(&self) -> Vec<usize> {
         let (mut syncs, mut unread) = (vec![], BTreeSet::new());
         let is_unread = |id: NodeId, unread: &BTreeSet<&str>| {
-            self[id].op() == Op::Item && unread.contains(self[id].operator.text("symbol"))
+            self[id].op() == Op::Item && unread.contains(self[id].operator.symbol())
         };
         for (id, node) in self.nodes() {
             if !unread.is_empty()
@@ -68,7 +68,7 @@ impl Graph {
                 unread.clear();
             }
             if node.op() == Op::Item {
-                unread.insert(node.operator.text("symbol"));
+                unread.insert(node.operator.symbol());
             }
         }
         syncs.extend(self.results().any(|id| is_unread(id, &unread)).then_some(self.len()));
@@ -95,7 +95,7 @@ impl<'a> Stages<'a> {
             let ty = match node.op() {
                 Op::Input => node.ty.substituted(&self.symbols),
                 Op::Item => {
-                    reads.push((node.operator.text("symbol"), node.operands[0]));
+                    reads.push((node.operator.symbol(), node.operands[0]));
                     Type::Integer
                 }
                 _ => {
@@ -137,7 +137,7 @@ impl<'a> Stages<'a> {
         }
         let node = &self.whole[id];
         let added = match node.op() {
-            Op::Item => part.new.add_literal(self.symbols[node.operator.text("symbol")].clone()),
+            Op::Item => part.new.add_literal(self.symbols[node.operator.symbol()].clone()),
             op if op.is(Class::Generator) => self.copy(id, part),
             _ => part.new.add_input(&node.name, self.types[id.0].clone(), None),
         }?;

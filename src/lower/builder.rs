@@ -7,7 +7,7 @@ use commsat_runtime::{DType, Number};
 
 use super::layout::Layouts;
 use super::{arena, symmetry, vocabulary};
-use crate::ir::{Class, Graph, NodeId, Op};
+use crate::ir::{Class, Graph, Int, NodeId, Op, Operator};
 
 /// A tensor that kernels can read. Views apply to it alike, wherever its elements come from.
 #[derive(Clone)]
@@ -113,8 +113,8 @@ impl<'a> Builder<'a> {
         let op = self.graph[id].op();
         if op.is(Class::Pointwise) || op.is(Class::Reduction) {
             self.fused(nodes, writes);
-        } else if op.is(Class::Collective) {
-            let arrived = self.collective(id);
+        } else if let Some(op) = op.collective() {
+            let arrived = self.collective(id, op);
             self.in_flight.insert(id, (self.launched, arrived));
             self.launched += 1;
             if !self.awaited.contains(&id) {
@@ -161,15 +161,15 @@ impl<'a> Builder<'a> {
         vocabulary::shape(&self.graph[id], self.rank)
     }
 
-    /// The integer attribute `name` of the node.
-    pub fn size(&self, id: NodeId, name: &str) -> usize {
-        vocabulary::size(self.graph[id].operator.int(name), self.rank)
+    /// An integer attribute of the node, on this rank.
+    pub fn size(&self, id: NodeId, attr: fn(&Operator) -> &Int) -> usize {
+        vocabulary::size(attr(&self.graph[id].operator), self.rank)
     }
 
     /// A tensor of the node's dtype that holds its attribute `value` everywhere.
     pub fn filled(&self, id: NodeId, shape: &[usize]) -> Value {
         let node = &self.graph[id];
-        let number = vocabulary::number(node.operator.attr("value"), self.rank);
+        let number = vocabulary::number(node.operator.value(), self.rank);
         Value::generated(Source::Constant(number), vocabulary::dtype(&node.ty), shape)
     }
 

@@ -10,37 +10,37 @@ use commsat_runtime::plan::{
 
 use super::builder::{Builder, Source, Value};
 use super::vocabulary;
-use crate::ir::{NodeId, Op};
+use crate::ir::{CollectiveOp, NodeId, Op, Operator};
 
 impl Builder<'_> {
     /// Launches a collective, and returns where its result will arrive.
-    pub(super) fn collective(&mut self, id: NodeId) -> View {
+    pub(super) fn collective(&mut self, id: NodeId, op: CollectiveOp) -> View {
+        use CollectiveOp::*;
         let node = &self.graph[id];
         let (operator, operand) = (&node.operator, self.value(node.operands[0]));
         let members = operator.group().peers(self.rank);
-        let kind = match node.op() {
-            Op::AllGather => return self.all_gather(id, &operand),
-            Op::AllToAll => return self.all_to_all(id),
-            Op::AllReduce => CollectiveKind::AllReduce(vocabulary::combine(operator.reduce_op())),
-            Op::ReduceScatter => {
+        let kind = match op {
+            AllGather => return self.all_gather(id, &operand),
+            AllToAll => return self.all_to_all(id),
+            AllReduce => CollectiveKind::AllReduce(vocabulary::combine(operator.reduce_op())),
+            ReduceScatter => {
                 CollectiveKind::ReduceScatter(vocabulary::combine(operator.reduce_op()))
             }
-            Op::Broadcast => CollectiveKind::Broadcast { root: self.size(id, "root") },
-            Op::AllToAllV => {
+            Broadcast => CollectiveKind::Broadcast { root: self.size(id, Operator::root) },
+            AllToAllV => {
                 let (rows, width) =
-                    (operator.ints("send"), operand.view.shape[1..].iter().product::<usize>());
+                    (operator.send(), operand.view.shape[1..].iter().product::<usize>());
                 let sent = |&from: &usize| {
                     rows.iter().map(|rows| vocabulary::size(rows, from) * width).collect()
                 };
                 CollectiveKind::AllToAll { counts: members.iter().map(sent).collect() }
             }
-            Op::AllToAllVDev => {
+            AllToAllVDev => {
                 let [send, receive] =
                     [1, 2].map(|i| self.dense(&self.value(node.operands[i]), &[0]));
-                let padded = operator.flag("padded");
+                let padded = operator.padded();
                 CollectiveKind::AllToAllOnDevice(Splits { send, receive, padded }.into())
             }
-            op => unreachable!("`{}` is not a collective", op.name()),
         };
         let order = &self.layouts[id];
         let (input, out) = (self.dense(&operand, order), self.allocate(id));
@@ -120,7 +120,7 @@ impl Builder<'_> {
     fn all_to_all(&mut self, id: NodeId) -> View {
         let node = &self.graph[id];
         let (dim, count) =
-            (node.operator.dim("split_dim"), node.operator.group().peers(self.rank).len());
+            (node.operator.split_dim(), node.operator.group().peers(self.rank).len());
         let mut shares = self.value(node.operands[0]);
         let share = shares.view.shape[dim] / count;
         let between = shares.view.strides[dim] * share as isize;

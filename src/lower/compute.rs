@@ -10,7 +10,7 @@ use commsat_runtime::{DType, Number};
 use super::builder::Builder;
 use super::layout::outermost;
 use super::vocabulary;
-use crate::ir::{Class, Node, NodeId, Op};
+use crate::ir::{Class, Node, NodeId, Op, Operator};
 
 impl Builder<'_> {
     /// One kernel for pointwise nodes of one shape, and reductions of that shape.
@@ -25,7 +25,7 @@ impl Builder<'_> {
             let node = &graph[id];
             let operands = self.operands(node, &mut kernel, &mut computed);
             if let Some(reduce) = node.op().combiner().and_then(vocabulary::reduce) {
-                node.operator.dims("dims").into_iter().for_each(|dim| kernel.reduced[dim] = true);
+                node.operator.dims().into_iter().for_each(|dim| kernel.reduced[dim] = true);
                 let to = self.allocate(id);
                 kernel.reduce(reduce, operands[0], &to);
                 self.define(id, to);
@@ -53,7 +53,7 @@ impl Builder<'_> {
         let beside = types.rev().find(|ty| !ty.is_number()).unwrap_or(&node.ty);
         let operand = |&id: &NodeId| match self.graph[id].op() {
             Op::Literal => {
-                let number = vocabulary::number(self.graph[id].operator.attr("value"), self.rank);
+                let number = vocabulary::number(self.graph[id].operator.value(), self.rank);
                 kernel.constant(vocabulary::dtype(beside).compute(), number)
             }
             _ => *computed.entry(id).or_insert_with(|| self.value(id).read(kernel)),
@@ -73,14 +73,18 @@ impl Builder<'_> {
             Op::IndexAdd | Op::IndexCopy => self.scatter(node, &out),
             Op::Concat => {
                 let parts = Vec::from_iter(node.operands.iter().map(|&part| self.value(part)));
-                self.join(&parts, node.operator.dim("dim"), &out);
+                self.join(&parts, node.operator.dim(), &out);
             }
             Op::Pad => {
-                let dim = node.operator.dim("dim");
+                let dim = node.operator.dim();
                 let margin =
                     |side| self.filled(id, &out.slice(dim, 0, self.size(id, side), 1).shape);
                 self.join(
-                    &[margin("before"), self.value(node.operands[0]), margin("after")],
+                    &[
+                        margin(Operator::before),
+                        self.value(node.operands[0]),
+                        margin(Operator::after),
+                    ],
                     dim,
                     &out,
                 );
@@ -98,9 +102,11 @@ impl Builder<'_> {
             view.broadcast(&[batch, &view.shape[view.shape.len() - 2..]].concat())
         });
         let rank = self.rank;
-        let scale = |name| vocabulary::number(node.operator.attr(name), rank);
-        let addend = addend.first().map(|&c| (scale("beta"), self.stored(c).broadcast(&out.shape)));
-        let alpha = if addend.is_some() { scale("alpha") } else { Number::Int(1) };
+        let scale = |factor| vocabulary::number(factor, rank);
+        let addend = addend
+            .first()
+            .map(|&c| (scale(node.operator.beta()), self.stored(c).broadcast(&out.shape)));
+        let alpha = if addend.is_some() { scale(node.operator.alpha()) } else { Number::Int(1) };
         self.step(Work::Matmul(Box::new(Matmul {
             a,
             b,
@@ -112,19 +118,19 @@ impl Builder<'_> {
     }
 
     fn along_lines(&mut self, node: &Node, out: &View) {
-        let mut dims = outermost(node.operator.dim("dim"), &self.layouts[node.operands[0]]);
+        let mut dims = outermost(node.operator.dim(), &self.layouts[node.operands[0]]);
         dims.rotate_left(1);
         let (input, out) = (self.stored(node.operands[0]).permute(&dims), out.permute(&dims));
         self.step(match node.op() {
             Op::Cumsum => Work::Cumsum { input, out },
-            _ => Work::Argsort { input, descending: node.operator.flag("descending"), out },
+            _ => Work::Argsort { input, descending: node.operator.descending(), out },
         });
     }
 
     /// Finds the extreme, and then the first position that holds it. A NaN is both, if any is there.
     fn arg_extreme(&mut self, id: NodeId, reduce: Reduce, out: &View) {
         let node = &self.graph[id];
-        let (x, dim) = (self.value(node.operands[0]), node.operator.dim("dim"));
+        let (x, dim) = (self.value(node.operands[0]), node.operator.dim());
         let extreme = self.buffer(x.view.dtype, &out.shape, &self.layouts[id]);
         let mut kernel = Kernel::new(&x.view.shape);
         kernel.reduced[dim] = true;
@@ -146,7 +152,7 @@ impl Builder<'_> {
     }
 
     fn gather(&mut self, node: &Node, out: &View) {
-        let (x, dim) = (self.stored(node.operands[0]), node.operator.dim("dim"));
+        let (x, dim) = (self.stored(node.operands[0]), node.operator.dim());
         let mut index = self.value(node.operands[1]);
         if node.op() == Op::IndexSelect {
             (dim + 1..out.shape.len()).for_each(|_| index.view = index.view.repeat(1, 1));
@@ -160,7 +166,7 @@ impl Builder<'_> {
     }
 
     fn scatter(&mut self, node: &Node, out: &View) {
-        let dims = outermost(node.operator.dim("dim"), &self.layouts[node.operands[0]]);
+        let dims = outermost(node.operator.dim(), &self.layouts[node.operands[0]]);
         let [base, index, source] = [0, 1, 2].map(|operand| self.stored(node.operands[operand]));
         let [base, source, out] = [&base, &source, out].map(|view| view.permute(&dims));
         let accumulate = node.op() == Op::IndexAdd;

@@ -9,7 +9,7 @@ use std::ops::Index;
 use commsat_runtime::plan::{BufferId, View};
 
 use super::{Task, vocabulary};
-use crate::ir::{Class, Graph, Int, Node, NodeId, Op};
+use crate::ir::{Class, CollectiveOp, Graph, Int, Node, NodeId, Op};
 use crate::schedule::Launch;
 
 /// A value's dimensions, outermost first.
@@ -67,7 +67,7 @@ impl Layouts {
             self.weights[id.0] = self.weights[operand.0];
             self.orders[id.0] = match node.op() {
                 Op::Transpose => {
-                    let new_dim = inverse(&node.operator.dims("perm"));
+                    let new_dim = inverse(&node.operator.perm());
                     self[operand].iter().map(|&dim| new_dim[dim]).collect()
                 }
                 Op::Reshape => reshaped(&graph[operand], &self[operand], node),
@@ -77,6 +77,7 @@ impl Layouts {
     }
 
     fn launched(&self, graph: &Graph, launch: &Launch) -> Order {
+        use CollectiveOp::*;
         let node = &graph[launch.nodes[0]];
         let (operator, first) = (&node.operator, node.operands[0]);
         match node.op() {
@@ -87,11 +88,14 @@ impl Layouts {
             }
             Op::Concat => self.heaviest(&node.operands).unwrap_or_else(|| row_major(node)),
             Op::Matmul | Op::Addmm => self.product(graph, node),
-            Op::AllGather | Op::ReduceScatter => outermost(operator.dim("dim"), &self[first]),
-            Op::AllToAll => outermost(operator.dim("concat_dim"), &self[first]),
-            Op::AllToAllV | Op::AllToAllVDev => outermost(0, &self[first]),
-            // The kernel's epilogue works on whole rows.
-            Op::AllReduce if operator.shots() > 0 => row_major(node),
+            op if let Some(op) = op.collective() => match op {
+                AllGather | ReduceScatter => outermost(operator.dim(), &self[first]),
+                AllToAll => outermost(operator.concat_dim(), &self[first]),
+                AllToAllV | AllToAllVDev => outermost(0, &self[first]),
+                // The kernel's epilogue works on whole rows.
+                AllReduce if operator.shots() > 0 => row_major(node),
+                AllReduce | Broadcast => self[first].to_vec(),
+            },
             _ => self[first].to_vec(),
         }
     }

@@ -99,7 +99,7 @@ pub(crate) fn named_results(graph: &Graph) -> impl Iterator<Item = (String, Node
 fn operands_on(node: &Node, rank: usize) -> &[NodeId] {
     match node.op() {
         Op::ByRank => {
-            std::slice::from_ref(&node.operands[vocabulary::size(node.operator.int("pick"), rank)])
+            std::slice::from_ref(&node.operands[vocabulary::size(node.operator.pick(), rank)])
         }
         _ => &node.operands,
     }

@@ -14,7 +14,7 @@ use crate::schedule::verify;
 pub(crate) fn is_static(graph: &Graph) -> Result<bool> {
     let shapes = graph.inputs().flat_map(|(_, node)| node.ty.shape());
     let items = graph.nodes().filter(|(_, node)| node.op() == Op::Item);
-    let read = items.map(|(_, node)| node.operator.text("symbol"));
+    let read = items.map(|(_, node)| node.operator.symbol());
     let symbols = shapes.filter_map(Int::as_symbol).chain(read).collect();
     graph.nodes().try_for_each(|(_, node)| check(node, &symbols))?;
     verify(graph)?;
@@ -34,7 +34,7 @@ fn check(node: &Node, symbols: &HashSet<&str>) -> Result<()> {
     is_known &=
         !node.ty.shape().contains(&Int::Unknown) || (node.op() != Op::Input && !symbols.is_empty());
     let why = match node.op() {
-        Op::Call => format!("commsat has no kernel for `{}`", node.operator.text("target")),
+        Op::Call => format!("commsat has no kernel for `{}`", node.operator.target()),
         Op::Input if node.ty.tensor().is_none() => {
             format!("it is of type {}, not a tensor", node.ty)
         }

@@ -36,7 +36,7 @@ pub(super) fn symmetric(graph: &Graph) -> Vec<bool> {
 fn transposes_each_matrix(node: &Node) -> bool {
     let Some(batch) = node.ty.shape().len().checked_sub(2) else { return false };
     let swapped = Vec::from_iter((0..batch).chain([batch + 1, batch]));
-    node.op() == Op::Transpose && node.operator.dims("perm") == swapped
+    node.op() == Op::Transpose && node.operator.perm() == swapped
 }
 
 #[cfg(test)]

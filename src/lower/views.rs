@@ -2,7 +2,7 @@
 
 use super::builder::{Builder, Value};
 use super::{operands_on, vocabulary};
-use crate::ir::{NodeId, Op};
+use crate::ir::{NodeId, Op, Operator};
 
 impl Builder<'_> {
     pub(super) fn view(&mut self, id: NodeId) -> Value {
@@ -10,20 +10,22 @@ impl Builder<'_> {
         let (operator, shape) = (&node.operator, self.shape(id));
         let operand = self.value(operands_on(node, self.rank)[0]);
         let along = |start: usize, step: isize| {
-            let dim = operator.dim("dim");
+            let dim = operator.dim();
             operand.view.slice(dim, start, shape[dim], step)
         };
         let view = match node.op() {
             Op::ByRank | Op::Fence => return operand,
-            Op::Transpose => operand.view.permute(&operator.dims("perm")),
+            Op::Transpose => operand.view.permute(&operator.perm()),
             Op::Expand => operand.view.broadcast(&shape),
-            Op::Slice => along(self.size(id, "start"), self.size(id, "step") as isize),
-            Op::Flip => along(shape[operator.dim("dim")].saturating_sub(1), -1),
+            Op::Slice => {
+                along(self.size(id, Operator::start), self.size(id, Operator::step) as isize)
+            }
+            Op::Flip => along(shape[operator.dim()].saturating_sub(1), -1),
             Op::Shard => {
-                let (group, sizes) = (operator.group(), &node.ty.shape()[operator.dim("dim")]);
+                let (group, sizes) = (operator.group(), &node.ty.shape()[operator.dim()]);
                 let before = &group.peers(self.rank)[..group.position(self.rank)];
                 // Equal shares are of this rank's own operand, which may be longer than a peer's.
-                let uneven = operator.attr("sizes").as_int().is_some();
+                let uneven = operator.sizes().is_some();
                 let share =
                     |&rank: &usize| vocabulary::size(sizes, if uneven { rank } else { self.rank });
                 along(before.iter().map(share).sum(), 1)

@@ -80,7 +80,7 @@ struct Bound {
 impl Padder<'_> {
     fn exchange(&mut self, node: &Node) -> Option<NodeId> {
         let (operator, x) = (&node.operator, node.operands[0]);
-        let (send, receive) = (operator.ints("send"), operator.ints("receive"));
+        let (send, receive) = (operator.send(), operator.receive());
         let (sent, arriving) = (Int::total(&send), Int::total(&receive));
         let rows = self.padded_type(x).shape().first().filter(|n| n.is_static())?.clone();
         if send.iter().chain(&receive).all(Int::is_static) {
@@ -112,10 +112,10 @@ impl Padder<'_> {
     fn table(&mut self, splits: &[Int]) -> Option<NodeId> {
         let whole = self.rebuild.old;
         let read = |size: &Int| {
-            let symbol = Attr::from(size.as_symbol()?);
+            let symbol = size.as_symbol()?;
             let mut items = whole.nodes().filter(|(_, node)| node.op() == Op::Item);
             items
-                .find(|(_, item)| *item.operator.attr("symbol") == symbol)
+                .find(|(_, item)| item.operator.symbol() == symbol)
                 .map(|(_, item)| item.operands[0])
         };
         let elements: Vec<NodeId> = splits.iter().map(read).collect::<Option<_>>()?;
@@ -178,11 +178,11 @@ impl Padder<'_> {
             && shape.iter().skip(1).all(Int::is_static)
             && match op {
                 _ if op.is(Class::Pointwise) => others_repeat,
-                _ if op.is(Class::Reduction) => !operator.dims("dims").contains(&0),
-                _ if op.is(Class::Lanewise) => operator.dim("dim") > 0,
-                Op::Slice | Op::Flip | Op::Pad => operator.dim("dim") > 0,
-                Op::Concat => operator.dim("dim") > 0 && padded.len() == node.operands.len(),
-                Op::Transpose => operator.dims("perm")[0] == 0,
+                _ if op.is(Class::Reduction) => !operator.dims().contains(&0),
+                _ if op.is(Class::Lanewise) => operator.dim() > 0,
+                Op::Slice | Op::Flip | Op::Pad => operator.dim() > 0,
+                Op::Concat => operator.dim() > 0 && padded.len() == node.operands.len(),
+                Op::Transpose => operator.perm()[0] == 0,
                 Op::Reshape | Op::Expand => true,
                 Op::Matmul | Op::Addmm => {
                     let right = node.operands.len() - 1;
@@ -235,15 +235,13 @@ fn vector_of(graph: &Graph, mut element: NodeId, index: usize) -> Option<NodeId>
         element = graph[element].operands[0];
     }
     let node = &graph[element];
-    (node.op() == Op::Slice && *node.operator.int("start") == index.into())
-        .then(|| node.operands[0])
+    (node.op() == Op::Slice && *node.operator.start() == index.into()).then(|| node.operands[0])
 }
 
 fn without_unread_items(graph: &Graph) -> Graph {
     let symbols: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.symbols()).collect();
     let operands = graph.nodes().flat_map(|(_, node)| node.operands.iter().copied());
     let used: HashSet<_> = operands.chain(graph.results()).collect();
-    let is_read =
-        |node: &Node| node.op() != Op::Item || symbols.contains(node.operator.text("symbol"));
+    let is_read = |node: &Node| node.op() != Op::Item || symbols.contains(node.operator.symbol());
     graph.keeping(|id| used.contains(&id) || is_read(&graph[id])).pruned()
 }

@@ -112,7 +112,7 @@ impl Choices<'_> {
             let operand = |&child: &Id| built[self.saturated.number_among(&self.classes, child)];
             let operands = children.iter().map(operand).collect::<Option<_>>();
             let operands = operands.expect("a class comes after its children");
-            let name = if operator.op() == Op::Input { operator.text("name") } else { "" };
+            let name = if operator.op() == Op::Input { operator.input_name() } else { "" };
             built[class] = Some(chosen.graph.add_typed(
                 name,
                 operator.clone(),

@@ -120,7 +120,7 @@ fn works_on_rows(graph: &Graph, launch: &Launch, shape: &[Int]) -> bool {
         node.pin.is_none()
             && matrix(domain).is_some_and(fits)
             && (node.op().is(Class::Pointwise)
-                || (reduces && node.operator.dims("dims") == [domain.len() - 1]))
+                || (reduces && node.operator.dims() == [domain.len() - 1]))
     })
 }
 

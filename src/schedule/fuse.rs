@@ -92,7 +92,7 @@ impl Fuser<'_> {
             .filter(|operand| !streams(operand))
             .for_each(|&operand| self.close(operand));
 
-        let reduced = reduces.then(|| node.operator.dims("dims"));
+        let reduced = reduces.then(|| node.operator.dims());
         let mut joined = Kernel { nodes: vec![id], reduced, open: fusible };
         let producers =
             node.operands.iter().filter(|o| streams(o)).filter_map(|o| self.kernel_of[o.0]);

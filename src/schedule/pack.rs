@@ -8,7 +8,8 @@ use itertools::Itertools;
 use super::rebuild::constant_shape;
 use crate::cost::{Cluster, bytes};
 use crate::ir::{
-    Attr, DType, Graph, Int, NodeId, Op, Operator, Rebuild, ReduceOp, TensorType, Type,
+    Attr, CollectiveOp, DType, Graph, Int, NodeId, Op, Operator, Rebuild, ReduceOp, TensorType,
+    Type,
 };
 
 /// What the members of a bucket have in common.
@@ -64,15 +65,16 @@ pub(super) struct Member {
 impl Member {
     /// `None` for any other operator, and for one that is pinned or has sizes that vary.
     pub fn of(graph: &Graph, id: NodeId) -> Option<Self> {
+        use CollectiveOp::*;
         let (node, operator) = (&graph[id], &graph[id].operator);
-        node.op().collective_kind().filter(|_| node.pin.is_none() && !node.takes_epilogue())?;
-        let (ranks, dim) = (operator.group().size().as_const()?, |name| operator.dim(name));
-        let (rows_sent, rows_received, leading, joined) = match node.op() {
-            Op::AllReduce => (1, 1, 0, 0),
-            Op::AllGather => (1, ranks, dim("dim"), dim("dim")),
-            Op::ReduceScatter => (ranks, 1, dim("dim"), 0),
-            Op::AllToAll => (ranks, ranks, dim("split_dim"), dim("concat_dim")),
-            _ => return None,
+        let op = node.op().collective().filter(|_| node.pin.is_none() && !node.takes_epilogue())?;
+        let ranks = operator.group().size().as_const()?;
+        let (rows_sent, rows_received, leading, joined) = match op {
+            AllReduce => (1, 1, 0, 0),
+            AllGather => (1, ranks, operator.dim(), operator.dim()),
+            ReduceScatter => (ranks, 1, operator.dim(), 0),
+            AllToAll => (ranks, ranks, operator.split_dim(), operator.concat_dim()),
+            AllToAllV | AllToAllVDev | Broadcast => return None,
         };
         let width = constant_shape(graph, node.operands[0])?.iter().product::<i64>() / rows_sent;
         let along_rows = operator.named_attrs().map(|(name, value)| {

@@ -86,7 +86,7 @@ impl<'a> Sites<'a> {
         let node = Some(&self.graph[id]).filter(|node| node.op() == op && node.pin.is_none())?;
         let shape =
             constant_shape(self.graph, node.operands[0]).filter(|_| !node.takes_epilogue())?;
-        let dim = if op == Op::AllReduce { 0 } else { node.operator.dim("dim") };
+        let dim = if op == Op::AllReduce { 0 } else { node.operator.dim() };
         constant_shape(self.graph, id)?;
         (dim + 1 < shape.len() && !shape.contains(&0)).then_some((shape, dim))
     }

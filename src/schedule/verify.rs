@@ -96,7 +96,7 @@ fn reads_follow_waits(plan: &Graph) -> Result<()> {
 fn sizes_follow_host_reads(plan: &Graph) -> Result<()> {
     let items = plan.nodes().filter(|(_, node)| node.op() == Op::Item);
     let read_at: HashMap<&str, NodeId> =
-        items.rev().map(|(id, node)| (node.operator.text("symbol"), id)).collect();
+        items.rev().map(|(id, node)| (node.operator.symbol(), id)).collect();
     plan.nodes().filter(|(_, node)| !read_at.is_empty() && node.op() != Op::Input).try_for_each(
         |(id, node)| {
             let mut sizes = vec![];

@@ -46,7 +46,7 @@ pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Resu
         let mut value = Value::new();
         pattern.iter_mut().for_each(|pattern| pattern.next_input(random));
         for rank in 0..graph.world_size() {
-            let sets = node.operator.attr("replicated").as_group();
+            let sets = node.operator.replicated();
             let tensor = match sets.and_then(|sets| sets.peers(rank).iter().find(|&&r| r < rank)) {
                 Some(&twin) => value[twin].clone(),
                 None => Arc::new(input_on(graph, node, rank, |dtype, row, index| {
@@ -99,7 +99,7 @@ fn index_limits(graph: &Graph) -> Vec<Option<i64>> {
     for (id, node) in graph.nodes().rev() {
         for (position, operand) in node.operands.iter().enumerate() {
             let limit = if node.op().takes_indices() && position == 1 {
-                let size = &graph[node.operands[0]].ty.shape()[node.operator.dim("dim")];
+                let size = &graph[node.operands[0]].ty.shape()[node.operator.dim()];
                 size.values().and_then(|sizes| sizes.iter().copied().min())
             } else {
                 limits[id.0]

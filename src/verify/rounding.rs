@@ -2,7 +2,7 @@
 //! back end rounds: each format follows from the widths of its fields.
 
 use super::{Cell, Tensor};
-use crate::ir::{DType, Op};
+use crate::ir::{DType, Exactness, Op};
 
 /// How floats are rounded. Integers always wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,8 @@ impl Rounding {
         if !dtype.is_float() {
             return cells.iter_mut().for_each(|cell| *cell = wrap(dtype, cell.whole(dtype)).into());
         }
-        let narrows = op == Op::Cast && from.is_some_and(|from| !dtype.holds(from));
+        let narrows = op.info().exactness == Exactness::Converts
+            && from.is_some_and(|from| !dtype.holds(from));
         let faithful = self.precision == Precision::Faithful;
         if let Some(seed) = self.perturbed.filter(|_| is_inexact(op) && !faithful) {
             cells.iter_mut().for_each(|cell| *cell = perturb(dtype, cell.real(), seed).into());
@@ -73,11 +74,7 @@ impl Rounding {
 
 /// Whether `op` makes new numbers, and does not only move or choose among its operands'.
 pub(super) fn is_inexact(op: Op) -> bool {
-    use Op::*;
-    let arithmetic = [Add, Sub, Mul, Div, Pow, Sqrt, Rsqrt, Reciprocal];
-    let functions = [Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Erf, Sin, Cos, Tanh, Sigmoid];
-    let sums = [Sum, Prod, Cumsum, Matmul, Addmm, IndexAdd, AllReduce, ReduceScatter];
-    op == Input || arithmetic.contains(&op) || functions.contains(&op) || sums.contains(&op)
+    op == Op::Input || matches!(op.info().exactness, Exactness::Rounds | Exactness::Accumulates)
 }
 
 /// Equal numbers move alike, so that ties and replicas survive. Counts and masks do not move.

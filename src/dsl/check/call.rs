@@ -208,10 +208,7 @@ impl<'a> Scope<'a, '_, '_> {
             AttrKind::Dims | AttrKind::Permutation => AttrKind::Ints,
             _ => kind,
         };
-        if (AttrSpec { name: "", kind: loose, default: None })
-            .canonical(value.clone(), 0, None)
-            .is_ok()
-        {
+        if loose.canonical("", value.clone(), 0, None).is_ok() {
             return Some(());
         }
         let problem = self.checker.error(span, format!("`{name}` must be {}", kind.describe()));

@@ -12,7 +12,7 @@ use crate::dsl::{
     Application, Declaration, Head, Numerics, PARAMETER_KINDS, Parameter, Rule, Sort, Stage, Term,
     Variable,
 };
-use crate::ir::{AttrSpec, Purity};
+use crate::ir::Purity;
 
 impl Checker<'_> {
     pub(super) fn operator(&mut self, operator: &syntax::Operator, doc: &str) {
@@ -125,8 +125,7 @@ impl<'a> Scope<'a, '_, '_> {
             let Term::Constant(value) = self.expect(expr, Sort::of(kind), Place::Value)? else {
                 return self.checker.refuse(&expr.span, "a default must be a constant");
             };
-            let value =
-                AttrSpec { name: "the default", kind, default: None }.canonical(value, 0, None);
+            let value = kind.canonical("the default", value, 0, None);
             default = Some(value.map_or_else(|why| self.checker.refuse(&expr.span, why), Some)?);
         }
         self.declare(&parameter.name, kind.map_or(Sort::Tensor, Sort::of), vec![])?;

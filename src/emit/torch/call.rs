@@ -30,7 +30,7 @@ struct Scope<'a> {
 
 impl Writer<'_> {
     pub(super) fn call(&mut self, node: &Node) -> Written {
-        let (target, arguments) = (node.operator.text("target"), node.operator.attr("args"));
+        let (target, arguments) = (node.operator.target(), node.operator.args());
         if target.contains("as_strided") || target.contains("_reshape_alias") {
             return Err(format!("`{target}` depends on strides, which a graph does not record"));
         }
@@ -41,7 +41,7 @@ impl Writer<'_> {
             scope.operands.push(if is_tensor { laid_out(value, target) } else { value });
         }
         let copies = self.copy_written(node, &mut scope)?;
-        let call = self.invocation(target, arguments.as_list().unwrap_or_default(), &scope)?;
+        let call = self.invocation(target, arguments, &scope)?;
         let results = match &node.ty {
             _ if copies.is_empty() => return Ok(call),
             Type::Tuple(items) if items.len() == copies.len() + 1 => [vec![call], copies].concat(),

@@ -39,14 +39,14 @@ impl Writer<'_> {
 
 /// For a call of a custom operator, compares the arguments that it only reads with its schema.
 fn schema_check(node: &Node) -> Option<String> {
-    let target = (node.op() == Op::Call).then(|| node.operator.text("target"))?;
+    let target = (node.op() == Op::Call).then(|| node.operator.target())?;
     let target = target.strip_prefix("torch.ops.").unwrap_or(target);
     if ["aten", "prims", "higher_order", "_operator", "operator", "math", "torch"]
         .contains(&target.split('.').next()?)
     {
         return None;
     }
-    let arguments = node.operator.attr("args").as_list()?.iter().enumerate();
+    let arguments = node.operator.args().iter().enumerate();
     let read = arguments.filter(|(_, argument)| is_only_read(argument));
     let mut read = read.map(|(position, argument)| match argument {
         Attr::Keyword(name, _) => string(name),

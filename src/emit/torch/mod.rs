@@ -74,7 +74,7 @@ impl Writer<'_> {
     fn name_nodes(&mut self) {
         let names = self.graph.nodes().map(|(_, node)| match node.op() {
             Op::Literal => String::new(),
-            Op::Item => self.names.claim(node.operator.text("symbol")),
+            Op::Item => self.names.claim(node.operator.symbol()),
             _ => self.names.claim(&node.name),
         });
         self.variables = names.collect();
@@ -101,7 +101,7 @@ impl Writer<'_> {
             let variable = self.variables[id.0].clone();
             self.lines.push(format!("{variable} = {value}{wait}{}", source.unwrap_or_default()));
             if node.op() == Op::Item {
-                self.symbols.insert(node.operator.text("symbol").to_owned(), variable);
+                self.symbols.insert(node.operator.symbol().to_owned(), variable);
             } else if !is_in_flight {
                 self.read_symbols(id);
             }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::spelling::{self, string};
 use super::{Writer, Written};
-use crate::ir::{Attr, Class, DType, Int, Node, NodeId, Op, ReduceOp};
+use crate::ir::{Class, DType, Int, Node, NodeId, Op, ReduceOp};
 
 impl Writer<'_> {
     /// The value of `node`. For a collective, that is a launch to wait for.
@@ -44,10 +44,7 @@ impl Writer<'_> {
         let is_number = |index: usize| self.graph[node.operands[index]].ty.is_number();
         let function = |name: &str| format!("torch.{name}({})", operands.join(", "));
         let infix = |sign: &str| format!("{a} {sign} {b}");
-        let (dim, dtype) = (|| operator.dim("dim"), node.ty.tensor().map(|ty| ty.dtype));
-        let (int, number) =
-            (|name| self.int(operator.int(name)), |n| self.number(operator.attr(n)));
-        let shape = || self.ints(&operator.ints("shape"));
+        let (dim, dtype) = (|| operator.dim(), node.ty.tensor().map(|ty| ty.dtype));
         let positions = || format!("_from_start({b}, {a}.shape[{}])", dim());
         // Left alone, PyTorch would accumulate integers as i64.
         let accumulator = dtype.filter(|dtype| dtype.is_integer() && *dtype != DType::I64);
@@ -57,10 +54,14 @@ impl Writer<'_> {
         Ok(match op {
             Op::Input | Op::Literal => unreachable!("it has no statement"),
             Op::Full => {
-                let (shape, dtype) = (shape()?, spelling::dtype(operator.dtype()));
-                format!("torch.full({shape}, {}, dtype={dtype}, device=device)", number("value")?)
+                let (shape, dtype) =
+                    (self.ints(&operator.shape())?, spelling::dtype(operator.dtype()));
+                format!(
+                    "torch.full({shape}, {}, dtype={dtype}, device=device)",
+                    self.number(operator.value())?
+                )
             }
-            Op::Iota => format!("torch.arange({}, device=device)", int("size")?),
+            Op::Iota => format!("torch.arange({}, device=device)", self.int(operator.size())?),
 
             Op::Neg => format!("-{a}"),
             Op::Not => format!("~{a}"),
@@ -100,16 +101,16 @@ impl Writer<'_> {
             Op::Xor => infix("^"),
 
             // PyTorch would take no dimensions to mean all.
-            Op::Sum | Op::Prod | Op::Amax | Op::Amin if operator.dims("dims").is_empty() => {
+            Op::Sum | Op::Prod | Op::Amax | Op::Amin if operator.dims().is_empty() => {
                 format!("{a}.clone()")
             }
-            Op::Sum => format!("{a}.sum({:?}, keepdim=True{accumulator})", operator.dims("dims")),
+            Op::Sum => format!("{a}.sum({:?}, keepdim=True{accumulator})", operator.dims()),
             Op::Prod => operator
-                .dims("dims")
+                .dims()
                 .iter()
                 .fold(a.to_owned(), |x, dim| format!("{x}.prod({dim}, keepdim=True{accumulator})")),
             Op::Amax | Op::Amin => {
-                let (dims, name) = (operator.dims("dims"), op.name());
+                let (dims, name) = (operator.dims(), op.name());
                 let sizes = self.graph[node.operands[0]].ty.shape();
                 let may_be_empty =
                     |&dim: &usize| sizes[dim].values().is_none_or(|n| n.contains(&0));
@@ -122,7 +123,7 @@ impl Writer<'_> {
             }
             Op::Cumsum => format!("{a}.cumsum({}{accumulator})", dim()),
             Op::Argsort => {
-                let order = if operator.flag("descending") { ", descending=True" } else { "" };
+                let order = if operator.descending() { ", descending=True" } else { "" };
                 format!("{a}.argsort(dim={}, stable=True{order})", dim())
             }
             Op::Argmax | Op::Argmin => {
@@ -132,7 +133,7 @@ impl Writer<'_> {
                 format!("{a}{cast}.{}({}, keepdim=True)", op.name(), dim())
             }
 
-            Op::Matmul if operator.flag("wide") => format!("_wide_matmul({a}, {b})"),
+            Op::Matmul if operator.wide() => format!("_wide_matmul({a}, {b})"),
             Op::Matmul if self.multiplies_stacks(node) => format!("torch.bmm({a}, {b})"),
             Op::Matmul => infix("@"),
             Op::Addmm => {
@@ -147,17 +148,22 @@ impl Writer<'_> {
                 format!("{name}({a}, {b}, {c}{})", factors.collect::<Written>()?)
             }
 
-            Op::Transpose => format!("{a}.permute({:?})", operator.dims("perm")),
+            Op::Transpose => format!("{a}.permute({:?})", operator.perm()),
             Op::Reshape | Op::Expand => {
-                let sizes = operator.ints("shape").into_iter();
+                let sizes = operator.shape().into_iter();
                 let sizes =
                     sizes.map(|size| if size == Int::Unknown { Int::Const(-1) } else { size });
                 format!("{a}.{}({})", op.name(), self.ints(&sizes.collect_vec())?)
             }
             Op::Slice => {
-                let step = int("step")?;
+                let step = self.int(operator.step())?;
                 let step = if step == "1" { String::new() } else { format!(":{step}") };
-                format!("{a}[{}{}:{}{step}]", ":, ".repeat(dim()), int("start")?, int("end")?)
+                format!(
+                    "{a}[{}{}:{}{step}]",
+                    ":, ".repeat(dim()),
+                    self.int(operator.start())?,
+                    self.int(operator.end())?
+                )
             }
             Op::Fence => a.to_string(),
             Op::Flip => format!("{a}.flip({})", dim()),
@@ -171,11 +177,15 @@ impl Writer<'_> {
                 };
                 format!("{a}.narrow({}, {start}, {length})", dim())
             }
-            Op::ByRank => format!("{}[{}]", spelling::tuple(operands), int("pick")?),
+            Op::ByRank => format!("{}[{}]", spelling::tuple(operands), self.int(operator.pick())?),
             Op::Concat => format!("torch.cat([{}], {})", operands.join(", "), dim()),
             Op::Pad => {
-                let (before, after) = (int("before")?, int("after")?);
-                format!("_pad({a}, {}, {before}, {after}, {})", dim(), number("value")?)
+                let (before, after) = (self.int(operator.before())?, self.int(operator.after())?);
+                format!(
+                    "_pad({a}, {}, {before}, {after}, {})",
+                    dim(),
+                    self.number(operator.value())?
+                )
             }
             Op::TakeAlong => format!("{a}.gather({}, {})", dim(), positions()),
             Op::IndexSelect => format!("{a}[{}{b}.long()]", ":, ".repeat(dim())),
@@ -196,35 +206,36 @@ impl Writer<'_> {
                 format!("_{}({a}, {how}, {dim}{})", op.name(), self.group(operator.group()))
             }
             Op::AllToAll => {
-                let (split, concat) = (operator.dim("split_dim"), operator.dim("concat_dim"));
+                let (split, concat) = (operator.split_dim(), operator.concat_dim());
                 format!("_all_to_all({a}, {split}, {concat}, {})", self.group(operator.group()))
             }
             Op::AllToAllV => {
                 let [send, receive] =
-                    ["send", "receive"].map(|name| self.ints(&operator.ints(name)));
+                    [operator.send(), operator.receive()].map(|rows| self.ints(&rows));
                 let group = self.group(operator.group());
                 format!("_all_to_all_v({a}, {}, {}, {group})", send?, receive?)
             }
             Op::AllToAllVDev => {
-                let (capacity, group) = (int("capacity")?, self.group(operator.group()));
-                let padded = if operator.flag("padded") { "True" } else { "False" };
+                let (capacity, group) =
+                    (self.int(operator.capacity())?, self.group(operator.group()));
+                let padded = if operator.padded() { "True" } else { "False" };
                 format!("_all_to_all_vdev({a}, {b}, {c}, {capacity}, {padded}, {group})")
             }
             Op::Broadcast => {
-                let root = int("root")?;
+                let root = self.int(operator.root())?;
                 format!("_broadcast({a}, {root}, {})", self.group(operator.group()))
             }
 
             Op::Wait => format!("{a}.wait()"),
             Op::Item => format!("int({a}.item())"),
             Op::Call => self.call(node)?,
-            Op::Get => format!("{a}[{}]", int("index")?),
+            Op::Get => format!("{a}[{}]", self.int(operator.index())?),
         })
     }
 
     /// The argument that lists the peers' sizes in an uneven gather.
     fn gathered_sizes(&self, node: &Node) -> Written {
-        let Attr::Int(sizes) = node.operator.attr("sizes") else { return Ok(String::new()) };
+        let Some(sizes) = node.operator.sizes() else { return Ok(String::new()) };
         let of_peers = (0..self.graph.world_size()).map(|rank| {
             let peers = node.operator.group().peers(rank).iter();
             peers

@@ -59,7 +59,7 @@ pub(crate) fn print_body(graph: &Graph, weights_file: Option<&str>) -> String {
 
     let inputs = graph.inputs().map(|(_, node)| {
         let stored = weights_file.is_some() && graph.stored.contains_key(&*node.name);
-        let replicated = match node.operator.attr("replicated").as_group() {
+        let replicated = match node.operator.replicated() {
             None => String::new(),
             Some(sets) if sets.is_world() => " replicated".to_owned(),
             Some(sets) => format!(" replicated({})", groups.name(sets)),
@@ -105,9 +105,5 @@ pub(crate) fn print_body(graph: &Graph, weights_file: Option<&str>) -> String {
 
 fn reference(graph: &Graph, id: NodeId) -> String {
     let node = &graph[id];
-    if node.op() == Op::Literal {
-        node.operator.attr("value").to_string()
-    } else {
-        node.name.to_string()
-    }
+    if node.op() == Op::Literal { node.operator.value().to_string() } else { node.name.to_string() }
 }

@@ -113,17 +113,17 @@ fn rechunked(
 ) -> Option<(NodeId, usize)> {
     let (concat, ranks) = (&graph[concat], collective.operator.group().size());
     let chunks = concat.operands.iter().map(|&chunk| &graph[chunk]).collect_vec();
-    let is_join = concat.op() == Op::Concat && concat.operator.dim("dim") == joined_dim;
+    let is_join = concat.op() == Op::Concat && concat.operator.dim() == joined_dim;
     if !is_join || Int::from(chunks.len()) != *ranks || chunks.iter().any(|c| c.op() != Op::Slice) {
         return None;
     }
     let (x, dim) =
-        chunks.iter().map(|c| (c.operands[0], c.operator.dim("dim"))).all_equal_value().ok()?;
+        chunks.iter().map(|c| (c.operands[0], c.operator.dim())).all_equal_value().ok()?;
     let total = &graph[x].ty.shape()[dim];
     let piece = total.floor_div(ranks);
     let in_order = chunks.iter().enumerate().all(|(index, chunk)| {
         let start = &piece * &index.into();
-        let bounds = ["start", "end", "step"].map(|name| chunk.operator.int(name));
+        let bounds = [chunk.operator.start(), chunk.operator.end(), chunk.operator.step()];
         bounds == [&start, &(&start + &piece), &ONE]
     });
     (in_order && (&piece * ranks).same_as(total)).then_some((x, dim))

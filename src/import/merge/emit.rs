@@ -12,9 +12,6 @@ use crate::diagnostic::{Diagnostic, Result};
 use crate::import::trace::{Step, Trace, group_name};
 use crate::ir::{Attr, Class, Graph, Group, Int, NodeId, Op, Type};
 
-/// These are sizes. A last shard is short without the others shrinking, so they follow no line.
-const SIZES: &[&str] = &["result", "shape", "size", "before", "after", "send", "receive"];
-
 type Attrs = Vec<(&'static str, Attr)>;
 
 pub(super) struct Emitter<'a> {
@@ -231,15 +228,13 @@ impl<'a> Emitter<'a> {
         axis: Option<&Group>,
     ) -> (Attrs, Guess) {
         let mut guess = Guess::None;
-        let attrs = model.named_attrs().enumerate().map(|(index, (name, _))| {
+        let attrs = model.op.info().attrs.iter().enumerate().map(|(index, spec)| {
             let column = each.iter().map(|attrs| &attrs[index]).collect_vec();
-            match group.filter(|_| name == "group") {
-                Some(group) => (name, group.clone().into()),
-                None => (
-                    name,
-                    self.world.spread(&column, axis.filter(|_| !SIZES.contains(&name)), &mut guess),
-                ),
-            }
+            let value = match group.filter(|_| spec.name == "group") {
+                Some(group) => group.clone().into(),
+                None => self.world.spread(&column, axis.filter(|_| !spec.is_size), &mut guess),
+            };
+            (spec.name, value)
         });
         (attrs.collect(), guess)
     }

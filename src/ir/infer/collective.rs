@@ -33,8 +33,8 @@ fn share(x: &TensorType, dim: usize, group: &Group) -> Result<TensorType, String
 }
 
 pub(in crate::ir) fn shard(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (x, dim, group) = (tensor(operands[0])?, operator.dim("dim"), operator.group());
-    let Some(sizes) = operator.attr("sizes").as_int() else {
+    let (x, dim, group) = (tensor(operands[0])?, operator.dim(), operator.group());
+    let Some(sizes) = operator.sizes() else {
         return Ok(share(x, dim, group)?.into());
     };
     require(group.total(sizes).same_as(&x.shape[dim]), "`sizes` must add up to the dimension")?;
@@ -42,15 +42,14 @@ pub(in crate::ir) fn shard(operator: &Operator, operands: &[&Type]) -> Inferred 
 }
 
 pub(in crate::ir) fn all_gather(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (dim, group, sizes) =
-        (operator.dim("dim"), operator.group(), operator.attr("sizes").as_int());
+    let (dim, group, sizes) = (operator.dim(), operator.group(), operator.sizes());
     let x = exchanged(operands[0], group, sizes.map(|_| dim))?;
     require(sizes.is_none_or(|sizes| *sizes == x.shape[dim]), "`sizes` must be the operand's own")?;
     Ok(x.with_size(dim, group.total(&x.shape[dim])).into())
 }
 
 fn shots_at_most(operator: &Operator, most: i64) -> Result<(), String> {
-    let shots = operator.int("shots").as_const();
+    let shots = operator.attr("shots").as_int().and_then(Int::as_const);
     require(shots.is_some_and(|n| (0..=most).contains(&n)), &format!("`shots` must be 0 to {most}"))
 }
 
@@ -73,19 +72,18 @@ fn combined(operator: &Operator, operands: &[&Type]) -> Inferred {
 
 pub(in crate::ir) fn reduce_scatter(operator: &Operator, operands: &[&Type]) -> Inferred {
     let whole = combined(operator, operands)?;
-    Ok(share(tensor(&whole)?, operator.dim("dim"), operator.group())?.into())
+    Ok(share(tensor(&whole)?, operator.dim(), operator.group())?.into())
 }
 
 pub(in crate::ir) fn all_to_all(operator: &Operator, operands: &[&Type]) -> Inferred {
     shots_at_most(operator, 1)?;
-    let (group, joined) = (operator.group(), operator.dim("concat_dim"));
-    let piece = share(exchanged(operands[0], group, None)?, operator.dim("split_dim"), group)?;
+    let (group, joined) = (operator.group(), operator.concat_dim());
+    let piece = share(exchanged(operands[0], group, None)?, operator.split_dim(), group)?;
     Ok(piece.with_size(joined, group.total(&piece.shape[joined])).into())
 }
 
 pub(in crate::ir) fn all_to_all_v(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (group, send, receive) =
-        (operator.group(), operator.ints("send"), operator.ints("receive"));
+    let (group, send, receive) = (operator.group(), operator.send(), operator.receive());
     let x = exchanged(operands[0], group, Some(0))?;
     let rows = x.shape.first().ok_or("needs at least one dimension")?;
     let complete = [&send, &receive].iter().all(|splits| Int::from(splits.len()) == *group.size());
@@ -107,7 +105,7 @@ pub(in crate::ir) fn all_to_all_v(operator: &Operator, operands: &[&Type]) -> In
 }
 
 pub(in crate::ir) fn all_to_all_vdev(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (group, capacity) = (operator.group(), operator.int("capacity"));
+    let (group, capacity) = (operator.group(), operator.capacity());
     let x = exchanged(operands[0], group, None)?;
     require(x.ndim() > 0, "needs at least one dimension")?;
     let table = Type::from(TensorType::new(DType::I64, [group.size().clone()]));
@@ -121,7 +119,7 @@ pub(in crate::ir) fn all_to_all_vdev(operator: &Operator, operands: &[&Type]) ->
 }
 
 pub(in crate::ir) fn broadcast(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (group, root) = (operator.group(), operator.int("root"));
+    let (group, root) = (operator.group(), operator.root());
     require(root.is_static() && group.agrees_on(root), "the ranks must agree on the root")?;
     let inside = root.zip(group.size(), |root, size| (0..size).contains(&root).then_some(0));
     require(inside.is_some(), "the root must be a position in the group")?;

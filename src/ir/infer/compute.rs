@@ -60,7 +60,7 @@ pub(in crate::ir) fn reduction(operator: &Operator, operands: &[&Type]) -> Infer
     let x = tensor(operands[0])?;
     let orders = matches!(operator.op(), Op::Amax | Op::Amin);
     require(orders || x.dtype != DType::Bool, "needs numbers, not bools")?;
-    Ok(operator.dims("dims").iter().fold(x.clone(), |x, &d| x.with_size(d, Int::Const(1))).into())
+    Ok(operator.dims().iter().fold(x.clone(), |x, &d| x.with_size(d, Int::Const(1))).into())
 }
 
 pub(in crate::ir) fn argsort(_: &Operator, operands: &[&Type]) -> Inferred {
@@ -68,13 +68,13 @@ pub(in crate::ir) fn argsort(_: &Operator, operands: &[&Type]) -> Inferred {
 }
 
 pub(in crate::ir) fn arg_extreme(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (x, dim, one) = (tensor(operands[0])?, operator.dim("dim"), Int::Const(1));
+    let (x, dim, one) = (tensor(operands[0])?, operator.dim(), Int::Const(1));
     require(!x.shape[dim].somewhere_below(&one), "the dimension is empty")?;
     Ok(x.with_size(dim, one).with_dtype(DType::I64).into())
 }
 
 pub(in crate::ir) fn matmul(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (product, wide) = (product(operands)?, operator.flag("wide"));
+    let (product, wide) = (product(operands)?, operator.wide());
     require(!wide || product.dtype.is_narrow(), "`wide` needs floats narrower than f32")?;
     Ok(if wide { product.with_dtype(DType::F32) } else { product }.into())
 }

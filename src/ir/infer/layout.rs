@@ -12,12 +12,12 @@ pub(in crate::ir) fn first(_: &Operator, operands: &[&Type]) -> Inferred {
 
 pub(in crate::ir) fn transpose(operator: &Operator, operands: &[&Type]) -> Inferred {
     let x = tensor(operands[0])?;
-    Ok(TensorType::new(x.dtype, operator.dims("perm").iter().map(|&d| x.shape[d].clone())).into())
+    Ok(TensorType::new(x.dtype, operator.perm().iter().map(|&d| x.shape[d].clone())).into())
 }
 
 pub(in crate::ir) fn reshape(operator: &Operator, operands: &[&Type]) -> Inferred {
     let x = tensor(operands[0])?;
-    let result = TensorType::new(x.dtype, operator.ints("shape"));
+    let result = TensorType::new(x.dtype, operator.shape());
     if result.numel().differs_from(&x.numel()) {
         return Err(format!("{result} has another number of elements"));
     }
@@ -25,15 +25,15 @@ pub(in crate::ir) fn reshape(operator: &Operator, operands: &[&Type]) -> Inferre
 }
 
 pub(in crate::ir) fn expand(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (x, shape) = (tensor(operands[0])?, operator.ints("shape"));
+    let (x, shape) = (tensor(operands[0])?, operator.shape());
     let grows = shapes_agree(&broadcast_shapes(&shape, &x.shape)?, &shape, None);
     require(grows, "only a dimension of size 1 can change")?;
     Ok(TensorType::new(x.dtype, shape).into())
 }
 
 pub(in crate::ir) fn slice(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (x, dim) = (tensor(operands[0])?, operator.dim("dim"));
-    let (start, end, step) = (operator.int("start"), operator.int("end"), operator.int("step"));
+    let (x, dim) = (tensor(operands[0])?, operator.dim());
+    let (start, end, step) = (operator.start(), operator.end(), operator.step());
     require(step.is_static() && !step.somewhere_below(&ONE), "the step must be positive")?;
     let size = &x.shape[dim];
     if start.somewhere_below(&ZERO) || end.somewhere_below(start) || size.somewhere_below(end) {
@@ -43,7 +43,7 @@ pub(in crate::ir) fn slice(operator: &Operator, operands: &[&Type]) -> Inferred 
 }
 
 pub(in crate::ir) fn by_rank(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let pick = operator.int("pick").values().ok_or("`pick` must be static")?;
+    let pick = operator.pick().values().ok_or("`pick` must be static")?;
     let count = operands.len() as i64;
     require(pick.iter().all(|index| (0..count).contains(index)), "`pick` names no operand")?;
     let model = tensor(operands[0])?;
@@ -64,7 +64,7 @@ pub(in crate::ir) fn by_rank(operator: &Operator, operands: &[&Type]) -> Inferre
 }
 
 pub(in crate::ir) fn concat(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (model, dim) = (tensor(operands[0])?, operator.dim("dim"));
+    let (model, dim) = (tensor(operands[0])?, operator.dim());
     for operand in operands {
         require(tensor(operand)?.dtype == model.dtype, "the dtypes differ; cast one")?;
         let fits = shapes_agree(operand.shape(), &model.shape, Some(dim));
@@ -74,13 +74,13 @@ pub(in crate::ir) fn concat(operator: &Operator, operands: &[&Type]) -> Inferred
 }
 
 pub(in crate::ir) fn pad(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let (x, dim) = (tensor(operands[0])?, operator.dim("dim"));
-    let (before, after) = (operator.int("before"), operator.int("after"));
+    let (x, dim) = (tensor(operands[0])?, operator.dim());
+    let (before, after) = (operator.before(), operator.after());
     require(
         !before.somewhere_below(&ZERO) && !after.somewhere_below(&ZERO),
         "cannot pad by less than 0",
     )?;
-    element(operator.attr("value"), x.dtype)?;
+    element(operator.value(), x.dtype)?;
     Ok(x.with_size(dim, Int::total([before, &x.shape[dim], after])).into())
 }
 
@@ -92,7 +92,7 @@ fn indices(ty: &Type) -> Result<&TensorType, String> {
 
 pub(in crate::ir) fn take_along(operator: &Operator, operands: &[&Type]) -> Inferred {
     let (x, index) = (tensor(operands[0])?, indices(operands[1])?);
-    let fits = shapes_agree(&x.shape, &index.shape, Some(operator.dim("dim")));
+    let fits = shapes_agree(&x.shape, &index.shape, Some(operator.dim()));
     require(fits, "the shapes differ outside the indexed dimension")?;
     Ok(index.with_dtype(x.dtype).into())
 }
@@ -100,7 +100,7 @@ pub(in crate::ir) fn take_along(operator: &Operator, operands: &[&Type]) -> Infe
 pub(in crate::ir) fn index_select(operator: &Operator, operands: &[&Type]) -> Inferred {
     let (x, index) = (tensor(operands[0])?, indices(operands[1])?);
     let [count] = &*index.shape else { return Err("the indices must be a vector".to_owned()) };
-    Ok(x.with_size(operator.dim("dim"), count.clone()).into())
+    Ok(x.with_size(operator.dim(), count.clone()).into())
 }
 
 pub(in crate::ir) fn index_update(operator: &Operator, operands: &[&Type]) -> Inferred {

@@ -10,6 +10,8 @@ pub(super) use collective::*;
 pub(super) use compute::*;
 pub(super) use layout::*;
 
+use itertools::Itertools;
+
 use super::{Attr, DType, Int, Operator, TensorType, Type};
 
 type Inferred = Result<Type, String>;
@@ -53,9 +55,9 @@ fn element(value: &Attr, dtype: DType) -> Result<(), String> {
 }
 
 pub(super) fn call(operator: &Operator, operands: &[&Type]) -> Inferred {
-    let listed = operator.attr("collectives").as_list().unwrap_or_default();
+    let listed = operator.collectives();
     if operator.inner_collectives().count() < listed.len() {
-        let kinds = super::operator::INNER_KINDS.join(", ");
+        let kinds = super::inner_kinds().map(|(name, _)| name).sorted().dedup().join(", ");
         return Err(format!(
             "each of its `collectives` must be `KIND(TYPE, GROUP)`; the kinds are {kinds}"
         ));
@@ -69,21 +71,20 @@ pub(super) fn declared(operator: &Operator, operands: &[&Type]) -> Inferred {
         attr.walk(&mut |attr| known &= !matches!(attr, Attr::Operand(i) if *i >= operands.len()));
     }
     require(known, "its arguments name an operand that it does not have")?;
-    let Attr::Type(ty) = operator.attr("result") else { return Err("needs a type".to_owned()) };
-    Ok(ty.clone())
+    Ok(operator.result().clone())
 }
 
 pub(super) fn literal(operator: &Operator, _: &[&Type]) -> Inferred {
-    Ok(if operator.attr("value").as_int().is_some() { Type::Integer } else { Type::Real })
+    Ok(if operator.value().as_int().is_some() { Type::Integer } else { Type::Real })
 }
 
 pub(super) fn full(operator: &Operator, _: &[&Type]) -> Inferred {
-    element(operator.attr("value"), operator.dtype())?;
-    Ok(TensorType::new(operator.dtype(), operator.ints("shape")).into())
+    element(operator.value(), operator.dtype())?;
+    Ok(TensorType::new(operator.dtype(), operator.shape()).into())
 }
 
 pub(super) fn iota(operator: &Operator, _: &[&Type]) -> Inferred {
-    Ok(TensorType::new(DType::I64, [operator.int("size").clone()]).into())
+    Ok(TensorType::new(DType::I64, [operator.size().clone()]).into())
 }
 
 pub(super) fn item(_: &Operator, operands: &[&Type]) -> Inferred {
@@ -94,6 +95,6 @@ pub(super) fn item(_: &Operator, operands: &[&Type]) -> Inferred {
 
 pub(super) fn get(operator: &Operator, operands: &[&Type]) -> Inferred {
     let Type::Tuple(items) = operands[0] else { return Err("needs a tuple".to_owned()) };
-    let index = operator.int("index").as_const().and_then(|index| usize::try_from(index).ok());
+    let index = operator.index().as_const().and_then(|index| usize::try_from(index).ok());
     index.and_then(|index| items.get(index)).cloned().ok_or_else(|| "no such result".to_owned())
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::Region;
-use crate::ir::{Attr, AttrKind, Class, Graph, Int, Node, NodeId, Op, Replication};
+use crate::ir::{Attr, AttrKind, Class, CollectiveOp, Graph, Int, Node, NodeId, Op, Replication};
 
 pub(crate) struct Batch {
     /// The indices of the regions that it stands for.
@@ -58,8 +58,14 @@ fn stacked(model: &Graph) -> Vec<bool> {
 }
 
 fn can_stack(node: &Node) -> bool {
-    use Op::{AllToAllV, Call, Get, IndexAdd, IndexCopy, IndexSelect};
-    !matches!(node.op(), Call | Get | IndexSelect | IndexAdd | IndexCopy | AllToAllV)
+    use CollectiveOp::*;
+    use Op::{Call, Get, IndexAdd, IndexCopy, IndexSelect};
+    let takes_leading_dim = match node.op().collective() {
+        Some(AllGather | AllReduce | ReduceScatter | AllToAll | Broadcast) => true,
+        Some(AllToAllV | AllToAllVDev) => false,
+        None => !matches!(node.op(), Call | Get | IndexSelect | IndexAdd | IndexCopy),
+    };
+    takes_leading_dim
         && node.ty.tensor().is_some_and(|tensor| tensor.shape.iter().all(Int::is_static))
 }
 

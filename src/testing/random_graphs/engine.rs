@@ -17,7 +17,7 @@ fn repeated(graph: &Graph, count: usize) -> Graph {
         let mut rebuild = Rebuild::onto(graph, all);
         for (id, node) in graph.nodes() {
             if node.op() == Op::Input {
-                let sets = node.operator.attr("replicated").as_group().cloned();
+                let sets = node.operator.replicated().cloned();
                 let name = format!("{}_of_{copy}", node.name);
                 let input = rebuild.new.add_input(&name, node.ty.clone(), sets).unwrap();
                 rebuild.replace(id, input);

@@ -89,7 +89,7 @@ impl Grower {
         let node = &self.graph[id];
         if node.op() == Op::AllGather {
             self.gathers
-                .push((node.operator.clone(), node.ty.shape()[node.operator.dim("dim")].clone()));
+                .push((node.operator.clone(), node.ty.shape()[node.operator.dim()].clone()));
         }
     }
 

@@ -37,7 +37,7 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
         Fault::FalseFact(id, value) => {
             let (node, result) = (&graph[*id], vec![("result", value)]);
             let name =
-                if node.op() == Op::Call { node.operator.text("target") } else { node.op().name() };
+                if node.op() == Op::Call { node.operator.target() } else { node.op().name() };
             (format!("`{name}` is taken to give equal results on ranks where it does not"), result)
         }
     };

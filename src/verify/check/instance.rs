@@ -4,7 +4,9 @@ use itertools::Itertools;
 
 use super::draft::draft;
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
-use crate::ir::{Attr, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication};
+use crate::ir::{
+    Attr, Class, Exactness, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication,
+};
 use crate::verify::Generator;
 use crate::verify::rounding::is_inexact;
 
@@ -81,7 +83,8 @@ impl Instance {
     /// Whether only the right side adds narrow floats across ranks, and so rounds at each hop.
     pub fn adds_hops(&self) -> bool {
         let first = self.whole.nodes().position(|(_, node)| {
-            matches!(node.op(), Op::AllReduce | Op::ReduceScatter)
+            node.op().is(Class::Collective)
+                && node.op().info().exactness == Exactness::Accumulates
                 && matches!(node.operator.reduce_op(), ReduceOp::Sum | ReduceOp::Avg)
                 && node.ty.tensor().is_some_and(|x| x.dtype.is_narrow())
         });
@@ -182,7 +185,7 @@ fn redeclared(draft: &Graph, live: &[bool], sets: &[Replication]) -> Graph {
         let (operands, graph) = (rebuild.operands(id), &mut rebuild.new);
         let value = if node.op() == Op::Input {
             let (name, sets) =
-                (node.operator.text("name"), sets[id.0].to_group(draft.world_size()));
+                (node.operator.input_name(), sets[id.0].to_group(draft.world_size()));
             let numbered = (2..graph.len() + 3).map(|n| format!("{name}{n}"));
             let mut names = [name.to_owned()].into_iter().chain(numbered);
             let add = |name: String| graph.add_input(&name, node.ty.clone(), sets.clone()).ok();

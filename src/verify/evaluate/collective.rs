@@ -3,11 +3,16 @@
 use itertools::Itertools;
 
 use super::{Site, Value, fold};
-use crate::ir::{Op, ReduceOp};
+use crate::ir::{CollectiveOp, Operator, ReduceOp};
 use crate::verify::{Cell, Tensor};
 
-pub(super) fn apply(site: &Site, operand: &Value) -> Vec<Cell> {
-    let operator = &site.node.operator;
+pub(super) fn apply(
+    site: &Site,
+    op: CollectiveOp,
+    operands: &[&Value],
+) -> Result<Vec<Cell>, String> {
+    use CollectiveOp::*;
+    let (operator, operand) = (&site.node.operator, operands[0]);
     let (peers, own) = (operator.group().peers(site.rank), operator.group().position(site.rank));
     let sent = peers.iter().map(|&peer| &*operand[peer]).collect_vec();
     let shares = |dim: usize| {
@@ -15,32 +20,33 @@ pub(super) fn apply(site: &Site, operand: &Value) -> Vec<Cell> {
         sent.iter().map(|x| x.select(dim, own * len..(own + 1) * len)).collect_vec()
     };
     let concat = |parts: Vec<Tensor>, dim| Tensor::concat(&parts.iter().collect_vec(), dim).cells;
-    match site.op() {
-        Op::AllGather => Tensor::concat(&sent, site.dim()).cells,
-        Op::Broadcast => sent[site.count("root")].cells.clone(),
-        Op::AllReduce => reduce(site, &sent),
-        Op::ReduceScatter => reduce(site, &shares(site.dim()).iter().collect_vec()),
-        Op::AllToAll => concat(shares(operator.dim("split_dim")), operator.dim("concat_dim")),
-        _ => {
-            let splits = operator.ints("send");
+    Ok(match op {
+        AllGather => Tensor::concat(&sent, site.dim()).cells,
+        Broadcast => sent[site.count(Operator::root)].cells.clone(),
+        AllReduce => reduce(site, &sent),
+        ReduceScatter => reduce(site, &shares(site.dim()).iter().collect_vec()),
+        AllToAll => concat(shares(operator.split_dim()), operator.concat_dim()),
+        AllToAllVDev => exchange_rows(site, operands)?,
+        AllToAllV => {
+            let splits = operator.send();
             let rows = peers.iter().map(|&peer| {
                 let end = |count| splits[..count].iter().filter_map(|n| n.at(peer)).sum::<i64>();
                 operand[peer].select(0, end(own) as usize..end(own + 1) as usize)
             });
             concat(rows.collect(), 0)
         }
-    }
+    })
 }
 
 /// An `all_to_all_vdev` of a tensor by its two tables, unless they are wrong.
-pub(super) fn exchange_rows(site: &Site, operands: &[&Value]) -> Result<Vec<Cell>, String> {
+fn exchange_rows(site: &Site, operands: &[&Value]) -> Result<Vec<Cell>, String> {
     let (operator, rank) = (&site.node.operator, site.rank);
     let table = |x: &Tensor| x.cells.iter().map(|cell| cell.whole(x.dtype)).collect_vec();
     let (own, mut cells) = (operator.group().position(rank), vec![]);
     for (&peer, expected) in operator.group().peers(rank).iter().zip(table(&operands[2][rank])) {
         let (x, send) = (&operands[0][peer], table(&operands[1][peer]));
         let unsent = x.shape[0] as i128 - send.iter().sum::<i128>();
-        let divides = unsent == 0 || (unsent > 0 && operator.flag("padded"));
+        let divides = unsent == 0 || (unsent > 0 && operator.padded());
         if !divides || send.iter().any(|&count| count < 0) || send[own] != expected {
             return Err(format!("the splits of rank {peer} do not fit"));
         }

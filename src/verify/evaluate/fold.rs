@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use itertools::Itertools;
 
 use super::{Site, pointwise};
-use crate::ir::{DType, Op, ReduceOp};
+use crate::ir::{DType, Op, Operator, ReduceOp};
 use crate::verify::{Cell, Tensor, seed_of};
 
 /// The order in which `count` terms are combined. A real kernel's depends on its operator and its
@@ -49,12 +49,13 @@ pub(super) fn combiner(how: ReduceOp) -> Op {
 }
 
 pub(super) fn reduce(site: &Site, x: &Tensor) -> Vec<Cell> {
-    let (dims, range) = (site.node.operator.dims("dims"), x.dtype.integer_range());
+    let (dims, range) = (site.node.operator.dims(), x.dtype.integer_range());
     let (op, real, whole) = match site.op() {
         Op::Sum => (Op::Add, 0.0, Some(0)),
         Op::Prod => (Op::Mul, 1.0, Some(1)),
         Op::Amax => (Op::Maximum, f64::NEG_INFINITY, range.map(|(low, _)| low)),
-        _ => (Op::Minimum, f64::INFINITY, range.map(|(_, high)| high)),
+        Op::Amin => (Op::Minimum, f64::INFINITY, range.map(|(_, high)| high)),
+        op => unreachable!("`{}` is not evaluated as a reduction", op.name()),
     };
     let identity = range.and(whole).map_or(real.into(), Cell::from);
     let (lanes, len) = (moved_last(x, &dims), dims.iter().map(|&dim| x.shape[dim]).product());
@@ -76,7 +77,8 @@ pub(super) fn along_lanes(site: &Site, x: &Tensor) -> Vec<Cell> {
     let (lanes, order) = (x.transpose(&perm), order(site, len));
     let cells = lanes.cells.chunks(len.max(1)).flat_map(|lane| match site.op() {
         Op::Cumsum => running_sums(site, lane, &order),
-        _ => ranking(site, x.dtype, lane),
+        Op::Argsort | Op::Argmax | Op::Argmin => ranking(site, x.dtype, lane),
+        op => unreachable!("`{}` is not evaluated along lanes", op.name()),
     });
     let shape = perm.iter().map(|&dim| site.shape[dim]).collect();
     let back = (0..perm.len()).sorted_by_key(|&dim| perm[dim]).collect_vec();
@@ -101,8 +103,7 @@ fn running_sums(site: &Site, lane: &[Cell], order: &[usize]) -> Vec<Cell> {
 /// The result of `argsort`, `argmax` or `argmin` for one lane.
 fn ranking(site: &Site, dtype: DType, lane: &[Cell]) -> Vec<Cell> {
     let (op, is_nan) = (site.op(), |i: usize| lane[i].number(dtype).is_nan());
-    let descending =
-        op == Op::Argmax || (op == Op::Argsort && site.node.operator.flag("descending"));
+    let descending = op == Op::Argmax || (op == Op::Argsort && site.node.operator.descending());
     let compare = |&i: &usize, &j: &usize| {
         let unordered = is_nan(i).cmp(&is_nan(j));
         let unordered = if op == Op::Argmin { unordered.reverse() } else { unordered };
@@ -146,7 +147,7 @@ pub(super) fn multiply(site: &Site, operands: &[&Tensor]) -> Vec<Cell> {
         }
     }
     if let [addend] = addend {
-        let (alpha, beta) = (site.number("alpha"), site.number("beta"));
+        let (alpha, beta) = (site.number(Operator::alpha), site.number(Operator::beta));
         for (cell, &c) in cells.iter_mut().zip(&addend.broadcast(&site.shape).cells) {
             let (product, c) = (alpha.real() * cell.real(), beta.real() * c.real());
             *cell = if site.magnitudes { product.abs() + c.abs() } else { product + c }.into();

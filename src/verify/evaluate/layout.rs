@@ -3,21 +3,22 @@
 use itertools::Itertools;
 
 use super::{Site, fold};
-use crate::ir::{Attr, Op};
+use crate::ir::{Op, Operator};
 use crate::verify::{Cell, Tensor};
 
 pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, String> {
-    let filled = |shape| Tensor::filled(site.dtype, shape, site.number("value"));
+    let filled = |shape| Tensor::filled(site.dtype, shape, site.number(Operator::value));
     Ok(match (site.op(), operands) {
         (Op::Input, &[x]) if (x.dtype, &x.shape) == (site.dtype, &site.shape) => x.cells.clone(),
         (Op::Input, _) => return Err("no value of its type was given".to_owned()),
         (Op::Literal | Op::Full, _) => filled(site.shape.clone()).cells,
         (Op::Iota, _) => (0..site.shape[0] as i128).map(Cell::from).collect(),
         (Op::Reshape | Op::Fence | Op::Wait | Op::Item, &[x]) => x.cells.clone(),
-        (Op::Transpose, &[x]) => x.transpose(&site.node.operator.dims("perm")).cells,
+        (Op::Transpose, &[x]) => x.transpose(&site.node.operator.perm()).cells,
         (Op::Expand, &[x]) => x.broadcast(&site.shape).into_owned().cells,
         (Op::Slice, &[x]) => {
-            let positions = (site.count("start")..site.count("end")).step_by(site.count("step"));
+            let positions = (site.count(Operator::start)..site.count(Operator::end))
+                .step_by(site.count(Operator::step));
             x.select(site.dim(), positions).cells
         }
         (Op::Flip, &[x]) => x.select(site.dim(), (0..x.shape[site.dim()]).rev()).cells,
@@ -25,17 +26,18 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, Stri
             let (group, sizes) = (site.node.operator.group(), &site.node.ty.shape()[site.dim()]);
             let before = group.peers(site.rank).iter().take_while(|&&peer| peer != site.rank);
             let own = site.shape[site.dim()];
-            let start = match site.node.operator.attr("sizes") {
-                Attr::None => before.count() * own,
-                _ => before.filter_map(|&peer| sizes.at(peer)).sum::<i64>() as usize,
+            let start = match site.node.operator.sizes() {
+                None => before.count() * own,
+                Some(_) => before.filter_map(|&peer| sizes.at(peer)).sum::<i64>() as usize,
             };
             x.select(site.dim(), start..start + own).cells
         }
-        (Op::ByRank, _) => operands[site.count("pick")].cells.clone(),
+        (Op::ByRank, _) => operands[site.count(Operator::pick)].cells.clone(),
         (Op::Concat, _) => Tensor::concat(operands, site.dim()).cells,
         (Op::Pad, &[x]) => {
-            let margin = |name| filled(x.shape_with(site.dim(), site.count(name)));
-            Tensor::concat(&[&margin("before"), x, &margin("after")], site.dim()).cells
+            let margin = |side| filled(x.shape_with(site.dim(), site.count(side)));
+            Tensor::concat(&[&margin(Operator::before), x, &margin(Operator::after)], site.dim())
+                .cells
         }
         (Op::IndexSelect, &[x, index]) => x.select(site.dim(), positions(site, x, index)?).cells,
         (Op::TakeAlong, &[x, index]) => {

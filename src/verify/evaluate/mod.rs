@@ -122,8 +122,7 @@ fn on_all_ranks(
 /// Not yet rounded. `own` has this rank's part of each of `operands`.
 fn compute(site: &Site, operands: &[&Value], own: &[&Tensor]) -> Result<Vec<Cell>, String> {
     Ok(match site.op() {
-        Op::AllToAllVDev => collective::exchange_rows(site, operands)?,
-        op if op.is(Class::Collective) => collective::apply(site, operands[0]),
+        op if let Some(op) = op.collective() => collective::apply(site, op, operands)?,
         op if op.is(Class::Pointwise) => pointwise::apply(site, own),
         op if op.is(Class::Reduction) => fold::reduce(site, own[0]),
         op if op.is(Class::Lanewise) => fold::along_lanes(site, own[0]),
@@ -203,19 +202,22 @@ impl<'a> Site<'a> {
     }
 
     fn dim(&self) -> usize {
-        self.node.operator.dim("dim")
+        self.node.operator.dim()
     }
 
     /// An attribute that counts or places elements.
-    fn count(&self, name: &str) -> usize {
-        self.node.operator.int(name).at(self.rank).unwrap_or_default() as usize
+    fn count(&self, attr: fn(&Operator) -> &Int) -> usize {
+        attr(&self.node.operator).at(self.rank).unwrap_or_default() as usize
     }
 
     /// A numeric attribute, as an element of the result.
-    fn number(&self, name: &str) -> Cell {
-        let (from, cell) = match self.node.operator.attr(name) {
+    fn number(&self, attr: fn(&Operator) -> &Attr) -> Cell {
+        let (from, cell) = match attr(&self.node.operator) {
             Attr::Real(value) => (DType::F64, value.at(self.rank).into()),
-            _ => (DType::I64, i128::from(self.count(name) as i64).into()),
+            whole => {
+                let whole = whole.as_int().and_then(|n| n.at(self.rank));
+                (DType::I64, i128::from(whole.unwrap_or_default()).into())
+            }
         };
         pointwise::cast(from, self.dtype, cell)
     }

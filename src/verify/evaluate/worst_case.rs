@@ -6,8 +6,8 @@
 use fastrand::Rng;
 
 use super::Site;
-use crate::ir::{Class, DType, Op, ReduceOp};
-use crate::verify::rounding::{epsilon, is_inexact, largest, least_normal};
+use crate::ir::{Class, DType, Exactness, Op, Operator, ReduceOp};
+use crate::verify::rounding::{epsilon, largest, least_normal};
 use crate::verify::{Cell, Tensor, seed_of};
 
 /// Within this factor of the largest float, a value counts as an overflow.
@@ -16,14 +16,10 @@ const HEADROOM: f64 = 8.0;
 impl Site<'_> {
     /// Whether it adds or multiplies many floats, in an order that is not specified.
     pub(super) fn accumulates(&self) -> bool {
-        let folds = match self.op() {
-            Op::Sum | Op::Prod | Op::Cumsum | Op::Matmul | Op::Addmm | Op::IndexAdd => true,
-            Op::AllReduce | Op::ReduceScatter => {
-                !matches!(self.node.operator.reduce_op(), ReduceOp::Max | ReduceOp::Min)
-            }
-            _ => false,
-        };
-        folds && self.dtype.is_float()
+        let selects = || matches!(self.node.operator.reduce_op(), ReduceOp::Max | ReduceOp::Min);
+        self.op().info().exactness == Exactness::Accumulates
+            && self.dtype.is_float()
+            && !(self.op().is(Class::Collective) && selects())
     }
 
     /// The dtype in which partial results are kept.
@@ -34,11 +30,11 @@ impl Site<'_> {
 
     fn rounds(&self, operands: &[&Tensor]) -> bool {
         self.dtype.is_float()
-            && match self.op() {
-                Op::Input => false,
-                Op::Cast => !self.dtype.holds(operands[0].dtype),
-                Op::AllReduce | Op::ReduceScatter => self.accumulates(),
-                op => is_inexact(op),
+            && match self.op().info().exactness {
+                Exactness::Exact => false,
+                Exactness::Converts => !self.dtype.holds(operands[0].dtype),
+                Exactness::Rounds => true,
+                Exactness::Accumulates => self.accumulates(),
             }
     }
 
@@ -46,13 +42,12 @@ impl Site<'_> {
     fn accumulation_error(&self, operands: &[&Tensor]) -> impl Fn(f64, f64) -> f64 {
         let (op, operator) = (self.op(), &self.node.operator);
         let steps = match op {
-            Op::AllReduce | Op::ReduceScatter => operator.group().peers(self.rank).len(),
-            Op::Sum | Op::Prod => {
-                operator.dims("dims").iter().map(|&d| operands[0].shape[d]).product()
-            }
+            _ if op.is(Class::Collective) => operator.group().peers(self.rank).len(),
+            Op::Sum | Op::Prod => operator.dims().iter().map(|&d| operands[0].shape[d]).product(),
             Op::Cumsum => self.shape[self.dim()],
             Op::IndexAdd => operands[1].cells.len(),
-            _ => operands[operands.len() - 2].shape.last().copied().unwrap_or(0),
+            Op::Matmul | Op::Addmm => *operands[operands.len() - 2].shape.last().unwrap_or(&0),
+            _ => unreachable!("`{}` needs its number of terms here", op.name()),
         } as f64;
         let is_ring = op.is(Class::Collective);
         let multiplies = op == Op::Prod || (is_ring && operator.reduce_op() == ReduceOp::Prod);
@@ -122,7 +117,8 @@ impl Site<'_> {
         };
         let (result, partial) = (greatest(cells), reach.map_or(0.0, greatest));
         // The product in an `addmm` is accumulated before it is scaled.
-        let scale = if self.op() == Op::Addmm { self.number("alpha").real().abs() } else { 1.0 };
+        let scale =
+            if self.op() == Op::Addmm { self.number(Operator::alpha).real().abs() } else { 1.0 };
         HEADROOM * result > largest(self.dtype)
             || HEADROOM * partial / scale.min(1.0) > largest(self.accumulator())
             || (0.0 < result && result < least_normal(self.dtype))

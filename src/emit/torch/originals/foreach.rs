@@ -27,7 +27,7 @@ pub(super) fn join(graph: Graph, items: &FxHashSet<NodeId>) -> Graph {
         if let Some(first) = calls.first().map(|&id| &graph[id]) {
             let (args, operands) = joined_arguments(&graph, &calls);
             let operands = operands.iter().map(|&x| rebuild[x]).collect();
-            let target = first.operator.text("target").into();
+            let target = first.operator.target().into();
             let call = add_call(&mut rebuild.new, first, (&target, args), operands, Type::Unknown);
             calls.iter().for_each(|&id| rebuild.replace(id, call));
         }
@@ -87,7 +87,7 @@ fn shared_part<'a>(graph: &Graph, call: &'a Node) -> (&'a str, Vec<Attr>) {
         };
         with_value(argument, shared)
     };
-    (call.operator.text("target"), arguments(call).iter().map(describe).collect())
+    (call.operator.target(), arguments(call).iter().map(describe).collect())
 }
 
 /// The arguments and the operands of one call that does the work of all `calls`.
@@ -114,7 +114,7 @@ fn joined_arguments(graph: &Graph, calls: &[NodeId]) -> (Arc<[Attr]>, Vec<NodeId
 }
 
 fn arguments(call: &Node) -> &[Attr] {
-    call.operator.attr("args").as_list().unwrap_or_default()
+    call.operator.args()
 }
 
 /// An argument without its keyword.

@@ -121,9 +121,9 @@ pub(crate) fn with_collectives_listed(graph: Graph) -> Result<Graph, String> {
                 _ => None,
             };
             let (call, assumptions) = (&node.operator, &mut rebuild.new.assumptions);
-            let arguments = call.attr("args").as_list().unwrap_or_default();
+            let arguments = call.args();
             let mut finder = Finder { world_size, group, type_of, assumptions };
-            let found = finder.in_call(call.text("target"), arguments, &node.ty);
+            let found = finder.in_call(call.target(), arguments, &node.ty);
             node.operator = call.with_collectives(found, &types)?;
         }
         let operands = rebuild.operands(id);
