@@ -92,6 +92,22 @@ fn every_tiling_agrees_with_the_cpu() {
     assert_agrees(&every_tiling());
 }
 
+/// The language reference lists the operators, and another test keeps that list current.
+#[test]
+fn the_sweep_has_every_operator_and_runs_on_the_cpu() {
+    let page = std::fs::read_to_string(crate::support::root().join("docs/language.md")).unwrap();
+    let (_, table) = page.split_once("| operator | class | meaning |\n").unwrap();
+    let rows = table.lines().skip(1).take_while(|row| !row.is_empty());
+    let sweeps = DType::ALL.map(every_operator);
+    for name in rows.map(|row| row.split(['`', '(']).nth(1).unwrap()) {
+        let is_swept = sweeps.iter().any(|text| text.contains(&format!("output {name}(")));
+        assert!(is_swept, "add `{name}` to `every_operator` in {}", file!());
+    }
+    for text in sweeps {
+        with_random_inputs(&text).run(&[]).succeeded();
+    }
+}
+
 /// Applies each operator that takes `dtype` to wild elements, and those that add up to tame ones.
 fn every_operator(dtype: DType) -> String {
     let mut text = format!(
@@ -108,7 +124,24 @@ fn every_operator(dtype: DType) -> String {
     each("argsort argmax argmin", "x, dim=1", "");
     each("index_select", "x, at, dim=1", "");
     each("index_copy", "x, at, y, dim=0", "");
-    each("all_gather", "x, dim=1, group=world", "");
+    each("take_along", "x, reshape(at, shape=[48, 1]), dim=1", "");
+    each("full", &format!("value=1, shape=[3], dtype={dtype}"), "");
+    each("iota", "size=70", "");
+    each("transpose", "x, perm=[1, 0]", "");
+    each("reshape", "x, shape=[64, 48]", "");
+    each("expand", "x, shape=[2, 48, 64]", "");
+    each("slice", "x, dim=1, start=1, end=60, step=3", "");
+    each("flip", "x, dim=0", "");
+    each("fence", "x", "");
+    each("by_rank", "x, y, pick={1, 0}", "");
+    each("concat", "x, y, dim=1", "");
+    each("pad", "x, dim=1, before=1, after=2", "");
+    each("broadcast", "x, root=1, group=world", "");
+    each("all_to_all", "x, split_dim=0, concat_dim=1, group=world", "");
+    each("all_to_all_v", "x, send=[8, 40], receive=[{8, 40}, {8, 40}], group=world", "");
+    let halves = "full(value=24, shape=[2], dtype=i64)";
+    each("all_to_all_vdev", &format!("x, {halves}, {halves}, capacity=50, group=world"), "");
+    each("shard all_gather", "x, dim=1, group=world", "");
     each("all_reduce", "x, op=\"max\", group=world", "");
     each("reduce_scatter", "x, op=\"min\", dim=1, group=world", "");
     if dtype != DType::Bool {
@@ -116,6 +149,7 @@ fn every_operator(dtype: DType) -> String {
         each("add sub mul trunc_div remainder fmod", "x, y", "");
         each("floor_div pow", "x, y", "~");
         each("sum", "a, dims=[1]", "");
+        each("prod", "slice(a, dim=0, start=0, end=2), dims=[0]", "");
         each("cumsum", "a, dim=0", "");
         each("index_add", "a, at, a, dim=0", "");
         each("matmul", "a, transpose(a, perm=[1, 0])", "");
@@ -126,6 +160,11 @@ fn every_operator(dtype: DType) -> String {
         each("round floor ceil trunc sqrt reciprocal", "x", "");
         each("rsqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tanh sigmoid", "x", "~");
         each("div", "x, y", "");
+        each(
+            "addmm",
+            "slice(a, dim=1, start=0, end=48), a, transpose(a, perm=[1, 0]), alpha=2",
+            "",
+        );
         each("all_reduce", "a, op=\"avg\", group=world", "");
     } else {
         each("not", "x", "");
