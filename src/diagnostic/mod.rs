@@ -29,7 +29,7 @@ impl Source {
         Arc::new(Self { name: name.into(), text })
     }
 
-    /// The path of a file that this one names, which is relative to its folder.
+    /// Resolves a path that this file mentions, relative to this file's folder.
     pub fn beside(&self, name: &str) -> PathBuf {
         Path::new(&self.name).with_file_name(name)
     }
@@ -92,7 +92,7 @@ impl Diagnostic {
         self
     }
 
-    /// Offers the candidate nearest to `name`, if one is near enough to be a slip.
+    /// Suggests the candidate nearest to `name`, if it is near enough for `name` to be a typo.
     pub fn suggest<'a>(self, name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Self {
         let nearest = candidates
             .into_iter()

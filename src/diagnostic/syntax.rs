@@ -45,7 +45,7 @@ pub(crate) fn alternatives(words: &[String]) -> Option<String> {
     Some(if rest.is_empty() { last.clone() } else { format!("{} or {last}", rest.join(", ")) })
 }
 
-/// Deeper than anyone writes, and shallow enough for the parsers' recursion.
+/// This is deeper than real input nests, and keeps the parsers from overflowing the stack.
 const MAX_NESTING: usize = 64;
 
 /// Refuses brackets nested past [`MAX_NESTING`], with the offset of the first that is too deep.

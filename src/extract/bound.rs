@@ -1,8 +1,8 @@
 //! A lower bound on the cost of a table, by dual ascent.
 //!
-//! Take any set of classes with a root in it. A solution has no cycle, so it holds a node that
-//! computes one of them from outside the set. The least cost among such nodes is therefore owed,
-//! and can be taken off them all. This is repeated until the roots can be had for nothing.
+//! Take any set of e-classes that contains a root. An acyclic solution must compute one of them
+//! from outside the set, so the cheapest such node's cost is added to the bound and subtracted from
+//! all such nodes. This repeats until the roots cost nothing.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,15 +13,15 @@ use super::settle::depths;
 use super::table::Table;
 use super::{Cost, Work};
 
-/// A bound holds wherever the ascent stops. It seldom takes ten passes.
+/// The bound is valid after any number of passes, and seldom needs ten.
 const MAX_PASSES: usize = 40;
 
 pub(super) struct Bound {
-    /// No solution costs less than this plus the `rest` of its nodes.
+    /// Every solution costs at least this, plus the `rest` of each node that it uses.
     pub cost: Cost,
-    /// For each node, the part of its cost that the bound does not count.
+    /// Holds each node's reduced cost: the part that the bound has not counted.
     pub rest: Vec<Cost>,
-    /// For each class, its depth under `rest`.
+    /// Holds each class's costliest path to a leaf, measured in reduced costs.
     depths: Vec<Cost>,
 }
 
@@ -44,7 +44,7 @@ impl Bound {
         }
     }
 
-    /// For each node, a cost that no solution with it is below.
+    /// Returns, for each node, a lower bound on the cost of any solution that uses it.
     pub fn with_each_node(&self, table: &Table, work: &mut Work) -> Vec<Cost> {
         work.spend(2 * table.len());
         // Such a solution has a path from a root to the node, and on from there to a leaf.
@@ -72,13 +72,13 @@ impl Bound {
     }
 }
 
-/// Sets of classes that grow from the roots, while the nodes that lead out of them pay.
+/// A zone is a set of classes that dual ascent grows from one root.
 struct Zones<'a> {
     table: &'a Table,
     depths: &'a [Cost],
-    /// For each class, the root of its zone.
+    /// Maps each class to the root of the zone that contains it.
     owners: Vec<Option<usize>>,
-    /// For each node that leads out, how much its zone will have gained when it has paid in full.
+    /// Holds, for each node that leaves a zone, the zone's gain at which its reduced cost is zero.
     due: Vec<Option<Cost>>,
 }
 
@@ -88,8 +88,8 @@ impl<'a> Zones<'a> {
         Self { table, depths, owners, due }
     }
 
-    /// Whenever a node has paid in full, its deepest child joins the zone, until that child is free
-    /// or in another zone. Takes the payments off `rest`, and returns what the bound gains.
+    /// Grows the zone by the deepest child of each node whose reduced cost reaches zero, until that
+    /// child is free or in another zone. Lowers `rest`, and returns the increase in the bound.
     fn grow(&mut self, root: usize, rest: &mut [Cost]) -> Cost {
         let Self { table, depths, owners, due } = self;
         let (mut queue, mut gained, mut next) = (BinaryHeap::new(), 0, Some(root));

@@ -1,5 +1,5 @@
-//! Branch and bound. Each branch is simplified and cut into pieces again, so that the choices
-//! along a chain of steps add up and do not multiply.
+//! Solves extraction by branch and bound. Each branch is simplified and split again, so that
+//! independent choices add to the search time instead of multiplying it.
 
 use itertools::Itertools;
 
@@ -10,7 +10,7 @@ use super::simplify::simplify;
 use super::table::{Plan, Table};
 use super::{Cost, Work};
 
-/// About how many passes over a table it takes to make, simplify and split it.
+/// Building, simplifying and splitting a table takes about this many passes over it.
 const PREPARING: usize = 6;
 
 /// The cheapest plan that costs less than `limit`, or if `work` runs out, the cheapest so far.
@@ -22,7 +22,7 @@ pub(super) fn solve(table: &Table, limit: Cost, work: &mut Work) -> Option<Plan>
     work.spend(PREPARING * table.len());
     let (mut plan, pieces) = split(&simplify(table));
     let bounds = pieces.iter().map(|piece| Bound::new(piece, work)).collect_vec();
-    // How far the pieces together may exceed their bounds.
+    // The slack is how far the pieces' total cost may exceed their lower bounds.
     let mut slack = limit - plan.cost - bounds.iter().map(|bound| bound.cost).sum::<Cost>();
     if slack <= 0 {
         return None;
@@ -48,7 +48,7 @@ fn branch(table: &Table, bound: &Bound, limit: Cost, work: &mut Work) -> Option<
         return hopeful.and_then(|table| solve(&table, to_beat, work)).or(best);
     }
 
-    // A node is either in the plan or not. A dear one that many may share decides the most.
+    // Branching on an expensive node that many users may share narrows the search the most.
     let class_of = |node: usize| table.nodes[node].class;
     let is_open = |class: usize| table.choices(class).len() > 1 || !table.roots.contains(&class);
     let open = (0..table.len()).filter(|&node| picked[node] && is_open(class_of(node)));

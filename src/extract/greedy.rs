@@ -6,7 +6,7 @@ use super::Cost;
 use super::settle::{Tally, settle};
 use super::table::{Picks, Table};
 
-/// Tracking what more classes share takes too much memory. The others count along one path only.
+/// Sharing is tracked for this many classes, to bound memory. Others count along one path only.
 const MAX_SHARED: usize = 8192;
 
 /// `price` gives the cost of a node, or `None` to forbid it. Fails if a root cannot be computed.
@@ -16,9 +16,9 @@ pub(super) fn select(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> Op
     table.roots.iter().all(|&root| picks[root].is_some()).then_some(picks)
 }
 
-/// What each settled class pays for, so that what two children share is counted once.
+/// Records the nodes that each class's cost includes, so that shared nodes are counted once.
 struct Bills {
-    /// For each class, its total, and where in `words` the set of its items is.
+    /// Holds each class's total cost, and the range of `words` that is its bit set of `items`.
     of: Vec<(Cost, Range<usize>)>,
     /// The prices of the settled nodes that are not free.
     items: Vec<Cost>,
@@ -32,7 +32,7 @@ impl Bills {
 }
 
 impl Tally for Bills {
-    /// The costliest child's total, and what the others add to it.
+    /// Returns the costliest child's total, plus the nodes that only the other children need.
     fn total(&self, children: &[usize], _: Cost) -> Cost {
         let Some(&costliest) = children.iter().max_by_key(|&&child| self.of[child].0) else {
             return 0;

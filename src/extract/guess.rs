@@ -1,5 +1,5 @@
-//! A plan that is quick to find: a greedy one, in which one class's node at a time is then changed
-//! for as long as the true cost falls.
+//! Finds a plan quickly. It starts from a greedy one, and changes one class's node at a time for as
+//! long as the total cost falls.
 
 use super::bound::Bound;
 use super::table::{Picks, Plan, Table};
@@ -8,7 +8,7 @@ use super::{Cost, Work, greedy};
 /// Polishing ends after this many steps for each node of the table.
 const MAX_STEPS: usize = 100;
 
-/// How many steps take as long as one unit of [`Work`].
+/// This many polishing steps count as one unit of [`Work`].
 const STEPS_PER_UNIT: usize = 8;
 
 /// `price` tells the greedy choice what a node costs, or forbids the node with `None`.
@@ -33,23 +33,23 @@ pub(super) fn guess(
     Some(table.plan(needed.filter_map(|(&pick, _)| pick)))
 }
 
-/// Prefers the nodes that `bound` has paid for: a node that many share looks cheap there.
+/// Prefers nodes with a low reduced cost in `bound`, which favours those that many users share.
 pub(super) fn guess_by_bound(table: &Table, bound: &Bound, work: &mut Work) -> Option<Plan> {
     guess(table, |node| Some(table.nodes[node].cost + 4 * bound.rest[node]), work)
 }
 
 struct Draft<'a> {
     table: &'a Table,
-    /// Acyclic over all its classes, needed or not.
+    /// The picks are acyclic over all classes, including those that the roots do not need.
     picks: Picks,
-    /// For each class, how many needed nodes and roots use it.
+    /// Counts, for each class, the roots and needed nodes that use it.
     users: Vec<i32>,
     pending: Vec<usize>,
     steps: usize,
 }
 
 impl Draft<'_> {
-    /// Switches the class of `node` to it, if that pays.
+    /// Makes `node` the pick of its class, if that lowers the total cost.
     fn try_switch(&mut self, node: usize) -> bool {
         let (table, class) = (self.table, self.table.nodes[node].class);
         let Some(current) = self.picks[class].filter(|&current| current != node) else {
@@ -70,8 +70,8 @@ impl Draft<'_> {
         false
     }
 
-    /// Gives each of `classes` one user more or fewer. Returns the cost of the classes that thereby
-    /// become needed or stop being so.
+    /// Adds `step` to the user count of each of `classes`. Returns the cost of the classes that
+    /// become needed or unneeded as a result.
     fn count(&mut self, classes: &[usize], step: i32) -> Cost {
         let mut cost = 0;
         self.pending.extend(classes);

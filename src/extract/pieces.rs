@@ -1,7 +1,7 @@
-//! Cuts a table into pieces that can be solved apart.
+//! Splits an extraction problem into pieces that can be solved independently.
 //!
-//! A root is paid for whatever its users choose, so it separates them from its own choices. Only a
-//! cycle through it could tie them together again.
+//! Every solution computes each root, so the choices above a root and below it are independent,
+//! unless a cycle runs through the root.
 
 use itertools::Itertools;
 use petgraph::algo::kosaraju_scc;
@@ -10,7 +10,7 @@ use petgraph::unionfind::UnionFind;
 
 use super::table::{Node, Plan, Table};
 
-/// What needs no choosing, and the pieces that have a choice to make.
+/// Returns the forced part of the plan, and the pieces that still have a choice to make.
 pub(super) fn split(table: &Table) -> (Plan, Vec<Table>) {
     let count = table.class_count();
     let mut is_root = vec![false; count];
@@ -47,7 +47,7 @@ pub(super) fn split(table: &Table) -> (Plan, Vec<Table>) {
     (table.plan(settled), pieces)
 }
 
-/// For each class, a number that it shares with just those that are on a cycle with it.
+/// Labels each class with its strongly connected component.
 fn cycles(table: &Table) -> Vec<usize> {
     let mut graph = DiGraph::<(), (), usize>::with_capacity(table.class_count(), 2 * table.len());
     (0..table.class_count()).for_each(|_| _ = graph.add_node(()));

@@ -1,8 +1,8 @@
 //! Finds a cheap plan for one piece, and then tries to prove that none is cheaper.
 //!
-//! A shared gather goes only when all its users stop needing it, which no change to a single class
-//! finds. So a move bans one node of the plan and lets every class choose again. Each cheaper plan
-//! lets the bound rule out more nodes, and what is left goes to branch and bound.
+//! A shared gather disappears only when all its users change at once. So each move of the local
+//! search bans one node of the plan and lets every class choose again. Each cheaper plan lets the
+//! lower bound rule out more nodes, and the rest go to branch and bound.
 
 use std::cmp::Reverse;
 
@@ -13,19 +13,19 @@ use super::guess::{guess, guess_by_bound};
 use super::table::{Node, Plan, Table};
 use super::{Cost, Outcome, Work, exact};
 
-/// The budget of the moves in one piece. They seldom need a third of it.
+/// The local search may spend this much work on one piece. It seldom needs a third of it.
 const MOVING: usize = 3_000_000;
 
-/// The budget of one search among a few of the nodes.
+/// One exact search over a subset of the nodes may spend this much work.
 const PROBING: usize = 100_000;
 
-/// The budget of the proof for one piece.
+/// Proving one piece's plan optimal may spend this much work.
 const PROVING: usize = 1_000_000;
 
-/// A node that is not pivotal is worth banning if it is at least this part of the whole cost.
+/// A node that is not pivotal is banned only if it costs at least 1/`NOTABLE` of the plan.
 const NOTABLE: Cost = 40;
 
-/// `start` is a plan of the whole problem, of which `piece` may have lost some nodes.
+/// `start` solves the whole problem, and may use nodes that were pruned from `piece`.
 pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
     let (mut table, mut work) = (piece.clone(), Work(MOVING));
     let (given, cost) = (table.marks(start), |node: usize| piece.nodes[node].cost);
@@ -44,11 +44,11 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
             table.keeping(|node| keep(node) || picked[node]).expect("the plan is kept")
         };
         let (hopeful, before) = (keeping(&|node| least[node] < best.cost), best.cost);
-        // Moves are quicker in a smaller table, so they wait while it shrinks.
+        // Local search is faster on a smaller table, so it waits until pruning slows down.
         if hopeful.len() * 10 >= table.len() * 9 {
             ban_each(&hopeful, &mut best, &mut work);
             if best.cost == before {
-                // The nodes that the bound has paid for are few, and often hold the optimum.
+                // Few nodes have a reduced cost of zero, and the optimum is often among them.
                 let paid = keeping(&|node| bound.rest[node] == 0);
                 best.keep_cheaper(exact::solve(&paid, before, &mut Work(PROBING)));
                 work.spend(PROBING);
@@ -69,7 +69,7 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
     }
 }
 
-/// Tries to do without each notable node of `best`, the costliest first.
+/// Bans each pivotal or expensive node of `best` in turn, starting with the costliest.
 fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
     let mut picked = table.marks(best);
     let is_notable = |node: &Node| node.pivotal || node.cost > best.cost / NOTABLE;
@@ -78,7 +78,7 @@ fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
         if !picked[banned] || work.is_spent() {
             continue;
         }
-        // The rest of the plan is free of charge, so that it is repaired and not made afresh.
+        // The plan's other nodes are priced at zero, so the search repairs it and keeps them.
         let price = |node: usize| match picked[node] {
             true => (node != banned).then_some(0),
             false => Some(table.nodes[node].cost),

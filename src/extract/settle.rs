@@ -1,4 +1,4 @@
-//! Settles classes in order of cost, as in Dijkstra's algorithm.
+//! Finalizes, or settles, the cost of each e-class from the cheapest up, as Dijkstra's does.
 //!
 //! A node counts only once its children are settled, so the nodes that are picked form no cycle.
 
@@ -12,7 +12,7 @@ use super::table::{Picks, Table};
 
 /// How the costs of a node's children add up.
 pub(super) trait Tally {
-    /// What settled `children` cost together, which is no less than the `costliest` of them.
+    /// Returns the combined cost of `children`, which is at least that of the `costliest`.
     fn total(&self, children: &[usize], costliest: Cost) -> Cost;
 
     /// Notes that `class` costs `total`, by a node with these children and this price.
@@ -60,7 +60,7 @@ pub(super) fn settle(
     }
 }
 
-/// As [`settle`], where a class costs as much as its costliest path to a leaf.
+/// Works like [`settle`], but a class costs as much as its costliest path to a leaf.
 pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (Vec<Cost>, Picks) {
     settle(table, price, DearestPath)
 }

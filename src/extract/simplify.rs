@@ -1,13 +1,13 @@
-//! Drops the choices that the cheapest solution can do without, and finds the classes that it cannot.
+//! Drops the e-nodes that an optimal solution never needs, and finds the classes that it must use.
 
 use std::collections::VecDeque;
 
 use super::table::Table;
 
-/// How many of a class's needs are remembered. The nearest ones lead to the others.
+/// Each class remembers this many classes that it requires. The nearest imply the others.
 const MAX_NEEDS: usize = 8;
 
-/// In a class with more choices, each is compared with only this many.
+/// Each node is compared with at most this many others of its class, to bound the time.
 const MAX_RIVALS: usize = 64;
 
 /// A table with the same optimum, whose roots are all the classes that are known to be needed.
@@ -22,7 +22,7 @@ pub(super) fn simplify(table: &Table) -> Table {
         choices.sort_by_key(|&node| (table.nodes[node].cost, table.children(node).len()));
         rivals.clear();
         for &node in &choices {
-            // A rival is no costlier, so it is as good if it needs nothing more.
+            // A rival costs no more, so it dominates this node if it requires no extra class.
             let is_as_good = |&rival: &usize| {
                 table.children(rival).iter().all(|&child| needs.includes(node, child))
             };
@@ -36,14 +36,14 @@ pub(super) fn simplify(table: &Table) -> Table {
     table.keeping(|node| useful[node]).expect("a choice goes only if another can stand for it")
 }
 
-/// For each class, some classes that every way to compute it goes through.
+/// Lists, for each class, classes that are required however it is computed.
 struct Needs<'a> {
     table: &'a Table,
     lists: Vec<([usize; MAX_NEEDS], usize)>,
 }
 
 impl<'a> Needs<'a> {
-    /// Starts from what one way needs, and strikes out what another does without.
+    /// Starts from what one node of each class requires, and removes what another can avoid.
     fn new(table: &'a Table) -> Self {
         let count = table.class_count();
         let mut needs = Self { table, lists: vec![([0; MAX_NEEDS], 0); count] };

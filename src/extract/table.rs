@@ -1,4 +1,4 @@
-//! The form of a problem that the search works on: its choices in one array, linked both ways.
+//! Stores an extraction problem as one array of e-nodes, with links to children and to users.
 
 use std::collections::BTreeSet;
 use std::hash::Hash;
@@ -16,13 +16,13 @@ pub(super) struct Node {
     pub pivotal: bool,
 }
 
-/// A choice's class and index in the whole problem, which it keeps from table to table.
+/// Identifies an e-node by its class and index in the whole problem, so it survives renumbering.
 pub(super) type Name = (usize, usize);
 
 /// For each class of a table, its node, if it has one.
 pub(super) type Picks = Vec<Option<usize>>;
 
-/// A solution, in terms that hold in every table.
+/// A solution names its nodes by [`Name`], so it stays valid when a table is renumbered.
 pub(super) struct Plan {
     pub cost: Cost,
     pub names: BTreeSet<Name>,
@@ -43,7 +43,7 @@ impl Plan {
 
 #[derive(Clone)]
 pub(super) struct Table {
-    /// In order of their classes.
+    /// The nodes are sorted by class.
     pub nodes: Vec<Node>,
     pub names: Vec<Name>,
     pub roots: Vec<usize>,
@@ -98,13 +98,13 @@ impl Table {
         self.children.starts.windows(2).map(|pair| pair[1] - pair[0]).collect()
     }
 
-    /// Equal for tables that differ only in their names.
+    /// Returns a key that is equal for tables that differ only in their nodes' names.
     pub fn structure(&self) -> impl Hash + Eq + '_ {
         (&self.nodes, &self.roots, &self.children)
     }
 
-    /// The nodes that are to `keep` and can still be part of a solution, if there is one. Classes
-    /// are numbered anew, so that each has a node whose children all come before it.
+    /// Returns the table of the nodes that pass `keep` and can be in a solution, if one exists.
+    /// Classes are renumbered so that each has a node whose children all come before it.
     pub fn keeping(&self, keep: impl Fn(usize) -> bool) -> Option<Self> {
         let mut waiting = self.arities();
         (0..self.len()).filter(|&node| !keep(node)).for_each(|node| waiting[node] = usize::MAX);

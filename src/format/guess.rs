@@ -5,15 +5,15 @@ use itertools::Itertools;
 use crate::diagnostic::{Diagnostic, Result};
 use crate::ir::Graph;
 
-/// The start and a later part of each `assume` text by which version 1 records a guess.
+/// Version 1 stores guesses as `assume` lines, which these prefixes and substrings identify.
 const GUESSES_OF_VERSION_1: [(&str, &str); 3] = [
     ("all ", " ranks run the program in the graph"),
     ("group '", " ranks that are "),
-    // It does not say whether a call told the group's size.
+    // This text does not say whether the group's size was known, so it counts as a guess.
     ("group '", "' is the world, in rank order"),
 ];
 
-/// Refuses a graph that may compute something else than the program that it was read from.
+/// Refuses a graph with guesses, since it may not compute what the original program does.
 pub(crate) fn refuse_guesses(graph: &Graph) -> Result<()> {
     if graph.guesses.is_empty() {
         return Ok(());

@@ -2,15 +2,15 @@
 
 use bytesize::ByteSize;
 
-/// Of a text file, and of anything once it is unpacked.
+/// Limits the size of a text file, and of any file once it is decompressed.
 pub(crate) const TEXT_BYTES: usize = 256 << 20;
-/// Of a .pt2 archive or a safetensors file, which hold weights.
+/// Limits the size of a .pt2 archive or a safetensors file, which hold weights.
 const TENSOR_FILE_BYTES: u64 = 64 << 30;
-/// Of one statement of a dump.
+/// Limits the size of one statement of an FX dump.
 pub(crate) const LINE_BYTES: usize = 8 << 20;
-/// Of one graph, as it is written and once it is translated.
+/// Limits the nodes of one graph, both as written and once translated.
 const NODES: usize = 500_000;
-/// Of all the graphs in one log.
+/// Limits the total lines of all the graphs in one log.
 pub(crate) const LOG_LINES: usize = 2_000_000;
 
 /// The most bytes that a file which starts with `head` may have.
@@ -19,7 +19,7 @@ pub(crate) fn file_limit(head: &[u8]) -> u64 {
     if is_safetensors || is_archive(head) { TENSOR_FILE_BYTES } else { TEXT_BYTES as u64 }
 }
 
-/// The end of a message that says that something is past `limit`.
+/// Formats `limit` for the end of an error message about exceeding it.
 pub(crate) fn more_than(limit: u64) -> String {
     format!("more than the limit of {}", ByteSize(limit).display().iec())
 }

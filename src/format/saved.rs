@@ -12,7 +12,7 @@ use crate::diagnostic::{Error, Result};
 const ESCAPE: char = '\x1b';
 const SAVE_AS: &str = "a text must be saved as UTF-8, or as UTF-16 with a byte order mark";
 
-/// The text that the file `name` was saved from.
+/// Recovers the original text from the bytes of the file `name`.
 pub(crate) fn text(name: &str, bytes: Vec<u8>) -> Result<String> {
     let text = decoded(&unpacked(name, bytes)?);
     unfenced(name, text.map_err(|why| Error::new(format!("{name} is not text: {why}")))?)
@@ -31,7 +31,7 @@ pub(crate) fn unpacked(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     Ok(unpacked)
 }
 
-/// The text in `bytes` without colours and with plain line ends, or why it is none.
+/// Decodes `bytes`, strips colour codes and normalizes line ends, or says why it is not text.
 pub(crate) fn decoded(bytes: &[u8]) -> Result<String, String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let line = |at: usize| 1 + text[..at].matches('\n').count();
@@ -43,7 +43,7 @@ pub(crate) fn decoded(bytes: &[u8]) -> Result<String, String> {
         return Err(format!("line {} is not valid {}; {SAVE_AS}", line(at), encoding.name()));
     }
     let mut text = text.into_owned();
-    // No format allows these two in a string without an escape.
+    // No format allows a raw escape or carriage return in a string, so no string is altered.
     if text.contains(ESCAPE) {
         text = anstream::adapter::strip_str(&text).to_string();
     }
@@ -53,7 +53,7 @@ pub(crate) fn decoded(bytes: &[u8]) -> Result<String, String> {
     Ok(text)
 }
 
-/// What stands in the Markdown fence of `text`, if it has one.
+/// Returns the contents of the Markdown fence in `text`, or all of `text` if it has none.
 pub(crate) fn unfenced(name: &str, text: String) -> Result<String> {
     let is_fence = |line: &str| ["```", "~~~"].iter().any(|f| line.trim_start().starts_with(f));
     let fences = text.lines().positions(is_fence).take(3).collect_vec();

@@ -14,12 +14,12 @@ use crate::ir::{DType, Graph, Node, NodeId};
 /// A parsed graph whose stored inputs are yet to be read.
 pub(crate) struct Document {
     pub graph: Graph,
-    /// Relative to the graph's own file.
+    /// This path is relative to the graph's own file.
     pub weights_file: Option<String>,
     pub stored: Vec<NodeId>,
 }
 
-/// Completes `document`, which was read from `path`.
+/// Loads the stored inputs of `document`, which was read from `path`.
 pub(crate) fn attach(document: Document, files: &dyn Files, path: &Path) -> Result<Graph> {
     let Document { mut graph, weights_file, stored } = document;
     let Some(&first) = stored.first() else { return Ok(graph) };

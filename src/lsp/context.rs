@@ -4,10 +4,10 @@ use itertools::Itertools;
 
 use crate::dsl::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 
-/// The words that an operand follows within an expression.
+/// Within an expression, each of these words is followed by an operand.
 pub(super) const CONNECTIVES: [&str; 7] = ["and", "or", "not", "in", "if", "then", "else"];
 
-/// The keywords that one of a few fixed words follows.
+/// Each of these keywords is followed by one of a few fixed words.
 pub(super) const CHOICES: [&str; 4] = ["numerics", "stage", "purity", "objective"];
 
 /// The keywords that open the clauses of an item.
@@ -53,7 +53,7 @@ pub(super) struct Argument<'a> {
 pub(super) struct Context<'a> {
     /// The name or string that the cursor touches.
     pub word: Option<Token<'a>>,
-    /// The `(` or `=` after that word.
+    /// Holds the `(` or `=` that follows the word at the cursor.
     pub follower: Option<&'a str>,
     /// Whether the cursor is past the opening quote of a string.
     pub in_string: bool,
@@ -94,7 +94,7 @@ impl<'a> Context<'a> {
     }
 }
 
-/// The indices of the keywords that open items. Indentation tells where brackets were left open.
+/// Finds the keywords that start items, using indentation to recover from unclosed brackets.
 fn item_starts(text: &str, code: &[Token]) -> Vec<usize> {
     let (mut starts, mut depth) = (vec![], 0usize);
     for (index, token) in code.iter().enumerate() {

@@ -31,7 +31,7 @@ pub(super) fn of(workspace: &Workspace, buffer: &Buffer) -> PublishDiagnosticsPa
     }
 }
 
-/// An error for each other file that has one, shown at its `use`, or else at the first `use`.
+/// Reports each imported file that has errors at its `use`, or at the first `use` if indirect.
 fn used_packs(
     workspace: &Workspace,
     source: &Arc<Source>,

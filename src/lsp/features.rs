@@ -1,4 +1,4 @@
-//! Answers to the editor's requests. Each but formatting is a view of what can stand at the cursor.
+//! Answers the editor's requests. All but formatting start from the names valid at the cursor.
 
 use gen_lsp_types::{
     CompletionItem, Contents, DocumentFormattingParams, Documentation, Hover, Location,

@@ -74,7 +74,7 @@ pub(crate) fn serve(input: &mut impl BufRead, output: &mut impl Write) -> io::Re
     }
 }
 
-/// Written here because this reply's id is null, which a [`Response`] cannot hold.
+/// Writes the error reply by hand, because its id is null, which [`Response`] cannot hold.
 fn refuse_unreadable(output: &mut impl Write, why: &io::Error) -> io::Result<()> {
     let error = json!({"code": ErrorCode::ParseError as i32, "message": why.to_string()});
     let reply = json!({"jsonrpc": "2.0", "id": null, "error": error}).to_string();
@@ -117,7 +117,7 @@ impl Server {
         result.map(|result| json!(result)).map_err(|why| (ErrorCode::InvalidParams, why))
     }
 
-    /// Takes in a notification. One file can use another, so every open file is checked again.
+    /// Handles a notification. Files can import each other, so all open files are rechecked.
     fn note(
         &mut self,
         method: &str,

@@ -23,7 +23,7 @@ const ESCAPED_IN_PATHS: &AsciiSet =
 pub(super) struct Buffer {
     pub uri: Uri,
     pub version: i32,
-    /// Named by its path, or by its URI if it has none.
+    /// The source is named by its path, or by its URI if it has no path.
     pub source: Arc<Source>,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Workspace {
     copies: OnceCell<Option<TempDir>>,
 }
 
-/// What the checker makes of one buffer.
+/// Holds the result of checking one open file.
 pub(super) struct Analysis {
     /// The buffer's pack and those that it uses.
     pub set: RuleSet,

@@ -8,7 +8,7 @@ use crate::ir::{Graph, NodeId};
 use crate::optimize::{Cause, Obstacle, Optimized, Reason};
 use crate::schedule::Estimate;
 
-/// What the engine's own step is called beside the rules.
+/// This labels the proof step that is built into the optimizer and is not a rule.
 const INJECTIVITY: &str = "(equal gathers have equal operands)";
 
 pub(crate) fn explanation(optimized: &Optimized, reasons: &[(NodeId, Reason)]) -> String {
@@ -51,7 +51,7 @@ fn chain(Optimized { input, steps, .. }: &Optimized) -> String {
         let source = input[id].source.iter().map(|line| line.to_string());
         source.chain([input[id].name.to_string(), names.join(", ")]).collect_vec()
     });
-    // Where only some nodes have a source, the others get an empty one.
+    // If only some nodes have a source location, the others get an empty cell.
     let rows = rows.collect_vec();
     let width = rows.iter().map(Vec::len).max().unwrap_or(0);
     let rows = rows.into_iter().map(|row| [vec![String::new(); width - row.len()], row].concat());

@@ -63,7 +63,7 @@ pub(crate) fn summary(
     text + &verification.map(verified).unwrap_or_default()
 }
 
-/// What `optimized` gives up by not guessing, as `bolder` does, that each rank keeps its own chunk.
+/// Says what `optimized` loses against `bolder`, the plan that `--own-chunks` would give.
 pub(crate) fn forgone(optimized: &Optimized, bolder: &Optimized) -> String {
     let [kept, guessed] = [optimized, bolder].map(|Optimized { after, .. }| {
         format!("{} and {} on the wire", microseconds(after.time_us), bytes(after.wire_bytes))

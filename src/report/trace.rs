@@ -12,7 +12,7 @@ const COMPUTE: usize = 1;
 const COMMUNICATION: usize = 2;
 const EXPOSED: usize = 3;
 
-/// Each side is a process, with a track for each stream, one for exposed time and one for memory.
+/// The input and the plan each get a process, with tracks for streams, exposed time and memory.
 pub(crate) fn trace(optimized: &Optimized, options: &Options) -> Value {
     let sides =
         [(1, "before (predicted)", &optimized.given), (2, "after (predicted)", &optimized.plan)];
@@ -42,7 +42,7 @@ fn events(process: usize, title: &str, graph: &Graph, cluster: &Cluster) -> Vec<
             "source": nodes.iter().filter_map(|node| node.source.as_deref()).unique().join(", "),
             "type": nodes.last().map(|node| node.ty.to_string()),
         });
-        // Whole nanoseconds, or rounding could make neighbours overlap, which a track forbids.
+        // Times are whole nanoseconds, since rounding could make events on a track overlap.
         let (start, end) = ((start_us * 1e3).round(), (end_us * 1e3).round());
         let name = nodes.iter().map(|node| node.op().name()).unique().join(" + ");
         json!({

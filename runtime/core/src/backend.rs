@@ -25,7 +25,7 @@ pub trait Backend {
 /// What one run on one rank produced.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// The plan's outputs, but for those that are kept.
+    /// Holds the plan's outputs, except those that stay in the back end for the next plan.
     pub outputs: Tensors,
     /// How many collectives of each kind were executed, without the repeats.
     pub collectives: BTreeMap<&'static str, usize>,
@@ -34,7 +34,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Has `read` fetch the bytes of each output from the plan's arena.
+    /// Collects the outputs, calling `read` to fetch the bytes of each from the plan's arena.
     pub fn new(
         plan: &Plan,
         collectives: BTreeMap<&'static str, usize>,

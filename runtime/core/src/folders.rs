@@ -1,11 +1,11 @@
-//! The folders that the environment names. A variable that is empty names none.
+//! Finds folders from environment variables. An empty variable counts as unset.
 
 use std::env;
 use std::path::PathBuf;
 
 /// Where commsat keeps what is safe to delete.
 pub fn cache() -> Option<PathBuf> {
-    // The XDG specification has a relative path ignored.
+    // The XDG specification says to ignore a relative path.
     let shared = named("XDG_CACHE_HOME").filter(|folder| folder.is_absolute());
     let shared = shared.or_else(|| Some(named("HOME")?.join(".cache")));
     named("COMMSAT_CACHE").or_else(|| Some(shared?.join("commsat")))

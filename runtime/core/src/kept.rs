@@ -17,7 +17,7 @@ impl<Memory> Default for Kept<Memory> {
 }
 
 impl<Memory> Kept<Memory> {
-    /// Lets go of what `plan` does not keep, and has `fill` copy each of its kept inputs to its place.
+    /// Frees the values that `plan` does not keep, and calls `fill` to restore each kept input.
     pub fn restore(
         &mut self,
         plan: &Plan,
@@ -34,7 +34,7 @@ impl<Memory> Kept<Memory> {
         Ok(())
     }
 
-    /// Holds the `copy` of each kept output of `plan`.
+    /// Stores a `copy` of each output that `plan` keeps for the next plan.
     pub fn save(
         &mut self,
         plan: &Plan,

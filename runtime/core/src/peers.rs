@@ -6,7 +6,7 @@ use std::thread;
 
 use crate::{Error, Result};
 
-/// What one rank said in one round.
+/// A message is what one rank sends to all others in one exchange.
 pub type Message = Arc<Vec<u8>>;
 
 /// One rank's connection to all ranks of its job.
@@ -16,7 +16,7 @@ pub trait Peers {
 
     /// Waits until every rank has called, and returns their messages in rank order.
     ///
-    /// If a rank fails or ends instead, this returns its error: it never waits in vain.
+    /// If a rank fails or exits instead, this returns its error, so it never hangs.
     fn share(&mut self, message: Vec<u8>) -> Result<Vec<Message>>;
 
     /// Tells the other ranks of this one's failure, ahead of a teardown that may wait for them.

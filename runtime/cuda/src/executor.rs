@@ -14,7 +14,7 @@ use crate::placement::{self, Communicators, Placement};
 use crate::program::PeerAccess;
 use crate::symmetric_memory;
 
-/// Several times the L2 cache of any GPU so far.
+/// Flushing writes this many bytes, several times the L2 cache of any current GPU.
 const FLUSH_BYTES: usize = 256 << 20;
 const WARM_UP_REPLAYS: usize = 5;
 
@@ -43,7 +43,7 @@ pub struct Cuda {
     pub(crate) architecture: u32,
     pub(crate) placement: Placement,
     pub(crate) settings: Settings,
-    /// Explored once a plan has a use for it.
+    /// Peer access is probed when a plan first needs it.
     peer_access: Option<PeerAccess>,
     /// What the user should know about how the plans so far have run.
     pub(crate) notes: BTreeSet<String>,
@@ -67,8 +67,8 @@ impl Cuda {
         placement::position_on_machine(peers)
     }
 
-    /// Takes the GPU of the `local_rank`-th rank on this machine, going round if there are too few.
-    /// The ranks of one process must take the same GPU.
+    /// Opens the GPU of `local_rank`, wrapping around if there are too few GPUs. Ranks in one
+    /// process must open the same GPU.
     pub fn open(local_rank: usize, settings: Settings, peers: &mut dyn Peers) -> Result<Self> {
         let mut models = driver::models()?;
         let ordinal = local_rank % models.len();
@@ -102,7 +102,7 @@ impl Cuda {
         self.placement.is_shared()
     }
 
-    /// Says where a plan has run in a slower way than it asked for. One rank speaks for each group.
+    /// Describes each fallback to a slower method. Only one rank of each group reports it.
     pub fn notes(&self) -> impl Iterator<Item = &str> {
         self.notes.iter().map(String::as_str)
     }

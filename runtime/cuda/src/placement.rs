@@ -15,7 +15,7 @@ use crate::api::ipc::{self, Uuid};
 use crate::api::nccl::{self, Communicator, Id};
 use crate::program::Group;
 
-/// Unlike a process id, this also differs between containers.
+/// Identifies this process. Unlike a process id, it also differs between containers.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// Where each rank of the job is.
@@ -24,7 +24,7 @@ pub(crate) struct Placement {
     places: Vec<Place>,
 }
 
-/// What tells a rank's GPU, its process and its machine from the others.
+/// Identifies a rank's GPU, process and machine.
 struct Place {
     gpu: Uuid,
     process: [u8; 8],
@@ -32,7 +32,7 @@ struct Place {
 }
 
 impl Placement {
-    /// Also sets up NCCL, which only a rank with a process to itself can use.
+    /// Locates the ranks, and sets up NCCL, which needs one process per rank.
     pub(crate) fn find(gpu: &Gpu, owns_process: bool, peers: &mut dyn Peers) -> Result<Self> {
         let own = Place { gpu: gpu.uuid()?, process: PROCESS.to_le_bytes(), host: host() };
         let placement = Self::exchange(&own, peers)?;
@@ -61,7 +61,7 @@ impl Placement {
     /// NCCL refuses two ranks on one GPU unless it believes them to be on different hosts. It then
     /// talks over sockets, which gives right results slowly.
     fn pose_as_separate_hosts(&self, owns_process: bool) {
-        // No setting of a communicator does this, so even another program's process needs it.
+        // NCCL has no per-communicator setting for this, so it is set inside PyTorch too.
         if owns_process || env::var_os("NCCL_HOSTID").is_none() {
             configure("NCCL_HOSTID", &format!("commsat-rank-{}", self.rank));
         }
@@ -103,7 +103,7 @@ impl Placement {
     }
 }
 
-/// What tells this machine from the others.
+/// Returns an identifier of this machine.
 fn host() -> Vec<u8> {
     let kernel = |file| fs::read(format!("/proc/sys/kernel/{file}")).unwrap_or_default();
     [kernel("hostname"), kernel("random/boot_id")].concat()
@@ -119,7 +119,7 @@ fn position_on(host: Vec<u8>, peers: &mut dyn Peers) -> Result<usize> {
     Ok(hosts[..rank].iter().filter(|&host| *host == hosts[rank]).count())
 }
 
-/// The communicators so far, by their members. They serve all later plans.
+/// Caches communicators by their members, so that later plans reuse them.
 #[derive(Default)]
 pub(crate) struct Communicators(BTreeMap<Vec<usize>, Rc<Communicator>>);
 

@@ -13,7 +13,7 @@ use crate::ir::{Graph, MAX_WORLD_SIZE, Node};
 /// The latest version, in text and in JSON.
 const VERSION: u64 = 2;
 
-/// The first version that can hold `graph`, so that as many releases as possible read its file.
+/// Returns the oldest format version that can hold `graph`, so that older releases can read it.
 pub(crate) fn version_of(graph: &Graph) -> u64 {
     let is_new =
         |node: &Node| node.original.is_some() || node.operator.inner_collectives().count() > 0;
@@ -47,7 +47,7 @@ pub(crate) fn check_world_size(size: usize) -> Result<(), String> {
     (1..=MAX_WORLD_SIZE).contains(&size).then_some(()).ok_or_else(refusal)
 }
 
-/// What a syntax error calls a grammar rule.
+/// Names a grammar rule for a syntax error.
 fn describe(rule: Rule) -> String {
     match rule {
         Rule::version => "`commsat graph 1`",

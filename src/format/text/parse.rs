@@ -14,7 +14,7 @@ use crate::format::limits::check_nodes;
 use crate::format::weights::Document;
 use crate::ir::{Attr, Graph, Group, NodeId, Op, Original, Update};
 
-/// Each unknown name is compared with all the known ones, which in a large graph takes a while.
+/// Errors are capped because each unknown name is compared with every known one, which is slow.
 const MAX_MISTAKES: usize = 50;
 
 pub(crate) fn parse(source: &Arc<Source>) -> Result<Document> {
@@ -38,7 +38,7 @@ fn read(source: &Arc<Source>, span: Span, rule: Rule) -> Result<Document> {
         Diagnostic::error(message).at(source, span).suggest(name, known.iter().map(|k| &**k))
     };
     let mut version = VERSION;
-    // A later version may have another syntax, so its number is judged first.
+    // The version is checked first, because a later version may have a different syntax.
     if let Some(line) = Grammar::parse(Rule::header, text).ok().and_then(|mut pairs| pairs.next()) {
         let number = split_first(line).0;
         version = whole(&number).map_err(located)?;
@@ -84,9 +84,9 @@ fn read(source: &Arc<Source>, span: Span, rule: Rule) -> Result<Document> {
 struct Reader<'a> {
     document: Document,
     scope: Scope,
-    /// `None` for a name whose definition was refused.
+    /// A name maps to `None` if its definition had an error.
     values: HashMap<&'a str, Option<NodeId>>,
-    /// Whether this statement uses such a name, so that its mistake is only an echo.
+    /// Is set if this statement uses a name whose definition failed, so its error is a duplicate.
     tainted: bool,
 }
 

@@ -65,7 +65,7 @@ pub(crate) fn parse_attr(scope: &Scope, text: &str) -> Result<Attr, String> {
     scope.attr(pair.ok_or_else(|| format!("cannot read `{text}`"))?).map_err(|m| m.message)
 }
 
-/// What the meaning of an attribute depends on.
+/// Holds the context that is needed to interpret an attribute.
 pub(crate) struct Scope {
     world_size: usize,
     groups: BTreeMap<String, Group>,
@@ -211,7 +211,7 @@ impl Scope {
         }
     }
 
-    /// The one entry of a number, or a table's entry for each rank.
+    /// Returns a plain number as one entry, and a per-rank table as one entry for each rank.
     fn entries<'a>(&self, pair: &Pair<'a>) -> Read<Vec<Pair<'a>>> {
         if pair.as_rule() != Rule::table {
             return Ok(vec![pair.clone()]);

@@ -1,7 +1,7 @@
 //! Decides which steps of the ranks become which nodes. Knows nothing of sizes or constants.
 //!
-//! A node is a tuple of steps. Starting from the tuples that are fixed (inputs, collectives and
-//! results), the operands of a tuple of like steps are tuples in turn.
+//! Each merged node is a tuple with one step per rank. Inputs, collectives and results are matched
+//! first, as anchors. The operands of matching steps are then matched in turn.
 
 use std::collections::HashMap;
 
@@ -20,7 +20,7 @@ pub(super) struct Aligned {
 }
 
 pub(super) enum Form {
-    /// One operator, which these steps apply. On the other ranks it must change nothing.
+    /// These steps apply one operator, which must be an identity on the other ranks.
     Operator(Tuple),
     /// Each rank takes the operand with this index.
     ByRank(Vec<Option<usize>>),
@@ -30,7 +30,7 @@ pub(super) struct Alignment<'a> {
     traces: &'a [Trace],
     families: Families,
     anchors: usize,
-    /// The anchors come first, in their order.
+    /// The anchors (inputs, collectives and results) come first, in their order.
     pub nodes: Vec<Aligned>,
     tuples: Vec<Tuple>,
     index_of: HashMap<Tuple, usize>,
@@ -52,7 +52,7 @@ impl<'a> Alignment<'a> {
 
     /// The index of the node that has these values.
     pub fn node(&mut self, values: Tuple) -> usize {
-        // What some ranks need, others may compute too.
+        // Other ranks may compute the same value, even if only some ranks need it.
         let family =
             members(&values).map(|(trace, id)| self.families.of(trace, id)).all_equal_value();
         let values =
@@ -63,7 +63,7 @@ impl<'a> Alignment<'a> {
         })
     }
 
-    /// Finds all that the nodes asked for so far depend on.
+    /// Adds every node that the requested nodes depend on.
     pub fn complete(&mut self) {
         while let Some(values) = self.tuples.get(self.nodes.len()).cloned() {
             let (form, operands) = self.decide(&values);
@@ -111,7 +111,7 @@ impl<'a> Alignment<'a> {
         (Form::Operator(steps.clone()), operands.collect())
     }
 
-    /// Splits a tuple into tuples of like steps.
+    /// Splits a tuple into tuples whose steps can be merged into one node.
     fn partition(&self, values: &Tuple) -> Vec<Tuple> {
         let (mut keys, mut parts) = (vec![], vec![]);
         for (trace, id) in members(values) {
@@ -128,7 +128,7 @@ impl<'a> Alignment<'a> {
         parts
     }
 
-    /// The family of a step that is a node anyway: an anchor, or one that all of these ranks take.
+    /// Returns a step's family if it must be a node: it is an anchor, or all these ranks have it.
     fn settled(&self, ranks: &Tuple, (trace, id): (usize, NodeId)) -> Option<usize> {
         self.families.of(trace, id).filter(|&family| {
             let relatives = self.families.tuple(family);
@@ -136,7 +136,7 @@ impl<'a> Alignment<'a> {
         })
     }
 
-    /// The part to peel off first, if the ranks differ only by steps that could change nothing.
+    /// If ranks differ only by steps that can be identities, returns the first of them to merge.
     fn extra_step<'t>(&self, values: &Tuple, parts: &'t [Tuple]) -> Option<&'t Tuple> {
         let runs = values
             .iter()
@@ -149,8 +149,8 @@ impl<'a> Alignment<'a> {
         parts.iter().max_by_key(longest).filter(|_| self.partition(&bases).len() == 1)
     }
 
-    /// How many steps in a row, back from `id`, could be made to change nothing, and what they
-    /// start from.
+    /// Counts the consecutive steps, going back from `id`, that can be made identities on other
+    /// ranks, and returns the value that they start from.
     fn adaptable_run(&self, ranks: &Tuple, index: usize, mut id: NodeId) -> (usize, NodeId) {
         let (trace, mut length) = (&self.traces[index], 0);
         while let (Op::Pad | Op::Slice | Op::Reshape | Op::Expand, &[operand]) =

@@ -13,7 +13,7 @@ use crate::import::torch::program::Stored;
 use crate::import::trace::Trace;
 use crate::ir::{Attr, Group, NodeId};
 
-/// For each input, by name: its steps, and its values when the program ends.
+/// Matches the ranks' inputs by name, with the values that they hold when the program ends.
 pub(super) fn pair_inputs(job: &Job, traces: &[Trace]) -> Result<(Vec<Tuple>, Vec<Tuple>)> {
     let by_name = traces
         .iter()
@@ -93,7 +93,7 @@ impl Emitter<'_> {
         Ok(id)
     }
 
-    /// Each rank's stored value, if every rank has a graph or equals a rank that has.
+    /// Returns each rank's stored value, if every rank has a graph or replicates one that does.
     fn data(
         &self,
         name: &str,

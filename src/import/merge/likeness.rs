@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::import::trace::{Step, Trace, group_name, named_group};
 use crate::ir::{Attr, AttrKind, DType, Int, NodeId, Op, Type};
 
-/// All of a step that ranks must share for it to be one node: everything but sizes and constants.
+/// Steps merge into one node only if their outlines match. Sizes and constants are left out.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct Outline {
     op: Op,
@@ -15,7 +15,7 @@ pub(super) struct Outline {
     operands: Vec<Kind>,
 }
 
-/// What values must share to be one value.
+/// Values of different ranks can be merged only if they agree in this.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Literal,
@@ -49,7 +49,7 @@ impl Outline {
 
 pub(super) fn without_numbers(attr: &Attr) -> Attr {
     match attr {
-        // Each part of a partition has a name of its own.
+        // Each rank may call its process group by a different name.
         _ if group_name(attr).is_some() => named_group(""),
         Attr::Int(Int::Const(_)) | Attr::Real(_) => Attr::Int(Int::Const(0)),
         Attr::List(items) => Attr::list(items.iter().map(without_numbers)),
@@ -68,7 +68,7 @@ pub(super) fn without_numbers(attr: &Attr) -> Attr {
     }
 }
 
-/// For each rank that has a graph, one of its steps, or none if the rank plays no part.
+/// Holds one step of each traced rank, or `None` for a rank that takes no part.
 pub(super) type Tuple = Vec<Option<NodeId>>;
 
 /// The steps of a tuple, each with the index of its trace.
@@ -79,20 +79,20 @@ pub(super) fn members(tuple: &[Option<NodeId>]) -> impl Iterator<Item = (usize, 
 /// Sorts the live steps of all ranks into families: steps with one outline whose operands are of
 /// the same families. A family has at most one step of each rank.
 pub(super) struct Families {
-    /// For each trace and step. A literal, which is written where it is used, has none.
+    /// Maps each trace's steps to their families. Literals are inlined, so they have none.
     family_of: Vec<Vec<Option<usize>>>,
     tuples: Vec<Tuple>,
 }
 
 impl Families {
-    /// `anchors` are known to be families, and are numbered first.
+    /// Each of `anchors` is already known to be a family. They are numbered first.
     pub fn new(traces: &[Trace], anchors: &[Tuple]) -> Self {
         let mut family_of = traces.iter().map(|trace| vec![None; trace.steps.len()]).collect_vec();
         let mut tuples = anchors.to_vec();
         for (family, anchor) in anchors.iter().enumerate() {
             members(anchor).for_each(|(trace, id)| family_of[trace][id.0] = Some(family));
         }
-        // A rank may take the same step several times; the n-th belongs with the others' n-th.
+        // A rank may repeat a step. Its n-th repeat is matched with the other ranks' n-th.
         let mut known = HashMap::<_, Vec<usize>>::new();
         for (index, (trace, family_of)) in traces.iter().zip(&mut family_of).enumerate() {
             for id in live_steps(trace, family_of) {
@@ -122,7 +122,7 @@ impl Families {
     }
 }
 
-/// The steps that the results and the steps that already have a family depend on.
+/// Finds the steps that are needed by the results or by a step that already has a family.
 fn live_steps(trace: &Trace, family_of: &[Option<usize>]) -> Vec<NodeId> {
     let mut live = family_of.iter().map(Option::is_some).collect_vec();
     let updates = trace.inputs.iter().map(|(_, last)| last);

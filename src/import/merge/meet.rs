@@ -10,7 +10,7 @@ use crate::import::job::Job;
 use crate::import::trace::{Event, Trace};
 use crate::ir::{Attr, NodeId, Op};
 
-/// The calls, one on each rank of a group, that complete together.
+/// A meeting is one collective: the calls, one per rank of a group, that complete together.
 struct Meeting {
     /// Each call, with the index of its trace.
     calls: Vec<(usize, NodeId)>,
@@ -18,8 +18,8 @@ struct Meeting {
     done: bool,
 }
 
-/// The collectives and barriers of the merged graph, in an order that suits every rank. One of
-/// them may be several meetings, of groups that share no rank.
+/// Orders the collectives and barriers in a way that is valid on every rank. Calls on disjoint
+/// groups may become one collective of the merged graph.
 pub(super) fn meet(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
     let meetings = pair_calls(job, traces)?;
     let calls = meetings
@@ -43,9 +43,9 @@ pub(super) fn meet(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
     }
 }
 
-/// The n-th call on a group meets the n-th call of each other member. Barriers, which have no
-/// group, must be the same on all ranks for one graph to hold them. One with a collective in it
-/// also takes its turn on that group.
+/// Matches each rank's n-th call on a group with the other members' n-th. Barriers have no group,
+/// and must be the same on all ranks. A barrier that contains a collective also counts as a call on
+/// that collective's group.
 fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
     let mut calls = BTreeMap::<Option<&str>, Vec<Vec<NodeId>>>::new();
     for (index, trace) in traces.iter().enumerate() {
@@ -130,12 +130,12 @@ fn describe(trace: &Trace, id: NodeId) -> String {
     format!("{}({arguments}) as {}", name.unwrap_or(step.op.name()), trace.place(id))
 }
 
-/// Runs the ranks until each waits or ends.
+/// Simulates the ranks until each one blocks or ends.
 struct Run<'a> {
     traces: &'a [Trace],
     meetings: Vec<Meeting>,
     meeting_of: HashMap<(usize, NodeId), usize>,
-    /// For each trace, its next event, and the meetings that it has launched and that are not done.
+    /// Tracks each trace's next event, and the collectives that it has in flight.
     cursors: Vec<usize>,
     pending: Vec<Vec<usize>>,
 }
@@ -184,7 +184,7 @@ impl Run<'_> {
         outline.map(|_| tuple)
     }
 
-    /// The ranks that wait for one another, if some rank has not ended.
+    /// Reports the ranks that are deadlocked, if any rank has not ended.
     fn wait_cycle(&self) -> Option<Diagnostic> {
         let awaited = |trace: usize| match self.traces[trace].events.get(self.cursors[trace])? {
             Event::Launch(id) | Event::Wait(id) => Some(*id),

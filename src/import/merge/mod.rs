@@ -23,7 +23,7 @@ use super::trace::Trace;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Graph, NodeId, Update};
 
-/// What the ranks without a graph pick where those with one all pick the chunk at their position.
+/// Decides what untraced ranks slice when every traced rank slices the chunk at its own position.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Chunks {
     Same,
@@ -87,11 +87,11 @@ fn pair_outputs(traces: &[Trace]) -> Result<Vec<Tuple>> {
     Ok((0..traces[0].outputs.len()).map(output).collect())
 }
 
-/// The first rank's order, as far as operands and the order of the first `anchors` nodes allow.
+/// Orders the nodes as on the first rank, subject to operands and to the order of the anchors.
 fn order(nodes: &[Aligned], anchors: usize) -> Vec<usize> {
     let (mut order, mut placed) = (vec![], vec![false; nodes.len()]);
     let place = |&index: &usize| nodes[index].values[0].unwrap_or(NodeId(usize::MAX));
-    // Each entry is a node and how many of the nodes that it follows are known to be placed.
+    // Each entry is a node and the number of its predecessors that are already placed.
     let mut stack =
         (0..nodes.len()).sorted_by_key(place).rev().map(|index| (index, 0)).collect_vec();
     while let Some((index, done)) = stack.pop() {
@@ -124,7 +124,7 @@ fn missing_ranks(job: &Job) -> Option<String> {
     })
 }
 
-/// As `the graphs of ranks 1, 4 to 7`.
+/// Names the graphs of `ranks` for a message, as in `the graphs of ranks 1, 4 to 7`.
 fn graphs_of(ranks: &[usize]) -> String {
     let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, _, .., last] => format!("{first} to {last}"),

@@ -20,7 +20,7 @@ impl Emitter<'_> {
         let args = each.iter().map(|call| Attr::List(call.args.clone())).collect_vec();
         let target = each.iter().map(|call| &call.target).all_equal_value().ok()?.clone();
         args.iter().map(without_numbers).all_equal_value().ok()?;
-        // A guess costs nothing here, since a note is used only where it fits the nodes.
+        // Guessing is safe here, because the call is emitted only if it matches the nodes.
         let args = self.world.spread(&args.iter().collect_vec(), None, &mut Guess::None);
         Some(Original { target, args: args.as_list()?.into() }.into())
     }

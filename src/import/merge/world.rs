@@ -1,4 +1,4 @@
-//! Extends what the ranks with a graph show to all ranks. Knows nothing of operators.
+//! Extrapolates from the ranks that have a graph to all ranks. Knows nothing of operators.
 
 use std::collections::HashMap;
 
@@ -11,14 +11,14 @@ pub(super) struct World<'a> {
     pub job: &'a Job,
     /// The ranks that have a graph, in order.
     pub traced: Vec<usize>,
-    /// For each rank, the trace that it is taken to resemble: the nearest at or below it.
+    /// Maps each rank to the trace that it copies: that of the nearest rank at or below it.
     pub model: Vec<usize>,
     /// For each rank, the job's groups that hold it.
     groups_of: Vec<Vec<&'a [usize]>>,
     partitions: HashMap<Vec<Option<&'a str>>, Group>,
 }
 
-/// How values were extended to ranks without a graph, from the safest to the boldest.
+/// Says how values were extrapolated to untraced ranks, from the safest way to the least safe.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Guess {
     None,
@@ -46,7 +46,7 @@ impl<'a> World<'a> {
         self.job.has_all_graphs()
     }
 
-    /// The partition in which each trace has the group that it names, and stands alone otherwise.
+    /// Builds a group from the process group that each trace names. Other ranks are singletons.
     pub fn partition(&mut self, names: Vec<Option<&'a str>>) -> Result<Group, String> {
         if let Some(known) = self.partitions.get(&names) {
             return Ok(known.clone());
@@ -91,7 +91,7 @@ impl<'a> World<'a> {
         self.groups_of[0].iter().filter_map(axis).collect()
     }
 
-    /// The job's group of `rank` that is spaced as `pattern` is, or else its only one of that size.
+    /// Finds the group of `rank` with the stride of `pattern`, or else its only one of that size.
     fn like(
         &self,
         pattern: &[usize],
@@ -107,8 +107,8 @@ impl<'a> World<'a> {
         spaced_alike.or(groups.iter().exactly_one().ok()).copied()
     }
 
-    /// One attribute for all ranks from one for each trace, which differ only in their numbers.
-    /// With an `axis`, numbers that lie on a line in the ranks' positions there are continued.
+    /// Merges the traces' attributes, which differ only in their numbers, into one for all ranks.
+    /// With an `axis`, numbers that are linear in a rank's position on it are extrapolated.
     pub fn spread(&self, attrs: &[&Attr], axis: Option<&Group>, guess: &mut Guess) -> Attr {
         let mut each = |parts: Vec<Vec<Attr>>| -> Vec<Attr> {
             let column = |i: usize| parts.iter().map(|items| &items[i]).collect_vec();
@@ -154,7 +154,7 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Each rank's value on the line through `values`, if they lie on one.
+    /// Extrapolates `values` to every rank, if they are linear in the position along `axis`.
     fn line(&self, values: &[f64], axis: &Group) -> Option<Vec<f64>> {
         let position = |rank: usize| axis.position(rank) as f64;
         let points = self
@@ -184,7 +184,7 @@ fn inner(attr: &Attr) -> Vec<Attr> {
     }
 }
 
-/// A partition in the making.
+/// Collects the parts of a group while it is being built.
 struct Parts {
     parts: Vec<Vec<usize>>,
     covered: Vec<bool>,

@@ -1,4 +1,4 @@
-//! Collectives on the host: every rank shows its input, and takes what it needs from its group.
+//! Runs collectives on the host: every rank publishes its input, and reads what it needs.
 
 use super::arithmetic;
 use super::memory::Memory;
@@ -40,7 +40,7 @@ pub(super) fn run(
     Ok(())
 }
 
-/// Each rank shows its table with its rows, once it has found that the two fit.
+/// Each rank checks its split table against its rows, and then publishes both.
 fn exchange_rows(
     step: &str,
     Collective { members, input, out, .. }: &Collective,

@@ -57,7 +57,7 @@ pub(super) fn run(kernel: &Kernel, memory: &mut Memory) -> Result<(), BadIndex> 
     Ok(())
 }
 
-/// Computes the expression that follows those whose values are `earlier`.
+/// Computes the next expression, given the values of the `earlier` ones.
 fn evaluate(
     exprs: &[Expr],
     earlier: &[Vec<Word>],
@@ -112,7 +112,7 @@ struct Totals {
     reduce: Reduce,
     to: View,
     words: Vec<Word>,
-    /// From a point of the kernel to its place in `words`.
+    /// These strides map a point of the kernel to its index in `words`.
     strides: Vec<isize>,
     scratch: Vec<Word>,
 }

@@ -99,7 +99,7 @@ fn execute(
             }
             Work::Wait(_) => {}
         }
-        // A collective runs as late as the plan allows, so that a wait that is missing shows.
+        // Collectives run as late as allowed, so a missing wait gives a wrong result.
         let due = match step.work {
             Work::Wait(nth) => nth + 1,
             Work::Collective(_) if completions[launched.len() - 1] == index => launched.len(),

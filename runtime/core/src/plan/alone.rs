@@ -3,11 +3,11 @@
 use super::{ALIGNMENT, BufferId, Collective, CollectiveKind, Kernel, Plan, Step, View, Work};
 
 impl Plan {
-    /// The plan as the only rank of its job would time it. Its results mean nothing.
+    /// Returns the plan without communication, for timing only. Its results are meaningless.
     ///
-    /// An all_reduce in place is left with no peer, and so no work. A direct one adds new inputs in
-    /// place of its peers'. Any other collective fills its output with copies of its input, since
-    /// later steps would run faster on zeros.
+    /// An in-place all_reduce does nothing. A fused one adds new inputs instead of its peers'
+    /// buffers. Any other collective fills its output with copies of its input, because later steps
+    /// would run unrealistically fast on zeros.
     pub fn without_collectives(&self) -> Self {
         let mut alone = Self { rank: 0, steps: vec![], ..self.clone() };
         let local = |step: &Step| match &step.work {
@@ -31,7 +31,7 @@ impl Plan {
         Self { steps: self.steps.iter().flat_map(local).collect(), ..alone }
     }
 
-    /// An input of the type of `like`, which all collectives of that type share.
+    /// Returns an input that replaces a peer's buffer. Collectives of the same type share it.
     fn stand_in(&mut self, peer: usize, like: &View) -> View {
         let name = format!("{}{:?} of peer {peer}", like.dtype, like.shape);
         if let Some((_, view)) = self.inputs.iter().find(|(known, _)| *known == name) {

@@ -15,7 +15,7 @@ pub struct Direct {
     pub two_shot: bool,
     /// How many of the next steps work on the rows of the result, and may run in the same kernel.
     pub epilogue: usize,
-    /// For a rank that is timed alone, what it adds to its input in place of its peers' inputs.
+    /// When a rank is timed alone, these buffers replace its peers' inputs.
     pub stand_ins: Vec<View>,
 }
 
@@ -25,7 +25,7 @@ pub struct Direct {
 pub struct Splits {
     pub send: View,
     pub receive: View,
-    /// Whether rows may be left after the last that is sent.
+    /// Is set if the input may end in padding rows that are not sent.
     pub padded: bool,
 }
 
@@ -39,7 +39,7 @@ pub enum BadSplits {
 }
 
 impl BadSplits {
-    /// The error of the step that met them.
+    /// Returns the error to report when `step` finds such splits.
     pub fn at(self, step: &str) -> Error {
         Error::Failed(match self {
             Self::Unfit { rank, rows } => {
@@ -74,7 +74,7 @@ impl Collective {
         }
     }
 
-    /// Whether a kernel can take all that it reads as it lies.
+    /// Says whether a kernel can read all the operands in place.
     pub(super) fn suits_a_kernel(&self) -> bool {
         let aligned = |view: &View| {
             view.is_empty()

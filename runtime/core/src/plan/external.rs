@@ -1,10 +1,10 @@
-//! Lets a plan work on its caller's tensors where they lie.
+//! Lets a plan use its caller's tensors in place, without copying them.
 
 use std::collections::HashSet;
 
 use super::{ALIGNMENT, BufferId, Plan, View};
 
-/// No arena is this large. The addresses after it stand for external buffers, this many for each.
+/// Addresses from here on denote external buffers, one span each. No arena is this large.
 pub const EXTERNAL_SPAN: usize = 1 << 44;
 
 impl Plan {

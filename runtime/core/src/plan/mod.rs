@@ -25,7 +25,7 @@ pub const ALIGNMENT: usize = 256;
 
 /// The work of one rank.
 ///
-/// All ranks' plans hold equally many collectives, and the n-th ones meet.
+/// Every rank's plan has the same number of collectives, and they are matched by position.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     /// The rank whose work this is.
@@ -38,8 +38,8 @@ pub struct Plan {
     pub outputs: Vec<(String, View)>,
     /// The work, in order.
     pub steps: Vec<Step>,
-    /// The tensors that stay in the back end's memory from plan to plan. An input of such a name
-    /// comes from there and an output goes there; all others are let go.
+    /// Names the tensors that stay in the back end's memory between plans. Inputs and outputs with
+    /// these names are read and written there, and all other tensors are freed.
     pub kept: BTreeSet<String>,
     /// How many more times the steps run. Before each, the [updates](Self::updates) are made.
     pub repeats: usize,
@@ -116,7 +116,7 @@ pub struct Scatter {
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Collective {
-    /// The ranks that this one meets, itself included, in the group's order.
+    /// Lists the ranks of this rank's group, including itself, in the group's order.
     pub members: Vec<usize>,
     pub kind: CollectiveKind,
     pub input: View,
@@ -168,7 +168,7 @@ impl Plan {
         start..start + view.len() * view.dtype.size()
     }
 
-    /// The bytes of each output that is named as an input is, and those of that input.
+    /// Pairs the byte range of each output that updates an input with that input's range.
     pub fn updates(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         self.outputs.iter().filter_map(|(name, output)| {
             let (_, input) = self.inputs.iter().find(|(input, _)| input == name)?;

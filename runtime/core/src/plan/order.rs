@@ -45,7 +45,7 @@ impl Plan {
 
 struct Order<'a> {
     plan: &'a Plan,
-    /// The buffers that hold their own values, by where they start. They lie apart.
+    /// Holds the buffers with valid contents, by start offset. They never overlap.
     written: BTreeMap<usize, BufferId>,
     /// The collectives that have not been waited for, by their number.
     in_flight: BTreeMap<usize, &'a Step>,
@@ -104,7 +104,7 @@ impl Order<'_> {
         a.start < b.end && b.start < a.end
     }
 
-    /// The whole buffer under a view, even an empty one: a reduction of nothing writes through one.
+    /// Returns a view's whole buffer, even if the view is empty: an empty reduction still writes.
     fn bytes(&self, view: &View) -> Range<usize> {
         self.plan.buffers.get(view.buffer.0).cloned().unwrap_or_default()
     }

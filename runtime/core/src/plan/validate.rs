@@ -1,4 +1,4 @@
-//! The checks that stand between a bad plan and an access out of bounds or a hang.
+//! Validates a plan, so that a bad one cannot access memory out of bounds or hang.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -45,7 +45,7 @@ impl Plan {
             .collect()
     }
 
-    /// Validates the plan, and checks with the other ranks that the collectives meet.
+    /// Validates the plan, and checks with the other ranks that their collectives match.
     pub fn meet(&self, peers: &mut dyn Peers) -> Result<()> {
         self.validate()?;
         if self.rank != peers.rank() {

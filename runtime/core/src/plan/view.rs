@@ -97,7 +97,7 @@ impl View {
         let old = self.shape.iter().copied().zip(self.strides.iter().copied());
         let mut old = old.filter(|&(size, _)| size != 1).rev();
         let mut strides = vec![0; shape.len()];
-        // What remains of a run of old dimensions that behave as one.
+        // These track the unused part of a run of old dimensions that can be merged into one.
         let (mut remaining, mut stride) = (1, 1);
         for (dim, &size) in shape.iter().enumerate().rev() {
             while remaining % size.max(1) != 0 {

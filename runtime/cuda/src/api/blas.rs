@@ -47,7 +47,7 @@ super::bind! {
     ) -> c_int;
 }
 
-/// What NVIDIA recommends for Hopper and later.
+/// NVIDIA recommends this workspace size for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
 const CANDIDATES: usize = 8;
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
@@ -55,7 +55,7 @@ const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 /// A batch of column-major matrices.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Matrix {
-    /// In bytes, from a base that is aligned to 256.
+    /// This is a byte offset from a base that is aligned to 256.
     pub start: usize,
     pub rows: usize,
     pub columns: usize,
@@ -67,9 +67,9 @@ pub(crate) struct Matrix {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Gemm {
-    /// Of A and B: a float of 16 bits or more.
+    /// A and B have this dtype, a float of 16 bits or more.
     pub factors: DType,
-    /// Of C and D: the same, or f32.
+    /// C and D have this dtype, which is that of the factors or f32.
     pub dtype: DType,
     pub batch: usize,
     pub alpha: f64,
@@ -89,13 +89,13 @@ pub(crate) struct Prepared {
     gemm: Gemm,
     operation: Owned<cublasLtMatmulDesc_t>,
     layouts: [Owned<Layout>; 4],
-    /// In the heuristic's order.
+    /// The algorithms are in the order in which cuBLASLt's heuristic ranks them.
     algorithms: Vec<cublasLtMatmulAlgo_t>,
     chosen: usize,
 }
 
 impl Prepared {
-    /// Equal for products that have the same candidates.
+    /// Returns a key that is equal for GEMMs with the same candidate algorithms.
     pub(crate) fn problem(&self) -> String {
         let aligned = |matrix: Matrix| Matrix { start: matrix.start % 256, ..matrix };
         format!("{:?}", Gemm { matrices: self.gemm.matrices.map(aligned), ..self.gemm.clone() })
@@ -158,12 +158,12 @@ pub(crate) fn locate() -> Result<(PathBuf, String)> {
     Ok((api.path.clone(), dotted(version)))
 }
 
-/// Some machines set a variable that makes TF32 of every product in f32.
+/// Says whether an environment variable forces every f32 GEMM to use TF32.
 fn is_tf32_forced() -> bool {
     std::env::var_os(TF32_OVERRIDE).is_some_and(|value| value != "0")
 }
 
-/// Lets products in f32 use all of cuBLASLt's true f32 algorithms. It must not have started yet.
+/// Stops the environment from forcing TF32. Call this before cuBLASLt is first used.
 pub(crate) fn override_settings() {
     if is_tf32_forced() {
         super::configure(TF32_OVERRIDE, "0");

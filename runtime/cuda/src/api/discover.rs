@@ -37,7 +37,7 @@ impl Wanted {
         Self { name, files, wheel: format!("{wheel}{suffix}") }
     }
 
-    /// What `bind` makes of the first file that loads and that it accepts.
+    /// Returns the result of `bind` for the first library file that loads and that it accepts.
     pub(super) fn find<T>(&self, bind: impl Fn(Opened) -> Result<T>) -> Result<T> {
         let mut rejected = String::new();
         for path in search_path().flat_map(|folder| self.files.iter().map(move |f| folder.join(f)))

@@ -14,7 +14,7 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
-/// The driver packs smaller allocations together, and a peer would map them all.
+/// The driver packs smaller allocations together, so mapping one would expose the others.
 const MAPPING_BYTES: usize = 2 << 20;
 
 /// How long the host keeps a core busy while it waits for the GPU.
@@ -92,7 +92,7 @@ impl Gpu {
         let context = CudaContext::new(ordinal).map_err(failed)?;
         // SAFETY: the plan orders the two streams with events of its own.
         unsafe { context.disable_event_tracking() };
-        // A collective must get its few blocks while a large kernel fills the GPU.
+        // Communication gets priority, so that it can start while a large kernel fills the GPU.
         let (_, urgent) = result::stream::get_priority_range().map_err(failed)?;
         let communication = context.new_stream_with_priority(urgent).map_err(failed)?;
         Ok(Self { stream: context.new_stream().map_err(failed)?, communication })
@@ -120,8 +120,8 @@ impl Gpu {
         self.stream.cu_stream()
     }
 
-    /// Has `launch` enqueue on the communication stream, behind all work so far. Returns the mark
-    /// of its end, which must be given to [`Self::wait`].
+    /// Calls `launch` on the communication stream, after all work enqueued so far. Returns an event
+    /// for its end, which must be passed to [`Self::wait`].
     pub(crate) fn communicate<'a>(
         &'a self,
         launch: impl FnOnce(Stream<'a>) -> Result<()>,
@@ -143,7 +143,7 @@ impl Gpu {
         self.allocate_by(len, || self.stream.alloc_zeros(len.max(1)))
     }
 
-    /// Zeroed memory that other processes can map, which that of a stream's pool is not.
+    /// Allocates zeroed memory that other processes can map, unlike a stream pool's memory.
     pub(crate) fn allocate_mappable(&self, len: usize) -> Result<Allocation> {
         let len = len.max(1).next_multiple_of(MAPPING_BYTES);
         let mut memory = self.allocate_by(len, || {
@@ -254,7 +254,7 @@ impl Gpu {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         self.stream.begin_capture(mode).map_err(failed)?;
         let enqueued = enqueue();
-        // Otherwise a replay would forget that collectives are urgent.
+        // Without this flag, a replay would lose the collectives' stream priority.
         let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
         let graph = self.stream.end_capture(flags);
         enqueued?;

@@ -8,7 +8,7 @@ use super::driver::Allocation;
 /// What another process needs in order to map an allocation.
 pub(crate) type Handle = [u8; 64];
 
-/// Names a GPU in every process, which its ordinal does not.
+/// A UUID identifies a GPU across processes, unlike its ordinal.
 pub(crate) type Uuid = [u8; 16];
 
 /// Whether the link between two GPUs carries atomics, as NVLink does. CUDA defines a release and
@@ -38,7 +38,7 @@ pub(crate) fn export(allocation: &Allocation) -> Option<Handle> {
 pub(crate) struct Mapping(u64);
 
 impl Mapping {
-    /// Into this thread's current GPU. `None` if that cannot reach the other.
+    /// Maps the memory into this thread's GPU, or returns `None` if it cannot reach the owner.
     pub(crate) fn open(handle: &Handle) -> Option<Self> {
         let (handle, mut address) = (CUipcMemHandle { reserved: handle.map(|byte| byte as _) }, 0);
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;

@@ -45,7 +45,7 @@ const IN_PROGRESS: c_int = 7;
 /// With this variable set, NCCL gives every group the same id.
 const COMM_ID: &str = "NCCL_COMM_ID";
 
-/// What the members of a communicator must all be given in order to find each other.
+/// All members of a communicator need the same id to find each other.
 pub(crate) type Id = [u8; 128];
 
 /// One call, on ranges of bytes.
@@ -150,7 +150,7 @@ pub(crate) fn override_settings() {
     unsafe { env::remove_var(COMM_ID) };
 }
 
-/// Refuses a setting that only [`override_settings`] would have cured.
+/// Refuses an environment setting that is unsafe unless [`override_settings`] has run.
 pub(crate) fn check_settings() -> Result<()> {
     match env::var_os(COMM_ID) {
         Some(_) => Err(Error::Input(format!("{COMM_ID} gives all groups one id: unset it"))),

@@ -6,13 +6,13 @@ use commsat_runtime::plan::{Matmul, View};
 use super::Builder;
 use super::source::{Function, emit};
 
-/// A smaller result is about one wave of tiles, which takes as long with fewer of them.
+/// A smaller GEMM is about one wave of tiles, so skipping tiles would save no time.
 const MIN_SIDE: usize = 3072;
-/// The side of what one block of the mirroring kernel transposes.
+/// Each thread block of the mirroring kernel transposes a square of this side.
 const TILE: usize = 64;
 
 impl Builder<'_> {
-    /// Returns whether the product was worth doing so.
+    /// Launches the GEMM in blocks if that is worthwhile, and returns whether it did.
     pub(super) fn in_blocks(&mut self, matmul: &Matmul) -> bool {
         let Matmul { a, b, alpha, addend, out, .. } = matmul;
         let [side, other] = out.shape[..] else { return false };

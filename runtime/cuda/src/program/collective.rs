@@ -9,7 +9,7 @@ use super::{Builder, Group, Launch, Transfer};
 use crate::api::nccl::{Call, CallKind, Reduction};
 
 impl Builder<'_> {
-    /// Returns how many of the steps after it are done with it.
+    /// Launches a collective, and returns how many of the following steps were fused into it.
     pub(super) fn collective(&mut self, collective: &Collective, awaited_later: bool) -> usize {
         let scratch_start = self.scratch_end;
         let (epilogue, after) = match self.direct(collective) {
@@ -124,7 +124,7 @@ impl Builder<'_> {
     }
 }
 
-/// Makes integers that are ordered as the floats are, and in which NaN wins `reduce`.
+/// Maps floats to integers of the same order, with NaN as the key that wins `reduce`.
 fn to_keys(reduce: Reduce, floats: &View, keys: &View) -> Kernel {
     let (mut kernel, bits) = (Kernel::new(&floats.shape), signed(floats.dtype));
     let (value, raw) = (kernel.load(floats), kernel.load(&View { dtype: bits, ..floats.clone() }));

@@ -3,10 +3,10 @@
 use commsat_runtime::Error;
 use commsat_runtime::plan::{BadSplits, Plan, Work};
 
-/// Its step counted from 1, its kind, three numbers, and whether a barrier has given up.
+/// A record holds the step (from 1), the kind, three numbers and a flag for a barrier time-out.
 pub(crate) const BYTES: usize = 6 * size_of::<i64>();
 
-/// The error that `record` tells of, if any.
+/// Returns the error that `record` describes, if any.
 pub(crate) fn read(record: &[u8], plan: &Plan) -> Option<Error> {
     let [step, kind, a, b, c] =
         std::array::from_fn(|i| i64::from_le_bytes(record.as_chunks().0[i]));

@@ -1,8 +1,8 @@
 //! Generates the source of a fused kernel.
 //!
-//! A thread owns one pack of kept points and loops over its share of the reduced ones; a kernel
-//! with no reduction loops once. The division of work depends on the shape alone, never on the GPU
-//! or on timing, so equal inputs give equal bits on every rank.
+//! A thread owns one pack (a run of adjacent output elements), and loops over its share of the
+//! reduced dimensions. The division of work depends only on the shape, never on the GPU or on
+//! timing, so equal inputs give equal bits on every rank.
 
 use commsat_runtime::plan::{Expr, Kernel, Op, Store, View};
 
@@ -13,10 +13,10 @@ use super::{Builder, THREADS};
 const PACK_BYTES: usize = 16;
 /// Enough blocks to fill any GPU so far, about twice over.
 const ENOUGH_BLOCKS: usize = 2048;
-/// Loop iterations below which a thread is not worth a second stage.
+/// A reduction is not split across blocks if each thread would loop fewer times than this.
 const MIN_ITERATIONS: usize = 4;
 
-/// How the points of a coalesced kernel are dealt to threads.
+/// Describes how the elements of a kernel are divided among threads.
 struct Tiling {
     /// Neighbouring points along the last dimension that form a pack.
     lanes: usize,
@@ -24,9 +24,9 @@ struct Tiling {
     /// The number of packs along the kept dimensions, and along the reduced ones.
     kept: usize,
     reduced: usize,
-    /// Threads of a block that take turns along the reduced dimensions.
+    /// This many threads of a block share each reduction.
     turns: usize,
-    /// Blocks that do so too. If there are several, a second kernel combines their results.
+    /// This many blocks share each reduction. If several do, a second kernel combines them.
     splits: usize,
 }
 
@@ -56,7 +56,7 @@ impl Tiling {
         self.kept.div_ceil(THREADS / self.turns)
     }
 
-    /// The distance between threads of consecutive turns.
+    /// Returns the distance between the indices of two threads that share a reduction.
     fn apart(&self) -> usize {
         if self.last_is_reduced { 1 } else { THREADS / self.turns }
     }

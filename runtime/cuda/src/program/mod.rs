@@ -1,7 +1,7 @@
 //! A valid plan as kernel source and a list of launches. Must not call any library.
 //!
-//! What NVIDIA's libraries cannot do as the plan asks is rewritten here into the plan's own
-//! kernels, over scratch memory that follows the arena and lasts for one step.
+//! A step that NVIDIA's libraries cannot run as planned is rewritten into generated kernels. Those
+//! use scratch memory, which follows the arena and lasts for one step.
 
 mod blocked;
 mod collective;
@@ -34,13 +34,13 @@ const THREADS: usize = 256;
 /// The GPU that a program is made for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Device {
-    /// As in 90 for `sm_90`.
+    /// This is the compute capability, such as 90 for `sm_90`.
     pub architecture: u32,
     pub processors: usize,
 }
 
 impl Device {
-    /// Stands in where there is no GPU to ask.
+    /// Kernels are generated for this device when there is no GPU to query.
     pub(crate) const H100: Self = Self { architecture: 90, processors: 132 };
 }
 
@@ -62,7 +62,7 @@ pub(crate) struct Program {
 #[derive(Debug)]
 pub(crate) struct Group {
     pub members: Vec<usize>,
-    /// Of this rank among the members.
+    /// This is the rank's position among the members.
     pub position: usize,
     /// How many collectives precede the first on this group. All members count the same.
     pub first_use: usize,
@@ -88,7 +88,7 @@ pub(crate) enum Launch {
 pub(crate) enum Transfer {
     /// A group, and what to call on it.
     Nccl(usize, Call),
-    /// The same, once the host has read the sizes.
+    /// Calls NCCL on a group, once the host has read the split sizes.
     Unsized(usize, UnsizedCall),
     Kernel(KernelLaunch),
 }
@@ -197,7 +197,7 @@ impl Program {
         self.arguments().any(|argument| argument == Argument::Address(self.fault.start))
     }
 
-    /// Those of all kernels.
+    /// Returns the arguments of all kernel launches.
     fn arguments(&self) -> impl Iterator<Item = Argument> {
         let kernels = self.launches.iter().flat_map(|launch| match launch {
             Launch::Kernel(kernel) => vec![kernel],
@@ -225,10 +225,10 @@ struct Builder<'a> {
     device: Device,
     peer_access: &'a PeerAccess,
     program: Program,
-    /// The plan's buffers, and then those of scratch.
+    /// Holds the plan's buffers, followed by the scratch buffers.
     buffers: Vec<Range<usize>>,
     mailboxes: Vec<Mailbox>,
-    /// Those of the collective being translated.
+    /// Collects the transfers of the collective that is being translated.
     transfers: Vec<Transfer>,
     /// The step being translated, and how many collectives came before it.
     step: usize,

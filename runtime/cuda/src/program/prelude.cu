@@ -1,4 +1,4 @@
-// What generated kernels are written in. Includes no header, so that NVRTC alone can compile it.
+// Defines helpers for generated kernels. It includes no header, so NVRTC alone can compile it.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -71,7 +71,7 @@ struct BF16 {
     }
 };
 
-// Codes after LARGEST are NaN, except that BEYOND, which overflow gives, is then infinity.
+// Codes above LARGEST are NaN, except that BEYOND, the result of overflow, may be infinity.
 template <int FRACTION_BITS, int MIN_EXPONENT, int LARGEST, int BEYOND> struct Float8 {
     typedef u8 Stored;
     typedef float Value;
@@ -113,7 +113,7 @@ i64 truncated(double x) { return __double2ll_rz(x); }
 
 template <class T, class From, class To = typename T::Value> To Cast(From x) {
     if constexpr (is_float<From> && !is_float<To>) {
-        // The GPU makes 0 or 2^63 of a NaN, and both are 0 in fewer bits.
+        // The GPU converts a NaN to 0 or 2^63, and both truncate to 0 in narrower types.
         if (sizeof(typename T::Stored) == 8 && x != x) return 0;
         return !is_signed<To> && x > 0 ? (u64)x : (u64)truncated(x);
     } else return (To)x;
@@ -279,7 +279,7 @@ template <class T> struct Line {
     void set(i64 i, typename T::Value x) const { first[i * stride] = T::encode(x); }
 };
 
-// Running sums in Wide, by one thread or by a whole block in which each takes a stretch.
+// Computes running sums in Wide, with one thread or with a block that splits the line.
 template <int TURNS, class Wide, class In, class Out> void cumsum(Line<In> in, Line<Out> out, i64 size) {
     i64 turn = threadIdx.x % TURNS, stretch = (size + TURNS - 1) / TURNS;
     i64 begin = turn * stretch, end = min(begin + stretch, size);

@@ -1,6 +1,6 @@
 //! Pieces of CUDA C++, in the vocabulary of `prelude.cu`.
 //!
-//! Addresses are arguments and all else is text, so that repeats of a step share one kernel.
+//! Only addresses are passed as arguments, so steps that differ only in them share one kernel.
 
 use commsat_runtime::plan::{Expr, Op, Unary, View};
 use commsat_runtime::{DType, Number};
@@ -10,7 +10,7 @@ use super::{Argument, Builder, THREADS};
 /// A kernel's parameters and body, with the arguments of one launch.
 #[derive(Default)]
 pub(super) struct Function {
-    /// Its threads, and the blocks that a processor must be able to hold, if not the usual ones.
+    /// Overrides the launch bounds: threads per block, and the blocks that one SM must hold.
     bounds: Option<(usize, usize)>,
     parameters: Vec<String>,
     arguments: Vec<Argument>,

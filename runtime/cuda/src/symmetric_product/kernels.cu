@@ -73,7 +73,7 @@ INLINE void produce(const Problem& p, Ring ring) {
             for (int i = 0; i < 4; i++) load_box(ring.stage() + i * BOX_BYTES, p.c, work.box(strip_of(i / 2), first + i % 2), ring.full());
         }
     });
-    // A block must outlast the other's arrivals at its barriers.
+    // A block must not exit while the other block can still arrive at its barriers.
     for (int i = 0; i < STAGES; i++, ring.turn++) ring.empty().wait(ring.lap() ^ 1);
 }
 

@@ -12,7 +12,7 @@ use commsat_runtime::DType;
 pub(crate) use self::launch::Kernels;
 pub(crate) use self::schedule::{Schedule, Shape};
 
-/// The only GPUs that have the kernel's instructions.
+/// Only this architecture, Hopper, has the kernel's instructions.
 pub(crate) const ARCHITECTURE: u32 = 90;
 /// Each row and each matrix must start at a multiple of this many elements.
 pub(crate) const ALIGNMENT: usize = 8;
@@ -55,7 +55,7 @@ pub(crate) struct Matrix {
     pub batch_stride: usize,
 }
 
-/// `out = alpha * a @ bᵀ + beta * c`, of which the lower triangle stands for both.
+/// Describes `out = alpha * a @ bᵀ + beta * c`, whose lower triangle is computed and mirrored.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SymmetricProduct {
     pub variant: Variant,

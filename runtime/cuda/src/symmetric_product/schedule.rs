@@ -13,7 +13,7 @@ pub(super) const BOX: usize = 64;
 // end, which take about as long as cuBLAS's.
 /// One box of depth, for a tile below the diagonal and for one on it.
 const STEP_US: [f64; 2] = [0.66, 0.44];
-/// Finishing a whole tile, and saving the sums of one part of a tile.
+/// These are the times to finish a whole tile, and to save the partial sums of a split one.
 const TILE_US: f64 = 0.5;
 const SAVE_US: f64 = 2.0;
 /// What the kernel that adds up the parts costs, once and for each part.
@@ -68,7 +68,7 @@ impl Team {
         self.tiles - self.whole
     }
 
-    /// How many parts go through the workspace.
+    /// Counts the partial tiles that are saved to the workspace.
     fn saved(self) -> usize {
         self.split() * self.parts
     }

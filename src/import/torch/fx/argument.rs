@@ -1,4 +1,4 @@
-//! The calls and arguments that expressions spell.
+//! Converts parsed Python expressions to calls and their arguments.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use super::expression::Expression;
 use crate::import::torch::program::{Argument, Body, GETITEM, Recorded, Statement};
 use crate::ir::DType;
 
-/// What the module's attributes that are no tensors hold, and the variables that have fetched them.
+/// Maps the module's non-tensor attributes, and the variables that alias them, to their values.
 pub(super) type Attributes = HashMap<String, Argument>;
 
-/// In any other call of `a.b`, `a` is a variable.
+/// A call of `a.b` is a method call on a variable, unless `a` is one of these modules.
 const MODULES: &[&str] = &["torch", "math", "operator", "_operator", "self", "aten", "prims"];
 
 /// The statement `name = value`.

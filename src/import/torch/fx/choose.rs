@@ -10,10 +10,10 @@ use crate::diagnostic::{Diagnostic, Error, Result, Source};
 pub(super) struct Choice<'a> {
     /// In the order of their ranks.
     pub graphs: Vec<Printed<'a>>,
-    /// The graphs that there were to choose from, if there were several and none was asked for.
+    /// Lists the candidate graphs, if there were several and the user selected none.
     pub listing: Option<String>,
     pub assumption: Option<String>,
-    /// Takes the place of `assumption` if the graphs are of several programs.
+    /// Replaces `assumption` if the graphs come from several programs.
     pub guess: Option<String>,
 }
 
@@ -38,7 +38,7 @@ pub(super) fn choose<'a>(
                 let error = Diagnostic::error(format!("{} has no graph {number}", source.name));
                 return Err(refusal(error, &all));
             }
-            // A graph that is cut off might have been the one to take.
+            // A truncated graph might have been the right choice, so it is not skipped.
             None => (all.iter().position(|graph| !graph.is_complete()))
                 .or_else(|| all.iter().position_max_by_key(|graph| merit(graph)))
                 .unwrap_or(0),
@@ -93,7 +93,7 @@ fn by_rank<'a>(
     Ok(ranks)
 }
 
-/// Its stage without the number of its compilation. One program passes each stage once.
+/// Returns a graph's stage without its compilation id. One program logs each stage once.
 fn stage_of_any_program<'a>(graph: &Printed<'a>) -> &'a str {
     graph.stage.split(|c: char| c.is_ascii_digit()).next().unwrap_or_default()
 }
@@ -102,7 +102,7 @@ fn differ_in_number((a, b): &(&Vec<Printed>, &Vec<Printed>)) -> bool {
     a.len() != b.len()
 }
 
-/// The later of two graphs of equal merit wins.
+/// Ranks a graph as the default choice. The later of two equal graphs wins.
 fn merit(graph: &Printed) -> impl Ord + use<> {
     let has = |text: &str| graph.lines.iter().any(|l| !l.is_comment() && l.text.contains(text));
     let is_typed = graph.is_script || has(": \"");

@@ -16,7 +16,7 @@ pub(super) struct Grammar;
 
 pub(super) type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 
-/// Operators nest without brackets, and every pass over an expression recurses.
+/// Operators nest without brackets, so their number is capped to keep recursion shallow.
 const MAX_OPERATORS: usize = 4096;
 const MAX_NESTING: usize = 64;
 
@@ -70,8 +70,8 @@ impl<'a> Expression<'a> {
             .parse(tokens.into_iter())
     }
 
-    /// What stands in the brackets of `x[...]`. A list becomes the only item of a tuple, since the
-    /// two are not told apart from here on, and `x[[0, 1]]` is not `x[0, 1]`.
+    /// Reads the index of `x[...]`. A list is wrapped in a tuple, because later code treats lists
+    /// and tuples alike, and `x[[0, 1]]` must stay different from `x[0, 1]`.
     pub fn index(pair: Pair<'a>, line: &'a str) -> Result<Self, String> {
         let is_list = contents(pair.clone()).map(|token| token.as_rule()).eq([Rule::list]);
         let index = Self::read(contents(pair), line)?;
@@ -191,13 +191,13 @@ pub(super) fn parse_annotation(text: &str, sizes: &Sizes) -> Option<Recorded> {
     Some(Recorded::Tensor(Arc::new(Layout { ty, strides, device })))
 }
 
-/// The text of `pair` in `line`, which may differ in its digits from the line that was parsed.
+/// Reads `pair` from `line`, since a cached parse may come from a line with other digits.
 pub(super) fn text_of<'a>(pair: &Pair, line: &'a str) -> &'a str {
     let span = pair.as_span();
     &line[span.start()..span.end()]
 }
 
-/// The parser recurses, so this is checked first.
+/// Refuses deep nesting before the recursive parser can overflow the stack.
 pub(super) fn check_nesting(text: &str) -> Result<(), String> {
     let deeper = |depth: usize, byte| match byte {
         b'(' | b'[' | b'{' => (depth < MAX_NESTING).then_some(depth + 1),
@@ -261,7 +261,7 @@ fn unquote(literal: &str) -> String {
     text + rest
 }
 
-/// The character that `text` spells after a backslash, and in how many bytes.
+/// Decodes the escape after a backslash, and returns the character and the bytes consumed.
 fn unescape(text: &str) -> Option<(char, usize)> {
     let digits = match text.chars().next()? {
         'n' => return Some(('\n', 1)),
@@ -277,7 +277,7 @@ fn unescape(text: &str) -> Option<(char, usize)> {
     Some((char::from_u32(code)?, 1 + digits))
 }
 
-/// What a syntax error calls a grammar rule.
+/// Names a grammar rule for a syntax error.
 pub(super) fn describe(rule: Rule) -> String {
     let words = match rule {
         Rule::equals => "`=`",

@@ -40,34 +40,34 @@ enum Part {
     Class,
     Body,
     Returned,
-    /// After a class that computes nothing, which the next class replaces.
+    /// The last class was an empty stub, which the next class replaces.
     Stub,
     Loader,
-    /// In the string with which `load_args` comments out the items of a list.
+    /// The reader is inside a string with which `load_args` comments out list items.
     Quoted,
 }
 
-/// The lines that one process printed from one place.
+/// Tracks the lines that one process printed from one logging call.
 #[derive(Default)]
 struct Stream<'a> {
     /// The graph that its next lines may belong to.
     open: Option<usize>,
-    /// What precedes each line of that graph, if a logger that is not known printed it.
+    /// Holds the prefix of each line of the open graph, if an unknown logger printed it.
     margin: &'a str,
     /// What the latest heading says of the next graph.
     stage: &'a str,
     rank: Option<usize>,
-    /// The number and the end of its latest line.
+    /// Holds the line number and end offset of the stream's latest line.
     last: (usize, usize),
     /// Whether its lines are the JSON of a record, whose strings may quote a graph.
     is_data: bool,
 }
 
-/// How far a rank of a whole `TORCH_TRACE` log has come.
+/// Tracks one rank's progress through a complete `TORCH_TRACE` log.
 struct Progress {
     /// Whether it has begun to compile a graph, and has neither logged the result nor given up.
     is_compiling: bool,
-    /// The number and the end of the line of its latest record.
+    /// Holds the line number and end offset of the rank's latest record.
     last: (usize, usize),
 }
 
@@ -123,7 +123,7 @@ pub(super) fn scan(source: &Source) -> Result<Vec<Printed<'_>>> {
     Ok(scanner.graphs)
 }
 
-/// Whether one record of the log begins inside another, and one of them may be of a graph.
+/// Detects two log records that were written into each other, if one may be part of a graph.
 fn is_torn(prefix: &Prefix, text: &str) -> bool {
     if prefix.logger.is_empty() {
         return false;
@@ -138,7 +138,7 @@ pub(super) fn is_post_grad(stage: &str) -> bool {
 }
 
 impl<'a> Stream<'a> {
-    /// The graph that is cut off right after its heading, if the stream has ended so.
+    /// Returns an empty, truncated graph if the stream ended right after a graph's heading.
     fn announced(&self, prefix: &Prefix) -> Option<Printed<'a>> {
         let rank = self.rank.or(prefix.rank);
         is_post_grad(self.stage).then(|| Printed::missing(rank, self.stage, self.last))
@@ -187,7 +187,7 @@ impl<'a> Scanner<'a> {
         let start = match trimmed.ends_with(MODULE) {
             _ if trimmed.starts_with('#') => None,
             true => text.rfind("class "),
-            // A string that quotes a graph has all its lines in one.
+            // A graph that is quoted inside a string is all on one line, and is ignored.
             false => text.find(FORWARD).filter(|&at| !text[at..].contains("\\n")),
         };
         let Some(start) = start else {
@@ -196,7 +196,7 @@ impl<'a> Scanner<'a> {
         };
         let margin = text[..start].trim_end();
         let mut line = Line::new(&text[margin.len()..], number, end);
-        // A path may precede `class`, so only the line after it shows the margin.
+        // A path may precede `class`, so the prefix is taken from the next line.
         stream.margin = if line.is_class() { "" } else { margin };
         line.indent = if line.is_class() && !margin.is_empty() { 0 } else { line.indent };
         let awaits_it =
@@ -252,7 +252,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// What follows `margin`, whose digits may have changed as a clock's do.
+/// Strips `margin` from a line. Its digits may differ, since it may contain a timestamp.
 fn after_margin<'a>(text: &'a str, margin: &str) -> Option<&'a str> {
     let (own, rest) = text.split_at_checked(margin.len())?;
     let alike = |(a, b): (u8, u8)| a == b || a.is_ascii_digit() && b.is_ascii_digit();
@@ -260,7 +260,7 @@ fn after_margin<'a>(text: &'a str, margin: &str) -> Option<&'a str> {
 }
 
 impl<'a> Printed<'a> {
-    /// A graph of which the file has no line, since it ends at the number and end in `place`.
+    /// Stands in for a graph that is missing because the file ends at `place`.
     fn missing(rank: Option<usize>, stage: &'a str, (number, end): (usize, usize)) -> Self {
         Self { rank, stage, lines: vec![Line::new("", number, end)], ..Self::default() }
     }
@@ -292,7 +292,7 @@ impl<'a> Printed<'a> {
             }
             Part::Stub => line.is_class(),
             Part::Body if line.is_forward() || line.is_class() => false,
-            // A line that stands further out is another program's, unless it shows itself to be ours.
+            // A less indented line is other output, unless it looks like part of a graph.
             Part::Body => {
                 let is_flat = head.is_class() && head.indent == self.indent;
                 is_inside || is_flat || line.text.contains(" = torch.ops.")

@@ -33,7 +33,7 @@ impl<'a> Prefix<'a> {
         (prefix, line)
     }
 
-    /// Takes one label. PyTorch's own comes last, and so overrules a launcher's local rank.
+    /// Consumes one label. PyTorch's label comes last, so it overrides a launcher's local rank.
     fn launcher(&mut self, line: &'a str) -> Option<&'a str> {
         let (label, rest) = match line.trim_start().as_bytes().first()? {
             // torchrun's and PyTorch's `[rank3]:`, and mpirun's `[1,3]<stdout>:`.
@@ -71,7 +71,7 @@ fn after_time(line: &str) -> Option<&str> {
     (end == ']' || after == b'T').then(|| date.split_once(end).map_or("", |(_, rest)| rest))
 }
 
-/// What precedes `V0131 12:00:00.123000 456 torch/file.py:78]`, its process and place, and the rest.
+/// Splits a line at a header like `V0131 12:00:00.123000 456 torch/file.py:78]`.
 fn glog(line: &str) -> Option<(&str, &str, &str)> {
     const TIME: &str = "0000 00:00:00";
     let fits = |(&own, wanted): (&u8, u8)| own == wanted || own.is_ascii_digit() && wanted == b'0';

@@ -20,7 +20,7 @@ use crate::ir::Int;
 
 const MAX_CLASS_DEPTH: usize = 32;
 
-/// How the attributes in which tracing keeps tensors begin.
+/// Tracing stores constant tensors in module attributes with these prefixes.
 const CONSTANTS: &[&str] = &["_tensor_constant", "_param_constant", "_frozen_param"];
 
 pub(super) fn read(
@@ -58,11 +58,11 @@ struct Reader<'a> {
     assumptions: Vec<String>,
 }
 
-/// What `self` holds.
+/// Holds the attributes of the traced module, which the dump calls `self`.
 #[derive(Default)]
 struct Module {
     attributes: Attributes,
-    /// The tensors whose types are told before they are fetched.
+    /// Holds the tensors whose types are declared before their first use.
     buffers: HashMap<String, Recorded>,
     /// The tensors that have become inputs.
     fetched: HashSet<Arc<str>>,
@@ -132,8 +132,8 @@ impl<'a> Reader<'a> {
         Ok(body)
     }
 
-    /// An integer input of which a script tells only the value that it was traced with. Each symbol
-    /// in the sizes is such an input, so a value that only one input has tells the symbol.
+    /// Reads an integer input for which the script gives only the traced value. Every size symbol
+    /// is such an input, so a value that only one input has identifies the symbol.
     fn integer(&mut self, name: &str, traced: i64, is_unique: bool) -> Int {
         match self.sizes.traced_with(traced).filter(|_| is_unique) {
             Some(size) => size,
@@ -199,7 +199,7 @@ impl<'a> Reader<'a> {
         Err(self.error(lines.last().unwrap_or(head), super::UNFINISHED))
     }
 
-    /// Whether the file ends in `return add` where the last statement defines `add_1`.
+    /// Detects a truncated last line, such as `return add` after a statement that defines `add_1`.
     fn may_be_cut(&self, line: &Line, body: &Body) -> bool {
         let (returned, last) = (line.text.trim_start_matches("return "), body.statements.last());
         line.span.end == self.source.text.len()
@@ -328,7 +328,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// What `x += y` and its like call.
+/// Returns the function that an augmented assignment such as `x += y` calls.
 fn augmented(operator: &str) -> Result<&'static str, String> {
     Ok(match operator {
         "+" => "torch.Tensor.add_",

@@ -13,7 +13,7 @@ use crate::ir::{Int, TensorType};
 
 const MODEL: &str = "models/model.json";
 
-/// Tied weights are stored once but unpacked for each of their names.
+/// Tensors may outgrow the archive, because tied weights are unpacked once for each name.
 const MAX_GROWTH: usize = 4;
 
 pub(super) struct Archive<'a> {
@@ -21,7 +21,7 @@ pub(super) struct Archive<'a> {
     /// The folder that holds everything, with its slash.
     root: String,
     indexes: Vec<(&'static str, Payloads)>,
-    /// How many bytes its tensors may take, and how many they have.
+    /// These are the most bytes that the unpacked tensors may take, and the bytes taken so far.
     limit: usize,
     unpacked: usize,
 }

@@ -62,7 +62,7 @@ impl Builder<'_> {
         emit!(function, "for (u64 row = blockIdx.x; row < {rows}; row += gridDim.x) {{");
         epilogue.generate(self, &mut function, &sum);
         emit!(function, "}}");
-        // No rank may overwrite its input while another reads it. Two shots have seen to that.
+        // No rank may overwrite an input that a peer still reads. Two-shot already ensures that.
         if !direct.two_shot && !is_alone {
             emit!(function, "meet();");
         }
@@ -71,8 +71,8 @@ impl Builder<'_> {
         Some(epilogue.steps())
     }
 
-    /// The first of two shots, for the rows of this block. `sum` is the sum of a `row`'s `pack`,
-    /// and so is the expression that this returns.
+    /// Generates the reduce-scatter half of a two-shot all_reduce. `sum` and the result are both
+    /// CUDA expressions for the sum of one `pack` of a `row`.
     fn add_up_share(
         &mut self,
         function: &mut Function,

@@ -1,7 +1,7 @@
 //! Turns the kernels that follow an all_reduce into work on one row in registers.
 //!
-//! A thread holds the same packs of a row throughout. A step belongs here if it finds each earlier
-//! result in those registers, and the epilogue ends before the first that does not.
+//! A thread keeps the same packs (runs of adjacent elements) of a row throughout. The epilogue ends
+//! before the first step that needs an earlier result from another thread's registers.
 
 use commsat_runtime::DType;
 use commsat_runtime::plan::{Binary, BufferId, Expr, ExprId, Kernel, Op, Store, View, Work};
@@ -9,7 +9,7 @@ use commsat_runtime::plan::{Binary, BufferId, Expr, ExprId, Kernel, Op, Store, V
 use crate::program::Builder;
 use crate::program::source::{Function, computed, constant, emit, offset};
 
-/// How the rows are dealt to the threads of a block.
+/// Describes how a row is divided among the threads of a block.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     pub rows: usize,
@@ -50,7 +50,7 @@ pub(super) struct Epilogue<'a> {
     kernels: Vec<&'a Kernel>,
     /// The sum, and then each kernel's stores.
     held: Vec<Held>,
-    /// The buffers that something reads after the last kernel.
+    /// These buffers are read after the epilogue, so they must be written to memory.
     lasting: Vec<BufferId>,
 }
 
@@ -66,7 +66,7 @@ impl<'a> Epilogue<'a> {
         for step in plan.steps[first..].iter().take(most) {
             let Work::Kernel(kernel) = &step.work else { break };
             used.extend(kernel.loads().map(|view| view.buffer));
-            // Rows run side by side, so no step may reuse the memory of another.
+            // Rows run concurrently, so no step may reuse the memory of another.
             let is_fresh = |store: &Store| {
                 let own = &plan.buffers[store.to.buffer.0];
                 let mut others = used.iter().map(|buffer| &plan.buffers[buffer.0]);

@@ -10,7 +10,7 @@ use crate::program::source::{Function, emit};
 use crate::program::{Argument, Builder, Transfer, UnsizedCall};
 
 const THREADS: usize = 512;
-/// What a block copies in one go: `stream` has four reads of each thread in flight.
+/// A block copies this much at once, because `stream` keeps four reads per thread in flight.
 const TILE_UNITS: usize = 4 * THREADS;
 
 /// A tensor as rows of the widest units in which they can be copied.
@@ -133,7 +133,7 @@ impl Builder<'_> {
         emit!(function, "const auto {name} = [=](int peer) {{ return {pointer}; }};");
     }
 
-    /// The last meeting keeps a rank from overwriting what another still reads.
+    /// The final barrier keeps a rank from overwriting data that a peer still reads.
     fn fetch(
         &mut self,
         mut function: Function,

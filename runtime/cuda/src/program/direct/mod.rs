@@ -1,7 +1,7 @@
 //! Collectives as kernels that read the members' memory, in the vocabulary of `peers.cu`.
 //!
-//! A kernel's blocks meet those of the same number on the other ranks. So all that decides the grid
-//! and the meetings must follow from what the members have checked that they agree on.
+//! Each block synchronizes with the block of the same index on the other ranks. So the grid and the
+//! barriers may depend only on values that the ranks have checked to be equal.
 
 mod all_reduce;
 mod epilogue;
@@ -19,7 +19,7 @@ pub(super) const SOURCE: &str = include_str!("peers.cu");
 
 /// The most ranks whose addresses one kernel takes.
 const MAX_RANKS: usize = 8;
-/// What a kernel's launch bounds make sure that one processor holds at once.
+/// The launch bounds guarantee that one SM can hold this many threads at once.
 const RESIDENT_THREADS: usize = 1024;
 const RESIDENT_BLOCKS: usize = 8;
 
@@ -40,7 +40,7 @@ impl PeerAccess {
         members.len() <= MAX_RANKS && members.iter().cartesian_product(members).all(maps)
     }
 
-    /// Tells of each group that this rank leads, and in which NCCL stands in for the plan's kernels.
+    /// Describes each group that falls back to NCCL, if this rank is the one to report it.
     pub(crate) fn fallbacks(&self, plan: &Plan) -> Vec<String> {
         let direct = plan.collectives().filter(|c| c.direct.is_some() && c.members.len() > 1);
         let fallen = direct.filter(|c| c.members[0] == plan.rank && !self.joins(&c.members));
@@ -66,15 +66,15 @@ impl PeerAccess {
     }
 }
 
-/// The memory through which the members of one group meet. It lasts as long as the program.
+/// A mailbox is the memory through which a group synchronizes. It lives as long as the program.
 pub(super) struct Mailbox {
     members: Vec<usize>,
     flags: usize,
-    /// This rank's share of a sum in two shots. Its peers are done with it by the next meeting.
+    /// Holds this rank's share of a two-shot sum. Peers finish reading it by the next barrier.
     share: usize,
 }
 
-/// What each rank tells the others the address of, for each collective.
+/// Names the buffers whose addresses each rank publishes for a collective.
 #[derive(Clone, Copy)]
 enum Published {
     Input,
@@ -114,8 +114,8 @@ impl Builder<'_> {
         self.program.published = vec![0; plan.collectives().count() * Published::COUNT];
     }
 
-    /// Launches `collective` as a kernel if it asks for one and can have it. Returns how many of
-    /// the steps after it that kernel does too.
+    /// Launches `collective` as a peer-memory kernel if that is requested and possible. Returns how
+    /// many of the following steps were fused into it.
     pub(super) fn direct(&mut self, collective: &Collective) -> Option<usize> {
         let direct = collective.direct.as_ref()?;
         match &collective.kind {
@@ -165,7 +165,7 @@ impl Builder<'_> {
     }
 }
 
-/// A kernel of which a processor can hold as many blocks as [`PeerAccess::grid`] counts on.
+/// Starts a kernel whose launch bounds give the occupancy that [`PeerAccess::grid`] assumes.
 fn resident(threads: usize) -> Function {
     Function::with_bounds(threads, (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS))
 }

@@ -1,4 +1,4 @@
-// What the kernels that read their peers' memory are written in. Follows `prelude.cu`.
+// Defines helpers for the kernels that read peer memory. It is compiled after `prelude.cu`.
 
 template <class T, class... Rest> T pick(int index, T first, Rest... rest) {
     if constexpr (sizeof...(rest) == 0) return first;
@@ -11,10 +11,10 @@ u64 nanoseconds() {
     return now;
 }
 
-// A barrier among the blocks of one number on all ranks, which must be resident together.
+// Synchronizes the blocks of the same index on all ranks, which must all be resident at once.
 //
-// A block has a flag for each peer, which that peer raises to the number of their meeting, and its
-// own count of those. Both only grow and live in memory, so a replayed graph needs no reset.
+// Each peer writes its barrier count to a flag of this block, which compares it with its own. The
+// counts only grow and live in memory, so a replayed CUDA graph needs no reset.
 template <int RANKS> struct Meeting {
     u64 *own, *theirs;
     Fault fault;
@@ -26,7 +26,7 @@ template <int RANKS> struct Meeting {
         theirs = mailbox(threadIdx.x) + blockIdx.x * 2 * RANKS + position;
     }
 
-    // What any of the blocks did before, all of them see afterwards.
+    // Writes made by any of the blocks before the barrier are visible to all of them after it.
     void operator()() const {
         __syncthreads();
         if (threadIdx.x < RANKS) {
@@ -132,7 +132,7 @@ struct Rows {
     i64 first, count;
 };
 
-// Each rank starts with its own rows and goes round, so that they do not all ask the same peer.
+// Each rank starts with its own rows and wraps around, to spread the load over the peers.
 template <int RANKS, class Unit, class Tensors, class Parts>
 void fetch(Unit* out, i64 capacity, i64 width, int position, Tensors tensor, Parts part) {
     i64 arrived = 0;
