@@ -48,7 +48,7 @@ def replicas(tensor: Any) -> list[int] | None:
     return sorted(equals.flatten().tolist())
 
 
-def partitions(claims: Mapping[int, Mapping[str, Sequence[int]]]) -> dict[str, list[list[int]]]:
+def replica_sets(claims: Mapping[int, Mapping[str, Sequence[int]]]) -> dict[str, list[list[int]]]:
     """`replicated` of a job.json, from each rank's claims. A set counts unless a member objects."""
     found = {}
     for name in sorted({name for own in claims.values() for name in own}):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from commsat import _store
-from commsat._backend import groups, meeting, splice
+from commsat._backend import groups, rendezvous, splice
 from commsat._backend.history import HISTORY
 from ranks import (
     ORIGINAL,
@@ -51,7 +51,7 @@ def test_a_rank_that_fails_to_prepare_the_plan(rank):
 
 @on_ranks(2)
 def test_a_rank_that_holds_another_plan(rank):
-    with mock.patch.object(meeting, "digest", (lambda _: "other") if rank else _store.digest):
+    with mock.patch.object(rendezvous, "digest", (lambda _: "other") if rank else _store.digest):
         keeps_original(lambda x: gram(x), "rank 1 holds another plan")
 
 

@@ -75,7 +75,7 @@ impl RankPlan {
         let (plan, peers) = (self.plan.clone(), Callback { rank: self.plan.rank, share });
         let settings = Settings {
             replay: false,
-            peer_memory: true,
+            peer_kernels: true,
             tune: false,
             timeout,
             owns_process: false,

@@ -70,8 +70,8 @@ pub(super) fn price(
 ) -> Price {
     use CollectiveOp::*;
     let (sent, ranks) = (bytes(operands[0]), largest(operator.group().size()));
-    if cluster.runs_directly(operator) {
-        return cluster.direct(operator, kind, sent);
+    if cluster.runs_peer_kernel(operator) {
+        return cluster.peer_kernel_price(operator, kind, sent);
     }
     let whole = |ranks: f64| match operator.op().collective() {
         // Uneven parts are padded to the largest.

@@ -9,21 +9,23 @@ mod cluster;
 mod collective;
 mod compute;
 mod curve;
-mod direct;
 mod file;
 mod fit;
+mod launch;
 pub(crate) mod nccl_tests;
 mod opaque;
 mod overrides;
+mod peer_kernel;
 mod target;
 
 pub(crate) use calibrate::{Calibration, Residual, Timing, calibrate};
 pub(crate) use cluster::Cluster;
 pub(crate) use collective::{Collective, Kind};
+pub(crate) use launch::homes;
 pub use overrides::{CostModel, Operation};
 pub use target::Target;
 
-use crate::ir::{Class, Cost, Graph, Int, NodeId, Operator, Type};
+use crate::ir::{Class, Cost, Int, Operator, Type};
 
 /// What a size that is not known ahead of the run is priced as.
 pub(crate) const GUESSED_SIZE: f64 = 1024.0;
@@ -79,20 +81,6 @@ impl Cluster {
             }
         };
         Price { time_us: self.costs.time_us(operator, operands, price.time_us), ..price }
-    }
-
-    /// The time of one kernel that computes `members` of `graph` and moves `traffic` bytes. Where
-    /// costs are overridden, it is that of the costliest member.
-    pub fn fused_us(&self, graph: &Graph, members: &[NodeId], traffic: f64) -> f64 {
-        let predicted_us = kernel_us(self, traffic);
-        if self.costs.is_empty() {
-            return predicted_us;
-        }
-        let member_us = |&id: &NodeId| {
-            let operands: Vec<_> = graph[id].operands.iter().map(|&id| &graph[id].ty).collect();
-            self.costs.time_us(&graph[id].operator, &operands, predicted_us)
-        };
-        members.iter().map(member_us).fold(0.0, f64::max)
     }
 
     /// The price of an operator whose neighbours are not yet chosen.

@@ -191,9 +191,9 @@ functions! {
     /// `g` with each part in the order of its ranks.
     "ascending" "ascending(g)" (g: &Group) -> Group = g.ascending();
     /// The inner level of `g`: the runs of its ranks that share a part of `h`, if all are as long.
-    "within" "within(g, h)" (g: &Group, h: &Group) -> Group = g.levels(h)?.0;
+    "within" "within(g, h)" (g: &Group, h: &Group) -> Group = g.split_by(h)?.0;
     /// The outer level of `g`, such that `nested(within(g, h), across(g, h))` is `g`.
-    "across" "across(g, h)" (g: &Group, h: &Group) -> Group = g.levels(h)?.1;
+    "across" "across(g, h)" (g: &Group, h: &Group) -> Group = g.split_by(h)?.1;
     /// Whether the number or list `a` is proved equal on the ranks of each part of `g`.
     "uniform" "uniform(a, g)" (a: &Attr, g: &Group) -> Condition = Replication::of_attr(a).covers(g);
     /// Whether every attribute of the operator `f` is proved equal on the ranks of each part of `g`.

@@ -56,7 +56,7 @@ impl Rule {
         }
         let state =
             Match { roots: vec![], bound: vec![None; self.variables.len()], definitions: vec![] };
-        let mut search = Search {
+        let mut search = Matcher {
             rule: self,
             values,
             state,
@@ -123,7 +123,7 @@ impl Actual<'_> {
 }
 
 /// A backtracking search. Each step leaves the state as it found it.
-struct Search<'a, V: Values> {
+struct Matcher<'a, V: Values> {
     rule: &'a Rule,
     values: &'a V,
     state: Match<V::Id>,
@@ -136,7 +136,7 @@ struct Search<'a, V: Values> {
     limit: usize,
 }
 
-impl<'a, V: Values> Search<'a, V> {
+impl<'a, V: Values> Matcher<'a, V> {
     fn root(&mut self, value: V::Id) -> ControlFlow<()> {
         let Term::Apply(pattern) = &self.rule.left[self.state.roots.len()] else {
             return Continue(());

@@ -7,7 +7,7 @@ use super::bound::Bound;
 use super::guess::guess_by_bound;
 use super::pieces::split;
 use super::simplify::simplify;
-use super::table::{Plan, Table};
+use super::table::{Candidate, Table};
 use super::{Cost, Work};
 
 /// Building, simplifying and splitting a table takes about this many passes over it.
@@ -15,7 +15,7 @@ const PREPARING: usize = 6;
 
 /// The cheapest plan that costs less than `limit`, or if `work` runs out, the cheapest so far.
 /// `table` must be numbered as [`Table::keeping`] does.
-pub(super) fn solve(table: &Table, limit: Cost, work: &mut Work) -> Option<Plan> {
+pub(super) fn solve(table: &Table, limit: Cost, work: &mut Work) -> Option<Candidate> {
     if work.is_spent() {
         return None;
     }
@@ -35,7 +35,7 @@ pub(super) fn solve(table: &Table, limit: Cost, work: &mut Work) -> Option<Plan>
     Some(plan)
 }
 
-fn branch(table: &Table, bound: &Bound, limit: Cost, work: &mut Work) -> Option<Plan> {
+fn branch(table: &Table, bound: &Bound, limit: Cost, work: &mut Work) -> Option<Candidate> {
     let guess = guess_by_bound(table, bound, work)?;
     let (picked, mut to_beat) = (table.marks(&guess), limit.min(guess.cost));
     let mut best = (guess.cost < limit).then_some(guess);

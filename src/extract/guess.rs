@@ -2,7 +2,7 @@
 //! long as the total cost falls.
 
 use super::bound::Bound;
-use super::table::{Picks, Plan, Table};
+use super::table::{Candidate, Picks, Table};
 use super::{Cost, Work, greedy};
 
 /// Polishing ends after this many steps for each node of the table.
@@ -16,7 +16,7 @@ pub(super) fn guess(
     table: &Table,
     price: impl Fn(usize) -> Option<Cost>,
     work: &mut Work,
-) -> Option<Plan> {
+) -> Option<Candidate> {
     work.spend(2 * table.len());
     let (picks, users) = (greedy::select(table, &price)?, vec![0; table.class_count()]);
     let mut draft = Draft { table, picks, users, pending: vec![], steps: 0 };
@@ -34,7 +34,7 @@ pub(super) fn guess(
 }
 
 /// Prefers nodes with a low reduced cost in `bound`, which favours those that many users share.
-pub(super) fn guess_by_bound(table: &Table, bound: &Bound, work: &mut Work) -> Option<Plan> {
+pub(super) fn guess_by_bound(table: &Table, bound: &Bound, work: &mut Work) -> Option<Candidate> {
     guess(table, |node| Some(table.nodes[node].cost + 4 * bound.rest[node]), work)
 }
 

@@ -21,7 +21,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use table::{Node, Plan, Table};
+use table::{Candidate, Node, Table};
 
 /// An integer, so that sums do not depend on their order or on the machine.
 pub(crate) type Cost = i128;
@@ -57,7 +57,7 @@ pub(crate) struct Extraction {
 
 /// How the search of a piece ended, from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Outcome {
+enum Solved {
     Optimal,
     /// No move helps, but the proof ran out of budget.
     Settled,
@@ -87,12 +87,12 @@ pub(crate) fn extract(
 ) -> Extraction {
     let (whole, start) = (problem.table(), problem.needed(start));
     let names = start.iter().enumerate().filter_map(|(class, &pick)| Some((class, pick?)));
-    let given = Plan { cost: problem.cost(&start), names: names.collect() };
+    let given = Candidate { cost: problem.cost(&start), names: names.collect() };
     let table = whole.keeping(|node| allowed(whole.names[node].0, whole.names[node].1));
     let (mut plan, pieces) = pieces::split(&simplify::simplify(&table.expect("there is a start")));
 
     // A model's layers repeat, and so do their pieces.
-    let (mut solved, mut worst) = (HashMap::new(), Outcome::Optimal);
+    let (mut solved, mut worst) = (HashMap::new(), Solved::Optimal);
     for piece in &pieces {
         let picked = solved.entry(piece.structure()).or_insert_with(|| {
             let (found, outcome) = search::improve(piece, &given);
@@ -106,8 +106,8 @@ pub(crate) fn extract(
     let found = problem.needed(&found);
     Extraction {
         selection: if problem.cost(&found) < given.cost { found } else { start },
-        complete: worst < Outcome::CutShort,
-        optimal: worst == Outcome::Optimal,
+        complete: worst < Solved::CutShort,
+        optimal: worst == Solved::Optimal,
     }
 }
 

@@ -8,10 +8,10 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 use petgraph::unionfind::UnionFind;
 
-use super::table::{Node, Plan, Table};
+use super::table::{Candidate, Node, Table};
 
 /// Returns the forced part of the plan, and the pieces that still have a choice to make.
-pub(super) fn split(table: &Table) -> (Plan, Vec<Table>) {
+pub(super) fn split(table: &Table) -> (Candidate, Vec<Table>) {
     let count = table.class_count();
     let mut is_root = vec![false; count];
     table.roots.iter().for_each(|&root| is_root[root] = true);

@@ -10,8 +10,8 @@ use itertools::Itertools;
 
 use super::bound::Bound;
 use super::guess::{guess, guess_by_bound};
-use super::table::{Node, Plan, Table};
-use super::{Cost, Outcome, Work, exact};
+use super::table::{Candidate, Node, Table};
+use super::{Cost, Solved, Work, exact};
 
 /// The local search may spend this much work on one piece. It seldom needs a third of it.
 const MOVING: usize = 3_000_000;
@@ -26,7 +26,7 @@ const PROVING: usize = 1_000_000;
 const NOTABLE: Cost = 40;
 
 /// `start` solves the whole problem, and may use nodes that were pruned from `piece`.
-pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
+pub(super) fn improve(piece: &Table, start: &Candidate) -> (Candidate, Solved) {
     let (mut table, mut work) = (piece.clone(), Work(MOVING));
     let (given, cost) = (table.marks(start), |node: usize| piece.nodes[node].cost);
     let near = guess(piece, |node| Some(if given[node] { 0 } else { cost(node) }), &mut work);
@@ -37,7 +37,7 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
         let bound = Bound::new(&table, &mut work);
         best.keep_cheaper(guess_by_bound(&table, &bound, &mut work));
         if bound.cost >= best.cost {
-            return (best, Outcome::Optimal);
+            return (best, Solved::Optimal);
         }
         let (least, picked) = (bound.with_each_node(&table, &mut work), table.marks(&best));
         let keeping = |keep: &dyn Fn(usize) -> bool| {
@@ -63,14 +63,14 @@ pub(super) fn improve(piece: &Table, start: &Plan) -> (Plan, Outcome) {
     let mut work = Work(PROVING);
     best.keep_cheaper(exact::solve(&table, best.cost, &mut work));
     match (work.is_spent(), settled) {
-        (false, _) => (best, Outcome::Optimal),
-        (true, true) => (best, Outcome::Settled),
-        (true, false) => (best, Outcome::CutShort),
+        (false, _) => (best, Solved::Optimal),
+        (true, true) => (best, Solved::Settled),
+        (true, false) => (best, Solved::CutShort),
     }
 }
 
 /// Bans each pivotal or expensive node of `best` in turn, starting with the costliest.
-fn ban_each(table: &Table, best: &mut Plan, work: &mut Work) {
+fn ban_each(table: &Table, best: &mut Candidate, work: &mut Work) {
     let mut picked = table.marks(best);
     let is_notable = |node: &Node| node.pivotal || node.cost > best.cost / NOTABLE;
     let notable = (0..table.len()).filter(|&node| picked[node] && is_notable(&table.nodes[node]));

@@ -62,12 +62,12 @@ pub(super) fn settle(
 
 /// Works like [`settle`], but a class costs as much as its costliest path to a leaf.
 pub(super) fn depths(table: &Table, price: impl Fn(usize) -> Option<Cost>) -> (Vec<Cost>, Picks) {
-    settle(table, price, DearestPath)
+    settle(table, price, CostliestPath)
 }
 
-struct DearestPath;
+struct CostliestPath;
 
-impl Tally for DearestPath {
+impl Tally for CostliestPath {
     fn total(&self, _: &[usize], costliest: Cost) -> Cost {
         costliest
     }

@@ -23,12 +23,12 @@ pub(super) type Name = (usize, usize);
 pub(super) type Picks = Vec<Option<usize>>;
 
 /// A solution names its nodes by [`Name`], so it stays valid when a table is renumbered.
-pub(super) struct Plan {
+pub(super) struct Candidate {
     pub cost: Cost,
     pub names: BTreeSet<Name>,
 }
 
-impl Plan {
+impl Candidate {
     /// Adds the plan of another piece.
     pub fn join(&mut self, other: Self) {
         self.cost += other.cost;
@@ -152,14 +152,14 @@ impl Table {
         marked
     }
 
-    pub fn plan(&self, nodes: impl IntoIterator<Item = usize>) -> Plan {
+    pub fn plan(&self, nodes: impl IntoIterator<Item = usize>) -> Candidate {
         let (costs, names): (Vec<_>, _) =
             nodes.into_iter().map(|node| (self.nodes[node].cost, self.names[node])).unzip();
-        Plan { cost: costs.iter().sum(), names }
+        Candidate { cost: costs.iter().sum(), names }
     }
 
     /// For each node, whether it is in `plan`.
-    pub fn marks(&self, plan: &Plan) -> Vec<bool> {
+    pub fn marks(&self, plan: &Candidate) -> Vec<bool> {
         self.names.iter().map(|name| plan.names.contains(name)).collect()
     }
 }

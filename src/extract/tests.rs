@@ -26,7 +26,7 @@ fn tangle(random: &mut Rng) -> Problem {
     Problem { classes, roots: (0..random.usize(1..5)).map(|_| random.usize(4..CLASSES)).collect() }
 }
 
-/// Roots that each need one of two dear classes, or another root. The bound is weak on these.
+/// Roots that each need one of two expensive classes, or another root. The bound is weak on these.
 fn cover(random: &mut Rng) -> Problem {
     let mut classes = (0..4).map(|_| vec![choice(random.i128(20..30), &[])]).collect_vec();
     for _ in 4..CLASSES {

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::job::Job;
 use super::merge::{self, Chunks};
 use super::mesh;
-use super::torch::program::{Program, Recording, Selection};
+use super::torch::program::{Recording, Selection, TorchGraph};
 use super::torch::{aten, fx, pt2};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
 use crate::format::updates::lasting_replication;
@@ -157,8 +157,8 @@ fn import_bare(
 
 /// The programs in rank order. Each is of the rank that its log names, or else of its place.
 fn ranked(
-    programs: impl Iterator<Item = (Option<usize>, Program)>,
-) -> Result<Vec<(usize, Program)>> {
+    programs: impl Iterator<Item = (Option<usize>, TorchGraph)>,
+) -> Result<Vec<(usize, TorchGraph)>> {
     let ranked = programs.enumerate().map(|(place, (rank, p))| (rank.unwrap_or(place), p));
     let ranked = ranked.sorted_by_key(|(rank, _)| *rank).collect_vec();
     if let Some(((rank, a), (_, b))) = ranked.iter().tuple_windows().find(|(a, b)| a.0 == b.0) {

@@ -21,6 +21,8 @@ pub(crate) struct Node {
     pub operands: Vec<NodeId>,
     pub ty: Type,
     pub replication: Replication,
+    /// Whether each of its matrices is [proved](super::symmetry) to equal its transpose.
+    pub is_symmetric: bool,
     /// The line of the user's program that this came from, as `file.py:12`.
     pub source: Option<Arc<str>>,
     /// The PyTorch call whose translation ended in this node, or in one that this was made for.
@@ -161,7 +163,9 @@ impl Graph {
         };
         let replication =
             Replication::of(&operator, operands.iter().map(|&id| &self[id].replication));
+        let is_symmetric = self.is_symmetric(&operator, &operands);
         self.nodes.push(Node {
+            is_symmetric,
             name,
             operator,
             operands,

@@ -5,12 +5,14 @@
 
 mod attr;
 mod dtype;
+mod epilogue;
 mod facts;
 mod graph;
 mod group;
+mod hierarchy;
 mod infer;
 mod int;
-mod levels;
+mod launch;
 mod op;
 mod operator;
 mod original;
@@ -18,6 +20,7 @@ mod polynomial;
 mod rebuild;
 mod replication;
 mod stages;
+mod symmetry;
 mod types;
 
 pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
@@ -26,6 +29,7 @@ pub(crate) use facts::{Class, Cost, Exactness, Transfer};
 pub(crate) use graph::{Graph, Node, NodeId, Update};
 pub(crate) use group::Group;
 pub(crate) use int::Int;
+pub(crate) use launch::Launch;
 pub(crate) use op::{Arity, AttrSpec, CollectiveOp, Op};
 pub(crate) use operator::{Operator, inner_kinds};
 pub(crate) use original::Original;

@@ -329,7 +329,7 @@ operators! {
     /// `sizes` gives each rank's size along `dim`.
     AllGather "all_gather" (ONE, dim, group, sizes = Attr::None) in Collective
         -> all_gather, Exact, Network(AllGather), Copied;
-    /// Combines the ranks' tensors element by element. With `shots` of 1 or 2, commsat's own
+    /// Combines the ranks' tensors element by element. With `shots` of 1 or 2, a peer
     /// kernel does so where it can, and goes on with the work on rows that follows.
     AllReduce "all_reduce" (ONE, op, group, shots = 0i64) in Collective
         -> all_reduce, Accumulates, Network(AllReduce), Reduced;
@@ -337,7 +337,7 @@ operators! {
     ReduceScatter "reduce_scatter" (ONE, op, dim, group) in Collective
         -> reduce_scatter, Accumulates, Network(ReduceScatter), Scattered;
     /// Sends each rank its equal share of `split_dim`, and joins what arrives along `concat_dim`.
-    /// With `shots` of 1, commsat's own kernel does so where it can.
+    /// With `shots` of 1, a peer kernel does so where it can.
     AllToAll "all_to_all" (ONE, split_dim, concat_dim, group, shots = 0i64) in Collective
         -> all_to_all, Exact, Network(AllToAll), Scattered;
     /// Sends `send[i]` rows to the i-th rank of the group and receives `receive[i]` rows from it.

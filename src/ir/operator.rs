@@ -89,7 +89,7 @@ impl Operator {
         self.read("op", |name| ReduceOp::named(name.as_text()?))
     }
 
-    /// In how many steps commsat's own kernel runs this collective; 0 if a library does.
+    /// In how many steps a peer kernel runs this collective, or 0 if a library runs it.
     pub fn shots(&self) -> usize {
         use CollectiveOp::*;
         match self.op.collective() {

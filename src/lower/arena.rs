@@ -56,7 +56,7 @@ pub(super) fn place(plan: &mut Plan) {
             kind: CollectiveKind::AllReduce(_),
             input,
             out,
-            direct: None,
+            peer_kernel: None,
             ..
         }) = &step.work
             && let (from, to) = (input.buffer.0, out.buffer.0)

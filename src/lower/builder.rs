@@ -6,7 +6,7 @@ use commsat_runtime::plan::{Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, 
 use commsat_runtime::{DType, Number};
 
 use super::layout::Layouts;
-use super::{arena, symmetry, vocabulary};
+use super::{arena, vocabulary};
 use crate::ir::{Class, Graph, Int, NodeId, Op, Operator};
 
 /// A tensor that kernels can read. Views apply to it alike, wherever its elements come from.
@@ -57,7 +57,6 @@ pub(super) struct Builder<'a> {
     pub graph: &'a Graph,
     pub layouts: &'a Layouts,
     pub rank: usize,
-    pub symmetric: Vec<bool>,
     values: Vec<Option<Value>>,
     /// Its buffers all start at 0 until the arena is laid out.
     plan: Plan,
@@ -80,7 +79,6 @@ impl<'a> Builder<'a> {
             graph,
             layouts,
             rank,
-            symmetric: symmetry::symmetric(graph),
             values,
             plan,
             current: NodeId(0),
@@ -133,7 +131,10 @@ impl<'a> Builder<'a> {
     pub fn end_epilogue(&mut self) {
         for (since, step) in self.plan.steps.iter_mut().rev().enumerate() {
             if let Work::Collective(collective) = &mut step.work {
-                return collective.direct.iter_mut().for_each(|direct| direct.epilogue = since);
+                return collective
+                    .peer_kernel
+                    .iter_mut()
+                    .for_each(|kernel| kernel.epilogue = since);
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use commsat_runtime::Number;
 use commsat_runtime::plan::{
-    Collective, CollectiveKind, DIRECT_ALIGNMENT, Direct, Splits, View, Work,
+    Collective, CollectiveKind, PEER_ALIGNMENT, PeerKernel, Splits, View, Work,
 };
 
 use super::builder::{Builder, Source, Value};
@@ -52,15 +52,15 @@ impl Builder<'_> {
     fn exchange(&mut self, id: NodeId, kind: CollectiveKind, mut input: View, out: &View) {
         let operator = &self.graph[id].operator;
         let (members, shots) = (operator.group().peers(self.rank).to_vec(), operator.shots());
-        let direct = (shots > 0).then(|| Direct { two_shot: shots == 2, ..Direct::default() });
-        if shots > 0 && input.offset * input.dtype.size() as isize % DIRECT_ALIGNMENT as isize != 0
-        {
+        let peer_kernel =
+            (shots > 0).then(|| PeerKernel { two_shot: shots == 2, ..PeerKernel::default() });
+        if shots > 0 && input.offset * input.dtype.size() as isize % PEER_ALIGNMENT as isize != 0 {
             let aligned =
                 self.buffer(input.dtype, &input.shape, &Vec::from_iter(0..input.shape.len()));
             self.copy(&std::mem::replace(&mut input, aligned.clone()).into(), &aligned);
         }
         let out = out.permute(&self.layouts[id]);
-        self.step(Work::Collective(Collective { members, kind, input, out, direct }));
+        self.step(Work::Collective(Collective { members, kind, input, out, peer_kernel }));
     }
 
     /// The sizes of the parts of a gather, along its dimension.

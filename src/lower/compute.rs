@@ -65,7 +65,7 @@ impl Builder<'_> {
     pub(super) fn single(&mut self, id: NodeId) -> View {
         let (node, out) = (&self.graph[id], self.allocate(id));
         match node.op() {
-            Op::Matmul | Op::Addmm => self.matmul(node, self.symmetric[id.0], &out),
+            Op::Matmul | Op::Addmm => self.matmul(node, &out),
             Op::Cumsum | Op::Argsort => self.along_lines(node, &out),
             Op::Argmax => self.arg_extreme(id, Reduce::Max, &out),
             Op::Argmin => self.arg_extreme(id, Reduce::Min, &out),
@@ -94,7 +94,7 @@ impl Builder<'_> {
         out
     }
 
-    fn matmul(&mut self, node: &Node, symmetric: bool, out: &View) {
+    fn matmul(&mut self, node: &Node, out: &View) {
         let batch = &out.shape[..out.shape.len() - 2];
         let (addend, factors) = node.operands.split_at(node.operands.len() - 2);
         let [a, b] = [factors[0], factors[1]].map(|factor| {
@@ -113,7 +113,7 @@ impl Builder<'_> {
             alpha,
             addend,
             out: out.clone(),
-            symmetric,
+            symmetric: node.is_symmetric,
         })));
     }
 

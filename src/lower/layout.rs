@@ -9,8 +9,8 @@ use std::ops::Index;
 use commsat_runtime::plan::{BufferId, View};
 
 use super::{Task, vocabulary};
+use crate::ir::Launch;
 use crate::ir::{Class, CollectiveOp, Graph, Int, Node, NodeId, Op};
-use crate::schedule::Launch;
 
 /// A value's dimensions, outermost first.
 pub(super) type Order = Vec<usize>;

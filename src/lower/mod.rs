@@ -9,7 +9,6 @@ mod collective;
 mod compute;
 mod layout;
 mod runnable;
-mod symmetry;
 mod views;
 mod vocabulary;
 
@@ -23,8 +22,7 @@ use self::builder::Builder;
 use self::layout::Layouts;
 pub(crate) use self::runnable::is_static;
 pub(crate) use self::vocabulary::dtype;
-use crate::ir::{Graph, Node, NodeId, Op};
-use crate::schedule::{Launch, launches};
+use crate::ir::{Graph, Launch, Node, NodeId, Op};
 
 /// A graph that can run.
 pub(crate) struct Lowering<'a> {
@@ -123,7 +121,7 @@ fn tasks(graph: &Graph) -> Vec<Task> {
         tasks.extend(then);
     };
     place(graph.inputs().map(|(id, _)| id).collect(), None);
-    for launch in launches(graph) {
+    for launch in graph.launches() {
         if launch.parts.is_empty() {
             place(launch.reads.clone(), Some(Task::Launch(launch)));
             continue;

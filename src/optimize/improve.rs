@@ -60,7 +60,7 @@ pub(super) struct Improved {
 
 /// `input` has no waits and no dead nodes.
 pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improved {
-    let mut search = Search { options, fired: BTreeSet::new(), unfinished_regions: 0 };
+    let mut search = Improver { options, fired: BTreeSet::new(), unfinished_regions: 0 };
     let mut candidates = vec![Rewritten::unchanged(input)];
     for stage in Stage::ALL {
         match stage {
@@ -85,13 +85,13 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
     Improved { candidates, fired: search.fired, unfinished_regions: search.unfinished_regions }
 }
 
-struct Search<'a> {
+struct Improver<'a> {
     options: &'a Options,
     fired: BTreeSet<String>,
     unfinished_regions: usize,
 }
 
-impl Search<'_> {
+impl Improver<'_> {
     /// As [`Self::by_windows`], once with the batches that pay, if any do, and once with none.
     fn with_batches(&mut self, found: Rewritten, rules: &Rules) -> Vec<Rewritten> {
         let (singles, windows) = regions::cut(&found.graph, &Windows::default());

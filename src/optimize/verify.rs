@@ -102,7 +102,7 @@ fn beyond_bound(original: &Graph, plan: &Graph) -> Option<(usize, String)> {
         (Data::Cancelling, "that cancel"),
         (Data::Huge, "that are very large"),
         (Data::Tiny, "that are very small"),
-        (Data::Levels, "of extreme scales"),
+        (Data::Scales, "of extreme scales"),
     ];
     let sizes = original.nodes().map(|(_, node)| crate::cost::bytes(&node.ty));
     let is_small = sizes.sum::<f64>() * (original.world_size() as f64) < SMALL_GRAPH;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::timeline::Memory;
 use super::work::{TaskId, Work};
 
-/// How many tasks one may overtake. It bounds the cost of keeping the analysis.
+/// How many tasks one may overtake. It bounds the cost of keeping the budget.
 const HORIZON: usize = 4096;
 
 /// The bytes that are live during each task of `order`.
@@ -21,7 +21,7 @@ pub(super) fn peak(work: &Work, order: impl IntoIterator<Item = TaskId>) -> f64 
 }
 
 /// Lets a task run early only if all that it overtakes will still fit in its turn.
-pub(super) struct FactAnalysis<'a> {
+pub(super) struct MemoryBudget<'a> {
     work: &'a Work,
     limit: f64,
     memory: Memory<'a>,
@@ -29,7 +29,7 @@ pub(super) struct FactAnalysis<'a> {
     booked: Vec<f64>,
 }
 
-impl<'a> FactAnalysis<'a> {
+impl<'a> MemoryBudget<'a> {
     pub fn new(work: &'a Work, limit: f64) -> Self {
         Self { work, limit, memory: Memory::new(work), booked: profile(work, work.ids()) }
     }

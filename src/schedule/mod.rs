@@ -1,4 +1,4 @@
-//! Decides what runs together and in which order, and prices the result. Knows nothing of rules or
+//! Decides in which order a graph's launches run, and prices the result. Knows nothing of rules or
 //! back ends.
 //!
 //! A schedule is a graph. Its order is the order of issue, and its waits say where the compute
@@ -7,9 +7,7 @@
 mod bucket;
 mod choose;
 mod chunk;
-mod epilogue;
 mod estimate;
-mod fuse;
 mod goal;
 mod memory;
 mod overlap;
@@ -26,7 +24,6 @@ mod work;
 
 pub(crate) use choose::{Origin, Scheduled, schedule};
 pub(crate) use estimate::{Estimate, estimate};
-pub(crate) use fuse::{Launch, launches};
 pub use goal::Pass;
 pub(crate) use goal::{Goal, Passes, default_memory_limit};
 pub(crate) use timeline::{Stream, timeline};

@@ -54,12 +54,12 @@ fn polish(work: &Work, order: &mut Vec<TaskId>, limit: f64) {
     let moves = moves.cartesian_product([Direction::Earlier, Direction::Later]);
     let (mut best, mut failures) = (nanoseconds(work, order), 0);
     let floor = (work.least_price().time_us * 1e3).round() as u64;
-    for (stretch, direction) in moves.cycle().take(POLISH_BUDGET / count.max(1)) {
+    for (tasks, direction) in moves.cycle().take(POLISH_BUDGET / count.max(1)) {
         if best <= floor || failures == count * (count - 1) {
             break;
         }
         let mut trial = order.clone();
-        direction.move_across(work, &mut trial[stretch]);
+        direction.move_across(work, &mut trial[tasks]);
         let time = nanoseconds(work, &trial);
         let keeps_pins = || trial.windows(2).all(|w| !work.tasks[w[1]].follows || w[0] + 1 == w[1]);
         failures += 1;
@@ -76,16 +76,16 @@ enum Direction {
 }
 
 impl Direction {
-    /// Moves the task at one end of `stretch` toward the other, pushing what it cannot pass.
-    fn move_across(self, work: &Work, stretch: &mut [TaskId]) {
+    /// Moves the task at one end of `tasks` toward the other, pushing what it cannot pass.
+    fn move_across(self, work: &Work, tasks: &mut [TaskId]) {
         let is_earlier = self == Self::Earlier;
         let mut moves = vec![false; work.tasks.len()];
-        for step in 0..stretch.len() {
-            let id = stretch[if is_earlier { stretch.len() - 1 - step } else { step }];
+        for step in 0..tasks.len() {
+            let id = tasks[if is_earlier { tasks.len() - 1 - step } else { step }];
             let pushers = if is_earlier { &work.tasks[id].users } else { &work.tasks[id].needs };
             moves[id] = step == 0 || pushers.iter().any(|&pusher| moves[pusher]);
         }
-        stretch.sort_by_key(|&id| moves[id] != is_earlier);
+        tasks.sort_by_key(|&id| moves[id] != is_earlier);
     }
 }
 

@@ -2,8 +2,7 @@
 
 use itertools::Itertools;
 
-use super::Launch;
-use crate::ir::{Attr, Class, Graph, Int, NodeId, Op, Rebuild};
+use crate::ir::{Attr, Class, Graph, Int, Launch, NodeId, Op, Rebuild};
 
 impl Rebuild<'_> {
     pub(super) fn launch(&mut self, launch: &Launch) {

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use itertools::Itertools;
 
-use super::memory::FactAnalysis;
+use super::memory::MemoryBudget;
 use super::timeline::Clock;
 use super::work::{Role, TaskId, Work};
 use super::{Pass, Passes};
@@ -47,7 +47,7 @@ struct Sweep<'a> {
     work: &'a Work,
     tactic: Tactic,
     clock: Clock<'a>,
-    analysis: FactAnalysis<'a>,
+    budget: MemoryBudget<'a>,
     order: Vec<TaskId>,
     done: Vec<bool>,
     /// Every task before this one is done, or is a wait that was put off.
@@ -75,7 +75,7 @@ impl<'a> Sweep<'a> {
             work,
             tactic,
             clock: Clock::new(work),
-            analysis: FactAnalysis::new(work, limit),
+            budget: MemoryBudget::new(work, limit),
             order: vec![],
             done: vec![false; work.tasks.len()],
             cursor: 0,
@@ -175,13 +175,13 @@ impl<'a> Sweep<'a> {
     }
 
     fn fits(&self, id: TaskId) -> bool {
-        self.analysis.has_room(self.cursor, id)
+        self.budget.has_room(self.cursor, id)
     }
 
     fn run(&mut self, id: TaskId) {
         let task = &self.work.tasks[id];
         self.clock.run(id);
-        self.analysis.run(self.cursor, id);
+        self.budget.run(self.cursor, id);
         self.order.push(id);
         self.done[id] = true;
         match task.role {

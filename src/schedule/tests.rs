@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::overlap::{nanoseconds, overlap};
 use super::rebuild::with_waits;
 use super::work::{TaskId, Work};
-use super::{Goal, Pass, Passes, estimate, launches, pin, schedule, verify, verify_effects};
+use super::{Goal, Pass, Passes, estimate, pin, schedule, verify, verify_effects};
 use crate::cost::{Cluster, Objective};
 use crate::ir::{Attr, DType, Graph, Group, Int, NodeId, Op, Purity, Rebuild, TensorType, Type};
 
@@ -139,7 +139,7 @@ fn every_schedule_keeps_its_effects_its_pins_and_its_limit() {
         assert!(new <= old || before.peak_bytes > goal.memory_limit);
         gains += usize::from(new < old);
 
-        let runs = launches(&best.graph).into_iter().map(|l| best.graph[l.nodes[0]].pin).dedup();
+        let runs = best.graph.launches().into_iter().map(|l| best.graph[l.nodes[0]].pin).dedup();
         assert_eq!(runs.flatten().count(), graph.pins().len(), "a pinned group is in pieces");
         pins += graph.pins().len();
     }

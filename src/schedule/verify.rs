@@ -30,14 +30,14 @@ pub(crate) fn verify_effects(plan: &Graph, original: &Graph) -> Result<()> {
             (None, None) => {}
         }
     }
-    let before = collectives_by_stretch(original);
-    let moved = |(node, stretch): &(&Node, usize)| {
+    let before = collectives_by_barrier(original);
+    let moved = |(node, count): &(&Node, usize)| {
         before
             .get(&node.name)
-            .is_some_and(|(old, own)| old.operator == node.operator && own != stretch)
+            .is_some_and(|(old, own)| old.operator == node.operator && own != count)
     };
     let after =
-        collectives_by_stretch(plan).into_values().filter(moved).min_by_key(|(node, _)| &node.name);
+        collectives_by_barrier(plan).into_values().filter(moved).min_by_key(|(node, _)| &node.name);
     after.map_or(Ok(()), |(node, _)| refuse(node, "was moved past an operator with an effect"))
 }
 
@@ -46,12 +46,12 @@ fn refuse(node: &Node, why: &str) -> Result<()> {
 }
 
 /// Each collective by name, with the number of barriers before it.
-fn collectives_by_stretch(graph: &Graph) -> HashMap<&std::sync::Arc<str>, (&Node, usize)> {
-    let stretches = graph.nodes().scan(0, |barriers, (_, node)| {
+fn collectives_by_barrier(graph: &Graph) -> HashMap<&std::sync::Arc<str>, (&Node, usize)> {
+    let counted = graph.nodes().scan(0, |barriers, (_, node)| {
         *barriers += usize::from(node.operator.is_barrier());
         Some((node, *barriers))
     });
-    stretches
+    counted
         .filter(|(node, _)| node.op().collective_kind().is_some())
         .map(|entry| (&entry.0.name, entry))
         .collect()

@@ -2,9 +2,8 @@
 
 use itertools::Itertools;
 
-use super::{Launch, launches};
-use crate::cost::{Cluster, Price, bytes};
-use crate::ir::{Class, Graph, NodeId, Op};
+use crate::cost::{Cluster, Price, bytes, homes};
+use crate::ir::{Class, Graph, Launch, NodeId, Op};
 
 /// A task's place in its graph's order.
 pub(super) type TaskId = usize;
@@ -60,9 +59,9 @@ pub(super) struct Work {
 impl Work {
     pub fn new(graph: &Graph, cluster: &Cluster) -> Self {
         let homes = homes(graph);
-        let tasks = launches(graph).into_iter().map(|launch| Task {
+        let tasks = graph.launches().into_iter().map(|launch| Task {
             role: Role::Compute,
-            price: price(graph, &launch, &homes, cluster),
+            price: cluster.launch_price(graph, &launch, &homes),
             needs: vec![],
             users: vec![],
             follows: false,
@@ -189,41 +188,4 @@ impl Work {
             self.temporaries.push(Temporary { bytes: bytes(&node.ty), holders });
         }
     }
-}
-
-fn price(graph: &Graph, launch: &Launch, homes: &[Option<NodeId>], cluster: &Cluster) -> Price {
-    let node = &graph[launch.nodes[0]];
-    if let [collective, epilogue @ ..] = &launch.parts[..] {
-        let alone = price(graph, collective, homes, cluster);
-        let epilogue_us = match cluster.runs_directly(&node.operator) {
-            true => cluster.epilogue_us(launch.epilogue_bytes),
-            false => epilogue.iter().map(|part| price(graph, part, homes, cluster).time_us).sum(),
-        };
-        Price { time_us: alone.time_us + epilogue_us, ..alone }
-    } else if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
-        // A broadcast is read once, and a generator not at all.
-        let read = |id: &NodeId| {
-            homes[id.0].map_or(0.0, |home| bytes(&graph[home].ty).min(bytes(&graph[*id].ty)))
-        };
-        let written = launch.writes.iter().map(|&id| bytes(&graph[id].ty));
-        let traffic = launch.reads.iter().map(read).chain(written).sum();
-        Price { time_us: cluster.fused_us(graph, &launch.nodes, traffic), ..Price::default() }
-    } else {
-        let operands = node.operands.iter().map(|&id| &graph[id].ty).collect_vec();
-        cluster.price(&node.operator, &operands, &node.ty)
-    }
-}
-
-/// For each node, the node whose memory holds it, unless it is generated where it is used.
-fn homes(graph: &Graph) -> Vec<Option<NodeId>> {
-    let mut homes = Vec::<Option<NodeId>>::with_capacity(graph.len());
-    for (id, node) in graph.nodes() {
-        let op = node.op();
-        homes.push(if op.is(Class::View) || op.is(Class::Generator) || op == Op::Wait {
-            node.operands.first().and_then(|base| homes[base.0])
-        } else {
-            Some(id)
-        });
-    }
-    homes
 }

@@ -17,8 +17,8 @@ pub(super) struct Pattern {
     /// The magnitude of all terms that cancel. The larger one takes an f16 product out of range.
     magnitude: f64,
     signs: Signs,
-    /// An index into [`levels`].
-    level: usize,
+    /// An index into [`scales`].
+    scale: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ enum Signs {
 impl Pattern {
     /// `None` for data whose elements are drawn apart.
     pub fn new(graph: &Graph, data: Data, random: &mut Rng) -> Option<Self> {
-        if !matches!(data, Data::Cancelling | Data::Levels | Data::Huge | Data::Tiny) {
+        if !matches!(data, Data::Cancelling | Data::Scales | Data::Huge | Data::Tiny) {
             return None;
         }
         let groups = graph.collectives().map(|(_, node)| node.operator.group()).collect_vec();
@@ -42,23 +42,23 @@ impl Pattern {
             group: group.unwrap_or_else(|| Group::world(graph.world_size())),
             magnitude: if random.u8(..4) == 0 { 512.0 } else { 1.0 },
             signs: Signs::Plus,
-            level: 0,
+            scale: 0,
         })
     }
 
     pub fn next_input(&mut self, random: &mut Rng) {
         use Signs::*;
         self.signs = [Plus, Minus, ByRank, ByRank, ByElement][random.usize(..5)];
-        self.level = match self.data {
+        self.scale = match self.data {
             Data::Huge => 0,
             Data::Tiny => 1,
-            _ => random.usize(..LEVELS),
+            _ => random.usize(..SCALES),
         };
     }
 
     pub fn element(&self, dtype: DType, rank: usize, index: usize, random: &mut Rng) -> f64 {
         if self.data != Data::Cancelling {
-            return round(dtype, levels(dtype)[self.level] * (1.0 + random.f64() / 8.0));
+            return round(dtype, scales(dtype)[self.scale] * (1.0 + random.f64() / 8.0));
         }
         let (position, ranks) = (self.group.position(rank), self.group.peers(rank).len());
         let sign = match self.signs {
@@ -116,11 +116,11 @@ fn mapped(value: &Value, change: impl Fn(usize, usize, f64) -> f64) -> Value {
     tensors.collect()
 }
 
-const LEVELS: usize = 6;
+const SCALES: usize = 6;
 
 /// Numbers whose squares overflow and underflow, whose sums overflow, that can barely be divided,
 /// whose squares just fit, and 1.
-fn levels(dtype: DType) -> [f64; LEVELS] {
+fn scales(dtype: DType) -> [f64; SCALES] {
     // The true results must fit in f64.
     let dtype = if dtype == DType::F64 { DType::F32 } else { dtype };
     let (top, bottom) = (largest(dtype), least_normal(dtype));

@@ -30,7 +30,7 @@ pub(crate) enum Data {
     /// along rows and between inputs.
     Cancelling,
     /// Each input holds like positive floats, from anywhere in the range of its dtype.
-    Levels,
+    Scales,
     /// Positive floats whose squares overflow.
     Huge,
     /// Positive floats whose squares underflow.
@@ -120,7 +120,7 @@ fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mu
         (None, _) if dtype == DType::Bool => (0, 1),
         (None, Data::Scattered) => (low, high),
         (None, Data::Whole | Data::Special) => (-3, 3),
-        (None, Data::Positive | Data::Offset | Data::Levels | Data::Huge | Data::Tiny) => (1, 9),
+        (None, Data::Positive | Data::Offset | Data::Scales | Data::Huge | Data::Tiny) => (1, 9),
         (None, Data::Signed | Data::Small | Data::Cancelling) => (-9, 9),
     };
     random.i128(least.max(low)..=most.min(high)).into()
@@ -133,7 +133,7 @@ fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
         Data::Signed => bell(),
         Data::Small => bell() / (row as f64).sqrt(),
         Data::Offset => 1000.0 + bell(),
-        Data::Cancelling | Data::Levels | Data::Huge | Data::Tiny => {
+        Data::Cancelling | Data::Scales | Data::Huge | Data::Tiny => {
             unreachable!("it has a pattern")
         }
         Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),

@@ -149,8 +149,8 @@ fn overrides_go_from_the_most_specific_to_the_default() {
 
 #[test]
 fn a_cost_model_of_the_users_changes_the_plan() {
-    struct Dear(&'static str);
-    impl CostModel for Dear {
+    struct Expensive(&'static str);
+    impl CostModel for Expensive {
         fn time_us(&self, operation: &Operation<'_>) -> Option<f64> {
             let is_dear = operation.name() == self.0 && operation.ranks() == 2;
             let columns = operation.operand_shapes()[0][1] as f64;
@@ -158,7 +158,9 @@ fn a_cost_model_of_the_users_changes_the_plan() {
         }
     }
     let graph = fs::read_to_string(root().join("tests/cases/explain/gram.graph")).unwrap();
-    let plan = |dear, cluster: &str| optimize_with_costs(&graph, cluster, Dear(dear)).unwrap();
+    let plan = |expensive, cluster: &str| {
+        optimize_with_costs(&graph, cluster, Expensive(expensive)).unwrap()
+    };
     let (reduced, gathered) =
         (plan("all_gather", "a100-sxm"), plan("all_reduce", &case("../frozen/v1.cluster.toml")));
     assert!(!reduced.graph.contains("all_gather(") && !gathered.graph.contains("all_reduce("));

@@ -3,8 +3,8 @@
 
 use commsat_runtime::{DType, Number, Tensor};
 
-use crate::direct::every_row_length;
 use crate::jobs::{Job, finish, mismatch};
+use crate::peer_kernels::every_row_length;
 use crate::run::{BAD_INDEX, BAD_INDEX_MESSAGE, SWAP};
 use crate::support::{cases, commsat};
 use crate::symmetric;

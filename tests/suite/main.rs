@@ -2,7 +2,6 @@
 
 mod api;
 mod costs;
-mod direct;
 mod explain;
 mod field;
 mod files;
@@ -19,6 +18,7 @@ mod logs;
 mod lsp;
 mod models;
 mod optimize;
+mod peer_kernels;
 mod pictures;
 mod rule_tests;
 mod run;

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A stretch beside its traced plan, copied so that they outlast the compilation."""
+    """A partition beside its traced plan, copied so that they outlast the compilation."""
 
     inputs: dict[str, Node]
     members: list[Node]
@@ -39,13 +39,13 @@ class Rewrite:
         copies = {node: original.placeholder(name) for name, node in dump.inputs.items()}
         for node, copy in copies.items():
             copy.meta["val"] = node.meta["val"]
-        for node in replacement.stretch.members:
+        for node in replacement.partition.members:
             copies[node] = original.node_copy(node, copies.__getitem__)
         plan.graph_copy(replacement.graph, copies)
         given = zip(replacement.inputs, replacement.graph.find_nodes(op="placeholder"), strict=True)
         return Rewrite(
             inputs={name: copies[node] for name, node in dump.inputs.items()},
-            members=[copies[node] for node in replacement.stretch.members],
+            members=[copies[node] for node in replacement.partition.members],
             replicated=set(re.findall(r"^input (\w+):.* replicated", text, re.MULTILINE)),
             plan=plan,
             equals={copies[a]: copies[b] for a, b in (*replacement.equals.items(), *given)},

@@ -1,4 +1,4 @@
-"""A post-grad graph as commsat sees it: its stretches, its offer, and the plans to splice in."""
+"""A post-grad graph as commsat sees it: its partitions, its offer, and the plans to splice in."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from commsat._native import Error
 from commsat._store import digest
 
-from . import dump, follow, groups, hazards, nodes, splice, stretches
+from . import dump, follow, groups, hazards, nodes, partitions, splice
 from .core import Rewrite
 from .history import Adoption
 from .inputs import Inputs
@@ -20,7 +20,7 @@ from .offer import Offer, Plans, outline, output_name
 class Described:
     def __init__(self, module: GraphModule, ranks: Sequence[int]) -> None:
         self.module, self.ranks = module, ranks
-        self.stretches: list[stretches.Stretch] = []
+        self.partitions: list[partitions.Partition] = []
         self.dumps: list[dump.Dump] = []
         self.plans: Plans = []
         """The plans that `replacements` were traced from."""
@@ -49,32 +49,34 @@ class Described:
                     own.replicas[known.name] = [places[r] for r in known.replicas if r in places]
                     own.samples[known.name] = known.sample
                     own.updates[known.name] = known.update
-        self.stretches = stretches.find(self.module.graph)
-        for index, stretch in enumerate(self.stretches):
-            self.dumps.append(dump.write(stretch, names, group_name))
+        self.partitions = partitions.find(self.module.graph)
+        for index, partition in enumerate(self.partitions):
+            self.dumps.append(dump.write(partition, names, group_name))
             own.dumps.append(self.dumps[-1].text)
             own.inputs.append(list(self.dumps[-1].inputs))
-            names |= {x: output_name(index, n) for n, x in enumerate(stretch.outputs)}
+            names |= {x: output_name(index, n) for n, x in enumerate(partition.outputs)}
         return own
 
     def prepare(self, plans: Plans) -> None:
         """Traces the plans. This may fail, but changes nothing."""
-        parts = zip(plans, self.stretches, self.dumps, strict=True)
+        parts = zip(plans, self.partitions, self.dumps, strict=True)
         self.replacements = [
-            splice.trace(plan, stretch, text, self.ranks) for plan, stretch, text in parts if plan
+            splice.trace(plan, partition, text, self.ranks)
+            for plan, partition, text in parts
+            if plan
         ]
         self.plans = plans
 
     def rewrites(self) -> list[Rewrite | None]:
-        """For each stretch, what the prepared plan does to it."""
+        """For each partition, what the prepared plan does to it."""
         replacements = iter(self.replacements)
         pairs = zip(self.plans, self.dumps, strict=True)
         return [plan and Rewrite.of(next(replacements), text, plan) or None for plan, text in pairs]
 
     def prepare_to_follow(self, adoption: Adoption, own: Offer) -> None:
         """Traces this graph around the cores of the plans that were made for an earlier one."""
-        offers = adoption.meeting.offers()
-        old = offers[adoption.meeting.place]
+        offers = adoption.rendezvous.offers()
+        old = offers[adoption.rendezvous.place]
         if len(own.dumps) != len(old.dumps):
             raise Error(own.failure or "it communicates in other places")
         # A plan takes the names of its values from one rank's graph.
@@ -84,20 +86,20 @@ class Described:
             name for name, ranks in own.replicas.items() if ranks == old.replicas.get(name)
         }
         self.replacements = []
-        for index, (rewrite, stretch) in enumerate(
-            zip(adoption.rewrites, self.stretches, strict=True)
+        for index, (rewrite, partition) in enumerate(
+            zip(adoption.rewrites, self.partitions, strict=True)
         ):
             if rewrite:
                 self.replacements.append(
-                    follow.trace(rewrite, stretch, self.dumps[index], unchanged)
+                    follow.trace(rewrite, partition, self.dumps[index], unchanged)
                 )
             if own.dumps[: index + 1] == old.dumps[: index + 1]:
-                unchanged |= {output_name(index, n) for n in range(len(stretch.outputs))}
+                unchanged |= {output_name(index, n) for n in range(len(partition.outputs))}
 
     def apply(self, adoption: Adoption) -> None:
         """Puts in what has been prepared."""
         graphs = [each.graph for each in self.replacements]
-        groups.move_to_copies(graphs, adoption.copy, adoption.meeting.key)
+        groups.move_to_copies(graphs, adoption.copy, adoption.rendezvous.key)
         for replacement in reversed(self.replacements):
             replacement.apply()
         hazards.realize_before_writes(self.module.graph)

@@ -1,4 +1,4 @@
-"""Writes a stretch as an FX dump whose text depends on nothing outside the stretch."""
+"""Writes a partition as an FX dump whose text depends on nothing outside the partition."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import SymInt, Tensor
 from torch.fx import Node
 
 from . import nodes
-from .stretches import Stretch
+from .partitions import Partition
 
 
 @dataclass
@@ -22,9 +22,11 @@ class Dump:
     members: dict[str, Node]
 
 
-def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Node], str]) -> Dump:
+def write(
+    partition: Partition, known: Mapping[Node, str], group_name: Callable[[Node], str]
+) -> Dump:
     """`known` has the names of the values that are the same variable on every rank."""
-    members, counts = set(stretch.members), Counter[str]()
+    members, counts = set(partition.members), Counter[str]()
     names: dict[Node, str] = {}
 
     def fresh(stem: str) -> str:
@@ -32,8 +34,8 @@ def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Nod
         # A plan names new values like `add_1`, and must not come upon one of these names.
         return f"{stem}_n{counts[stem]}"
 
-    inputs = _symbols(stretch)
-    for node in (x for member in stretch.members for x in member.all_input_nodes):
+    inputs = _symbols(partition)
+    for node in (x for member in partition.members for x in member.all_input_nodes):
         if node not in members and node not in names:
             value = node.meta["val"]
             size = str(value.node.expr) if isinstance(value, SymInt) else None
@@ -49,7 +51,7 @@ def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Nod
 
     parameters = "".join(f", {name}{_annotation(node)}" for name, node in inputs.items())
     lines = [f"def forward(self{parameters}):"]
-    for node in stretch.members:
+    for node in partition.members:
         arguments = [spell(argument) for argument in node.args]
         if nodes.is_item(node):
             value = f"{arguments[0]}[{arguments[1]}]"
@@ -60,8 +62,8 @@ def write(stretch: Stretch, known: Mapping[Node, str], group_name: Callable[[Nod
             value = f"torch.ops.{node.target}({', '.join(arguments)})"
         names[node] = fresh(nodes.name_of(node).strip("_") or "getitem")
         lines.append(f"    {names[node]}{_annotation(node)} = {value}")
-    lines.append(f"    return {spell(stretch.outputs)}")
-    return Dump("\n".join(lines) + "\n", inputs, {names[node]: node for node in stretch.members})
+    lines.append(f"    return {spell(partition.outputs)}")
+    return Dump("\n".join(lines) + "\n", inputs, {names[node]: node for node in partition.members})
 
 
 def _annotation(node: Node) -> str:
@@ -74,15 +76,15 @@ def _annotation(node: Node) -> str:
     return f': "Sym({size(value)})"' if isinstance(value, int | SymInt) else ""
 
 
-def _symbols(stretch: Stretch) -> dict[str, Node]:
-    """For each symbol in the stretch's sizes, an earlier node that holds its value."""
-    around = {x for node in stretch.members for x in (node, *node.all_input_nodes)}
+def _symbols(partition: Partition) -> dict[str, Node]:
+    """For each symbol in the partition's sizes, an earlier node that holds its value."""
+    around = {x for node in partition.members for x in (node, *node.all_input_nodes)}
     sizes = [size for node in around for x in nodes.tensors_of(node) for size in x.shape]
     sizes += [node.meta.get("val") for node in around]
     wanted = {s for size in sizes if isinstance(size, SymInt) for s in size.node.expr.free_symbols}
     found: dict[str, Node] = {}
-    for node in stretch.last.graph.nodes if wanted else ():
-        if node is stretch.last.next:
+    for node in partition.last.graph.nodes if wanted else ():
+        if node is partition.last.next:
             break
         if isinstance(value := node.meta.get("val"), SymInt) and value.node.expr in wanted:
             found.setdefault(str(value.node.expr), node)

@@ -15,17 +15,17 @@ from commsat._native import Error
 from . import core, matching, nodes, provenance, splice
 from .core import Rewrite
 from .dump import Dump
-from .stretches import Stretch
+from .partitions import Partition
 
 
 def trace(
-    rewrite: Rewrite, stretch: Stretch, dump: Dump, unchanged: Collection[str]
+    rewrite: Rewrite, partition: Partition, dump: Dump, unchanged: Collection[str]
 ) -> splice.Replacement:
     """`unchanged` names the inputs that are still replicated."""
     try:
-        return _Weaver(rewrite, stretch, dump, unchanged, keeps_replicas=True).trace()
+        return _Weaver(rewrite, partition, dump, unchanged, keeps_replicas=True).trace()
     except (Error, RuntimeError):
-        return _Weaver(rewrite, stretch, dump, unchanged, keeps_replicas=False).trace()
+        return _Weaver(rewrite, partition, dump, unchanged, keeps_replicas=False).trace()
 
 
 class _Weaver:
@@ -34,12 +34,12 @@ class _Weaver:
     def __init__(
         self,
         rewrite: Rewrite,
-        stretch: Stretch,
+        partition: Partition,
         dump: Dump,
         unchanged: Collection[str],
         keeps_replicas: bool,
     ) -> None:
-        self.stretch, self.dump = stretch, dump
+        self.partition, self.dump = partition, dump
         self.names = {node: name for name, node in dump.members.items()}
         found = core.find(rewrite, keeps_replicas)
         new = matching.match(rewrite, found, dump, unchanged)
@@ -49,9 +49,9 @@ class _Weaver:
         }
         """For a node that is not run, the node of the other graph that gives its value."""
         sent = [nodes.awaited(step) for step in found.steps if nodes.is_collective(step)]
-        needed = core.closure([*sent, *stretch.outputs], self._reads)
+        needed = core.closure([*sent, *partition.outputs], self._reads)
         self.steps = deque(step for step in found.steps if step in needed)
-        self.rest = [x for x in stretch.members if x in needed and x not in self.sources]
+        self.rest = [x for x in partition.members if x in needed and x not in self.sources]
         if lost := [x for x in self.rest if nodes.is_collective(x)]:
             raise Error(f"the plan has merged `{lost[0].name}` with work that has changed")
         if needed & (found.operands.keys() - self.sources.keys()):
@@ -60,7 +60,7 @@ class _Weaver:
         self.values: dict[Node, Any] = {}
 
     def trace(self) -> splice.Replacement:
-        return splice.trace_step(self._step, self.stretch, self.dump)
+        return splice.trace_step(self._step, self.partition, self.dump)
 
     def _step(self, **inputs: Any) -> list[Tensor]:
         self.values = {self.dump.inputs[name]: value for name, value in inputs.items()}
@@ -73,7 +73,7 @@ class _Weaver:
                 provenance.mark(self.names[node], None)
             else:
                 raise Error("its collectives depend on each other in another order")
-        return [self._value(node) for node in self.stretch.outputs]
+        return [self._value(node) for node in self.partition.outputs]
 
     def _is_due(self, step: Node) -> bool:
         """A wait is put off until other work needs it, or holds memory for a later collective."""
@@ -98,7 +98,7 @@ class _Weaver:
     def _reads(self, node: Node) -> list[Node]:
         if node in self.sources:
             return [self.sources[node]]
-        is_outside = node.graph is self.stretch.last.graph and node not in self.names
+        is_outside = node.graph is self.partition.last.graph and node not in self.names
         return [] if is_outside else list(node.all_input_nodes)
 
     def _is_ready(self, node: Node) -> bool:

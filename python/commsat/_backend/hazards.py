@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import nodes
 from .core import closure
-from .stretches import Stretch
+from .partitions import Partition
 
 aten = torch.ops.aten
 
@@ -30,9 +30,9 @@ _CUSTOM_WRITES = (
 )
 
 
-def guard(plan: Graph, stretch: Stretch) -> None:
+def guard(plan: Graph, partition: Partition) -> None:
     """Must be called in the fake mode of the plan's values."""
-    _keep_clones(plan, stretch)
+    _keep_clones(plan, partition)
     _copy_into_buckets(plan)
     _wait_before_writes(plan)
 
@@ -63,12 +63,12 @@ def realize_before_writes(graph: Graph) -> None:
                     user.replace_input_with(node, realized)
 
 
-def _keep_clones(plan: Graph, stretch: Stretch) -> None:
+def _keep_clones(plan: Graph, partition: Partition) -> None:
     """Inductor drops a clone of a temporary, even if a result then shares its memory."""
-    returned = set(map(nodes.base_of, stretch.last.graph.output_node().all_input_nodes))
+    returned = set(map(nodes.base_of, partition.last.graph.output_node().all_input_nodes))
     results = plan.output_node().args[0]
     sharers = Counter(map(_without_no_ops, results))
-    for result, original in zip(results, stretch.outputs, strict=True):
+    for result, original in zip(results, partition.outputs, strict=True):
         clone, source = nodes.base_of(result), _without_no_ops(result)
         is_shared = source.op == "placeholder" or sharers[source] > 1
         if clone is not source and is_shared and nodes.base_of(original) in returned:

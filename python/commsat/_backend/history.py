@@ -17,9 +17,9 @@ import torch.distributed as dist
 from commsat._store import digest
 
 from .core import Rewrite
-from .meeting import Meeting
 from .messages import Message, may_match
 from .offer import Plans, log
+from .rendezvous import Rendezvous
 from .voting import ORIGINAL, Voting
 
 
@@ -30,14 +30,14 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True)
 class Adoption:
-    """Plans that all ranks adopted in one meeting."""
+    """Plans that all ranks adopted in one rendezvous."""
 
     plans: Plans
     rewrites: list[Rewrite | None]
-    """What they did to each stretch of this rank's graph."""
+    """What they did to each partition of this rank's graph."""
     offer: str
     """The identity of this rank's offer."""
-    meeting: Meeting
+    rendezvous: Rendezvous
     copy: int
     """The number of the copies of the process groups on which they run."""
 
@@ -72,12 +72,12 @@ class Site:
     root: Function
     ranks: Sequence[int]
     voting: Voting | None = None
-    """There is none until all ranks have come to one meeting."""
+    """There is none until all ranks have come to one rendezvous."""
     calls: int = 0
     variants: list[Variant] = field(default_factory=list)
     functions: set[Function] = field(default_factory=set)
     """The functions that have been traced into it."""
-    meetings: Counter[str] = field(default_factory=Counter)
+    rendezvous_counts: Counter[str] = field(default_factory=Counter)
     said: set[str] = field(default_factory=set)
 
     @property
@@ -97,10 +97,10 @@ class Site:
         plans = {rival.plan for rival in self.rivals(variant.messages) if rival.is_joint}
         return None if len(plans) > 1 else plans.pop() if plans else ORIGINAL
 
-    def next_meeting(self, voting: Voting, phase: str) -> str:
-        key = f"{voting.key}/meeting/{voting.calls}/{phase}"
-        self.meetings[key] += 1
-        return f"{key}/{self.meetings[key]}"
+    def next_rendezvous(self, voting: Voting, phase: str) -> str:
+        key = f"{voting.key}/rendezvous/{voting.calls}/{phase}"
+        self.rendezvous_counts[key] += 1
+        return f"{key}/{self.rendezvous_counts[key]}"
 
     def say(self, reason: str) -> None:
         if reason and reason not in self.said:

@@ -78,7 +78,7 @@ class _Matcher:
         # The plan may rest on how one operand follows from another, so that must stay as it is.
         operands = {*core.operands.values()}
         behind = closure(core.results, lambda x: () if x in operands else x.all_input_nodes)
-        # The plan reads nothing of a value that it has proved equal to another, but rests on it too.
+        # The plan also relies on an input that it has proved equal to another, and never reads.
         sources = operands | {x for x in behind if x.op == "placeholder" and nodes.tensors_of(x)}
         derived = closure(
             (user for source in sources for user in source.users),

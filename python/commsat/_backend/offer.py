@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from commsat._native import Error, Optimizer, Program
-from commsat._replication import partitions
+from commsat._replication import replica_sets
 from commsat._store import digest
 
 log = logging.getLogger("commsat")
@@ -19,7 +19,7 @@ log = logging.getLogger("commsat")
 _LEAST_GAIN = 0.01
 
 Plans = list[str | None]
-"""The `.graph` text for each stretch, or `None` to keep it."""
+"""The `.graph` text for each partition, or `None` to keep it."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def outline(offer: Offer) -> str:
     return re.sub(r"'group \w+'|-?\b\d[\d.e+-]*", "", "".join(offer.dumps))
 
 
-def output_name(stretch: int, index: int) -> str:
-    return f"stretch{stretch}_output{index}"
+def output_name(partition: int, index: int) -> str:
+    return f"partition{partition}_output{index}"
 
 
 def check(offers: Sequence[Offer], ranks: Sequence[int]) -> None:
@@ -75,7 +75,7 @@ def check(offers: Sequence[Offer], ranks: Sequence[int]) -> None:
 
 def _replicated_inputs(offers: Sequence[Offer]) -> dict[str, list[list[int]]]:
     """The sets of ranks that hold an input's value now and after each call."""
-    equal = partitions({rank: offer.replicas for rank, offer in enumerate(offers)})
+    equal = replica_sets({rank: offer.replicas for rank, offer in enumerate(offers)})
     # An update that differs between ranks may feed any other, so then none is trusted.
     drifts = any(
         len({offers[rank].updates[name] for rank in ranks}) > 1
@@ -95,11 +95,11 @@ def plan(offers: Sequence[Offer], optimizer: Optimizer, objective: str) -> Plans
         program = Program.from_dumps([offer.dumps[index] for offer in offers], groups, replicated)
         outcome = optimizer.optimize(program, False)
         if _gains(json.loads(outcome.report()), objective):
-            log.info("planned stretch %d:\n%s", index, outcome.summary())
+            log.info("planned partition %d:\n%s", index, outcome.summary())
             program = outcome.plan()
             plans.append(program.text())
         else:
-            log.info("no plan for stretch %d is predicted to gain", index)
+            log.info("no plan for partition %d is predicted to gain", index)
             plans.append(None)
         equal |= {output_name(index, n): sets for n, sets in enumerate(program.replicas())}
     return plans

@@ -48,14 +48,14 @@ def mark(variable: str, value: object) -> None:
 
 
 def values_of(traced: Node, originals: Mapping[str, Node]) -> list[Node]:
-    """The nodes of the stretch that have the very same value as `traced`."""
+    """The nodes of the partition that have the very same value as `traced`."""
     named = (originals[name] for name in traced.meta.pop(_VALUES, ()) if name in originals)
     # Import joins a collective with the copies that turn it to another dimension, under its name.
     return [nodes.awaited(x) for x in named if nodes.type_of(x) == nodes.type_of(traced)]
 
 
 def inherit(traced: Node, originals: Mapping[str, Node]) -> None:
-    """`originals` has the nodes of the stretch by their names in the dump."""
+    """`originals` has the nodes of the partition by their names in the dump."""
     name = traced.meta.pop(_STATEMENT, "")
     while name and name not in originals:
         name = name.rpartition("_")[0]

@@ -18,8 +18,8 @@ from . import groups, messages, offer
 from .described import Described
 from .history import HISTORY, Adoption, Site, Variant
 from .inputs import Inputs
-from .meeting import Meeting, Verdict, describe
 from .offer import Offer, Plans, log
+from .rendezvous import Rendezvous, Verdict, describe
 from .voting import ORIGINAL, Risk, Voting
 
 
@@ -38,7 +38,7 @@ class Compilation:
     variant: Variant = field(default_factory=Variant)
     has_met: bool = False
     may_meet: bool = True
-    """A rank that has left out the meeting for the forward graph leaves out the backward's too."""
+    """A rank that skips the rendezvous for the forward graph also skips the backward's."""
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
@@ -68,7 +68,7 @@ class Compilation:
         if site is None:
             return
         has_rivals = any(rival.plan != variant.plan for rival in site.rivals(variant.messages))
-        # After a meeting, a rank cannot tell whether the new variant has a rival on a peer.
+        # After a rendezvous, a rank cannot tell whether the new variant has a rival on a peer.
         is_in_doubt = self.has_met and bool(site.variants)
         site.variants.append(variant)
         if site.voting and site.has_plan() and (is_at_limit or has_rivals or is_in_doubt):
@@ -86,9 +86,9 @@ class Compilation:
             return self._keep_to(same[0].adoptions.get(phase), graph, own)
 
         if self.may_meet:
-            meeting, verdict = self._meet(site, graph, own, phase, patience)
-            if meeting and verdict.kind == "adopt":
-                return Adoption(graph.plans, graph.rewrites(), identity, meeting, verdict.copy)
+            rendezvous, verdict = self._meet(site, graph, own, phase, patience)
+            if rendezvous and verdict.kind == "adopt":
+                return Adoption(graph.plans, graph.rewrites(), identity, rendezvous, verdict.copy)
             self.may_meet = verdict.kind == "keep"
             if self.may_meet or all(rival.plan == ORIGINAL for rival in rivals):
                 site.say(verdict.reason)
@@ -109,7 +109,7 @@ class Compilation:
 
     def _meet(
         self, site: Site, graph: Described, own: Offer, phase: str, patience: float
-    ) -> tuple[Meeting | None, Verdict]:
+    ) -> tuple[Rendezvous | None, Verdict]:
         try:
             voting = site.voting or Voting(
                 channel(f"{site.key}/{site.calls}", site.ranks, self.timeout),
@@ -126,11 +126,15 @@ class Compilation:
             offer.check(offers, site.ranks)
             return offer.plan(offers, self.optimizer, self.objective)
 
-        meeting = Meeting(site.next_meeting(voting, phase), site.ranks, voting.place, self.timeout)
-        verdict = meeting.hold(own, plan, graph.prepare, functools.partial(self._await_peers, site))
+        rendezvous = Rendezvous(
+            site.next_rendezvous(voting, phase), site.ranks, voting.place, self.timeout
+        )
+        verdict = rendezvous.hold(
+            own, plan, graph.prepare, functools.partial(self._await_peers, site)
+        )
         if verdict.kind != "absent":
             site.voting, self.has_met = voting, True
-        return meeting, verdict
+        return rendezvous, verdict
 
     def _await_peers(self, site: Site, have_come: Callable[[], bool]) -> None:
         """A late peer may come with a graph that it has already, and run its plan unasked.

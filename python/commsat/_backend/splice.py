@@ -1,4 +1,4 @@
-"""Traces a plan's Python to Inductor's operators, and puts it in the place of its stretch."""
+"""Traces a plan's Python to Inductor's operators, and puts it in the place of its partition."""
 
 from __future__ import annotations
 
@@ -21,66 +21,68 @@ from commsat._plan import builder
 
 from . import hazards, nodes, provenance
 from .dump import Dump
-from .stretches import Stretch
+from .partitions import Partition
 
 
 @dataclass
 class Replacement:
     """A traced plan. Making one may fail, but changes nothing; applying it cannot fail."""
 
-    stretch: Stretch
+    partition: Partition
     inputs: list[Node]
     graph: Graph
     equals: dict[Node, Node]
-    """For a member of the stretch whose value the plan still computes, the node that does."""
+    """For a member of the partition whose value the plan still computes, the node that does."""
 
     def apply(self) -> None:
-        """Stretches must be replaced from the last, since its inputs are the earlier's outputs."""
-        stretch, graph = self.stretch, self.stretch.last.graph
+        """Partitions must be replaced from the last, since its inputs are the earlier's outputs."""
+        partition, graph = self.partition, self.partition.last.graph
         copies = dict(zip(self.graph.find_nodes(op="placeholder"), self.inputs, strict=True))
-        with graph.inserting_before(stretch.last.next):
-            new = dict(zip(stretch.outputs, graph.graph_copy(self.graph, copies), strict=True))
-            for view in stretch.views:
+        with graph.inserting_before(partition.last.next):
+            new = dict(zip(partition.outputs, graph.graph_copy(self.graph, copies), strict=True))
+            for view in partition.views:
                 new[view] = graph.node_copy(view, lambda x: new.get(x, x))
         for old, replacement in new.items():
             old.replace_all_uses_with(replacement)
-        for node in reversed(stretch.members):
+        for node in reversed(partition.members):
             graph.erase_node(node)
 
 
-def trace(plan: str, stretch: Stretch, dump: Dump, ranks: Sequence[int]) -> Replacement:
+def trace(plan: str, partition: Partition, dump: Dump, ranks: Sequence[int]) -> Replacement:
     source = provenance.marked(Program.parse(plan).python(None))
-    groups = [nodes.process_group(node) for node in stretch.collectives()]
-    device = nodes.tensors_of(stretch.collectives()[0])[0].device
+    groups = [nodes.process_group(node) for node in partition.collectives()]
+    device = nodes.tensors_of(partition.collectives()[0])[0].device
     step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)
-    return trace_step(step, stretch, dump)
+    return trace_step(step, partition, dump)
 
 
-def trace_step(step: Callable[..., Sequence[Tensor]], stretch: Stretch, dump: Dump) -> Replacement:
-    """`step` takes the dump's inputs by name, and returns the stretch's outputs."""
+def trace_step(
+    step: Callable[..., Sequence[Tensor]], partition: Partition, dump: Dump
+) -> Replacement:
+    """`step` takes the dump's inputs by name, and returns the partition's outputs."""
 
     def run(*values: Tensor) -> list[Tensor]:
         outputs = step(**dict(zip(dump.inputs, values, strict=True)))
         held = {_storage(value) for value in values if isinstance(value, Tensor)}
-        pairs = zip(outputs, stretch.outputs, strict=True)
+        pairs = zip(outputs, partition.outputs, strict=True)
         return [_laid_out(output, original.meta["val"], held) for output, original in pairs]
 
     values = [node.meta["val"] for node in dump.inputs.values()]
-    mode = detect_fake_mode(nodes.tensors_of(stretch.collectives()[0]))
+    mode = detect_fake_mode(nodes.tensors_of(partition.collectives()[0]))
     with mode, enable_python_dispatcher():
         graph = make_fx(run, select_decomp_table())(*values).graph
     graph.eliminate_dead_code()
     if graph.find_nodes(op="get_attr"):
         raise Error("the plan needs a constant tensor")
     with mode:
-        hazards.guard(graph, stretch)
+        hazards.guard(graph, partition)
     equals = {x: node for node in graph.nodes for x in provenance.values_of(node, dump.members)}
-    equals = dict(zip(stretch.outputs, graph.output_node().args[0], strict=True)) | equals
+    equals = dict(zip(partition.outputs, graph.output_node().args[0], strict=True)) | equals
     given = zip(dump.inputs.values(), graph.find_nodes(op="placeholder"), strict=True)
-    equals |= _repeated_calls(stretch.members, equals | dict(given))
+    equals |= _repeated_calls(partition.members, equals | dict(given))
     for node in graph.nodes:
         provenance.inherit(node, dump.members)
-    return Replacement(stretch, list(dump.inputs.values()), graph, equals)
+    return Replacement(partition, list(dump.inputs.values()), graph, equals)
 
 
 def _repeated_calls(members: Sequence[Node], equals: dict[Node, Node]) -> dict[Node, Node]:
@@ -93,7 +95,7 @@ def _repeated_calls(members: Sequence[Node], equals: dict[Node, Node]) -> dict[N
         if is_local and old not in known and operands and all(x in known for x in operands):
             call = old.target, *map_arg((old.args, old.kwargs), known.__getitem__)
             same = [x for x in known[operands[0]].users if (x.target, x.args, x.kwargs) == call]
-            found |= {old: new for new in same if nodes.type_of(new) == nodes.type_of(old)}
+            found.update((old, new) for new in same if nodes.type_of(new) == nodes.type_of(old))
     return found
 
 

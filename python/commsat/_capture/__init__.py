@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from commsat._native import Error, Program
 from commsat._options import StrPath
-from commsat._replication import partitions
+from commsat._replication import replica_sets
 from commsat._versions import warn_if_untested
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def _note(exported: Sequence[Exported]) -> str | None:
 
 def _replicated(exported: Mapping[int, Exported], is_live: bool) -> dict[str, list[list[int]]]:
     """The claims that no sample refutes. A process that plays the ranks has made up their data."""
-    claims = partitions({rank: each.replicas for rank, each in exported.items()})
+    claims = replica_sets({rank: each.replicas for rank, each in exported.items()})
     for name, sets in list(claims.items() if is_live else ()):
         if any(len({exported[rank].samples.get(name) for rank in ranks}) > 1 for ranks in sets):
             logging.getLogger("commsat").warning(

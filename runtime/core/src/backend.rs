@@ -10,7 +10,7 @@ use crate::{Peers, Result, Tensor, Tensors};
 /// Executes one rank's plan. Every rank of the job makes the same calls, each with its own plan.
 pub trait Backend {
     /// Runs the plan, and then its repeats.
-    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome>;
+    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<RunOutput>;
 
     /// Warms up, and then times `runs` runs of the plan, without moving its inputs or outputs.
     fn time(
@@ -24,7 +24,7 @@ pub trait Backend {
 
 /// What one run on one rank produced.
 #[derive(Clone, Debug)]
-pub struct Outcome {
+pub struct RunOutput {
     /// Holds the plan's outputs, except those that stay in the back end for the next plan.
     pub outputs: Tensors,
     /// How many collectives of each kind were executed, without the repeats.
@@ -33,7 +33,7 @@ pub struct Outcome {
     pub host_syncs: usize,
 }
 
-impl Outcome {
+impl RunOutput {
     /// Collects the outputs, calling `read` to fetch the bytes of each from the plan's arena.
     pub fn new(
         plan: &Plan,

@@ -17,7 +17,7 @@ mod peers;
 pub mod plan;
 mod tensor;
 
-pub use backend::{Backend, Outcome};
+pub use backend::{Backend, RunOutput};
 pub use cache::CacheEntry;
 pub use cpu::Cpu;
 pub use dtype::{DType, Number};

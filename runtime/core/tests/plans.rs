@@ -18,7 +18,7 @@ fn plan(rank: usize) -> Plan {
         kind: CollectiveKind::AllGather,
         input: squares,
         out: all.clone(),
-        direct: None,
+        peer_kernel: None,
     };
     let steps = [("square", Work::Kernel(square)), ("gather", Work::Collective(gather))];
     Plan {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use commsat_runtime::plan::Plan;
-use commsat_runtime::{Backend, Kept, Outcome, Peers, Result, Tensors};
+use commsat_runtime::{Backend, Kept, Peers, Result, RunOutput, Tensors};
 
 use crate::api::blas;
 use crate::api::driver::{self, Allocation, Gpu};
@@ -25,7 +25,7 @@ pub struct Settings {
     /// does. Otherwise it launches each step directly, which is sooner done for a single run.
     pub replay: bool,
     /// Whether kernels may read the memory of other ranks. Otherwise NCCL moves all data.
-    pub peer_memory: bool,
+    pub peer_kernels: bool,
     /// Whether to time cuBLASLt's algorithms for each product, instead of taking its first.
     pub tune: bool,
     /// How long a kernel waits for another rank.
@@ -117,20 +117,20 @@ impl Cuda {
         Loaded::new(self, plan, &tensors, peers)
     }
 
-    /// `None` if no rank's plan has a direct collective.
+    /// `None` if no rank's plan has a peer kernel.
     pub(crate) fn peer_access(
         &mut self,
         plan: &Plan,
         peers: &mut dyn Peers,
     ) -> Result<Option<PeerAccess>> {
-        let is_direct = plan.collectives().any(|collective| collective.direct.is_some());
-        if peers.share(vec![is_direct.into()])?.iter().all(|theirs| **theirs == [0]) {
+        let has_peer_kernel = plan.collectives().any(|collective| collective.peer_kernel.is_some());
+        if peers.share(vec![has_peer_kernel.into()])?.iter().all(|theirs| **theirs == [0]) {
             return Ok(None);
         }
         if self.peer_access.is_none() {
-            let Settings { peer_memory, timeout, .. } = self.settings;
+            let Settings { peer_kernels, timeout, .. } = self.settings;
             let found =
-                symmetric_memory::explore(&self.gpu, &self.placement, peer_memory, timeout, peers);
+                symmetric_memory::explore(&self.gpu, &self.placement, peer_kernels, timeout, peers);
             self.peer_access = Some(found?);
         }
         Ok(self.peer_access.clone())
@@ -138,7 +138,7 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
+    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<RunOutput> {
         let mut loaded = self.load(plan, inputs, peers)?;
         if self.settings.replay {
             loaded.capture(peers)?;
@@ -149,8 +149,9 @@ impl Backend for Cuda {
             let copy = gpu.allocate(place.len())?;
             gpu.copy(arena, place, &copy, 0).map(|()| copy)
         })?;
-        let outcome = Outcome::new(plan, loaded.collectives(), |place| gpu.download(arena, place))?;
-        let outcome = Outcome { host_syncs: loaded.host_syncs(), ..outcome };
+        let outcome =
+            RunOutput::new(plan, loaded.collectives(), |place| gpu.download(arena, place))?;
+        let outcome = RunOutput { host_syncs: loaded.host_syncs(), ..outcome };
         loaded.unload(peers).map(|()| outcome)
     }
 

@@ -15,7 +15,7 @@ use crate::api::blas::{Blas, Prepared};
 use crate::api::driver::{Allocation, Gpu, Replay, Stream};
 use crate::api::nccl::{Call, Communicator};
 use crate::program::{
-    Argument, Device, KernelLaunch, Launch, Program, Transfer, UnsizedCall, fault,
+    Argument, Device, DeviceProgram, KernelLaunch, Launch, Transfer, UnsizedCall, fault,
 };
 use crate::symmetric_memory::SymmetricMemory;
 use crate::{Cuda, compiler, symmetric_product, tune};
@@ -36,7 +36,7 @@ pub(crate) struct Loaded<'a> {
     pub arena: Rc<Allocation>,
     /// Where the tensors are that the plan uses but does not own.
     pub external: Vec<u64>,
-    program: Program,
+    program: DeviceProgram,
     plan: &'a Plan,
     /// How long a kernel waits for another rank.
     timeout: Duration,
@@ -55,8 +55,8 @@ impl<'a> Loaded<'a> {
         gpu.make_current()?;
         let peer_access = cuda.peer_access(plan, peers)?;
         let device = Device { architecture: cuda.architecture, processors: gpu.processors()? };
-        let program = Program::new(plan, device, &peer_access.clone().unwrap_or_default());
-        if cuda.settings.peer_memory {
+        let program = DeviceProgram::new(plan, device, &peer_access.clone().unwrap_or_default());
+        if cuda.settings.peer_kernels {
             cuda.notes.extend(peer_access.iter().flat_map(|near| near.fallbacks(plan)));
         }
         let mut arena = match peer_access {

@@ -7,7 +7,7 @@ use commsat_runtime::plan::Plan;
 
 use crate::api::{blas, driver, nccl, nvrtc};
 use crate::compiler;
-use crate::program::{Device, PeerAccess, Program};
+use crate::program::{Device, DeviceProgram, PeerAccess};
 use crate::symmetric_product::Variant;
 
 /// Each part that the back end needs, or an error that says how to get it.
@@ -53,7 +53,7 @@ pub fn compile(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     plan.validate()?;
     let ranks = plan.collectives().flat_map(|c| &c.members).max().map_or(0, |last| last + 1);
     let all_mapped = PeerAccess { maps: vec![vec![true; ranks]; ranks], ..Default::default() };
-    let program = Program::new(plan, Device { architecture, ..Device::H100 }, &all_mapped);
+    let program = DeviceProgram::new(plan, Device { architecture, ..Device::H100 }, &all_mapped);
     let sources = program.symmetric_variants().map(Variant::source).chain([program.source()]);
     let compile =
         |source: String| nvrtc::compile(&source, architecture, &compiler::options(architecture));

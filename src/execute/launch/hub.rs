@@ -1,4 +1,4 @@
-//! The meeting point of a job's processes: passes messages round by round, and keeps watch.
+//! The rendezvous server. It relays the ranks' messages round by round, and notices a rank that dies.
 
 use std::net::TcpStream;
 use std::sync::Arc;

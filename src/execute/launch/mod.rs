@@ -124,8 +124,8 @@ impl Job {
         let Options { timeout, no_peer_memory, tune, streams, .. } = self.options;
         // A kernel gives up before the job does, since only it can name the rank that it waits for.
         let timeout = Duration::from_secs(timeout.into()) / 2;
-        let (replay, peer_memory) = (self.replay, !no_peer_memory);
-        let settings = Settings { replay, peer_memory, tune, timeout, owns_process: true };
+        let (replay, peer_kernels) = (self.replay, !no_peer_memory);
+        let settings = Settings { replay, peer_kernels, tune, timeout, owns_process: true };
         let on_machine = Cuda::position_on_machine(peers)?;
         let local_rank = local_rank.unwrap_or(on_machine);
         let mut cuda = Cuda::open(local_rank, settings, peers)?;

@@ -58,11 +58,11 @@ impl<'a> Emitter<'a> {
     pub fn new(
         traces: &'a [Trace],
         mut world: World<'a>,
-        meetings: &[Tuple],
+        matches: &[Tuple],
         chunks: Chunks,
     ) -> Self {
         let called =
-            meetings.iter().filter_map(|calls| world.partition(group_names(traces, calls)).ok());
+            matches.iter().filter_map(|calls| world.partition(group_names(traces, calls)).ok());
         let called = called.collect_vec();
         let axes = called.into_iter().chain([Group::world(world.size())]).chain(world.mesh_axes());
         let axes = axes.unique().filter(|axis| axis.parts().len() < world.size()).collect();

@@ -8,8 +8,8 @@ mod dims;
 mod emit;
 mod inputs;
 mod likeness;
-mod meet;
 mod original;
+mod pairing;
 mod world;
 
 use itertools::Itertools;
@@ -33,18 +33,18 @@ pub(crate) enum Chunks {
 /// The graph, and whether it depends on `chunks`. `traces` has one trace for each graph of the job,
 /// in the same order.
 pub(crate) fn merge(job: &Job, traces: &[Trace], chunks: Chunks) -> Result<(Graph, bool)> {
-    let meetings = meet::meet(job, traces)?;
+    let matches = pairing::pair(job, traces)?;
     let (inputs, finals) = inputs::pair_inputs(job, traces)?;
-    let mut alignment = Alignment::new(traces, &[&*inputs, &meetings].concat());
+    let mut alignment = Alignment::new(traces, &[&*inputs, &matches].concat());
     let outputs =
         pair_outputs(traces)?.into_iter().map(|tuple| alignment.node(tuple)).collect_vec();
     let finals = finals.into_iter().map(|tuple| alignment.node(tuple)).collect_vec();
     alignment.complete();
 
-    let mut emitter = Emitter::new(traces, World::new(job), &meetings, chunks);
+    let mut emitter = Emitter::new(traces, World::new(job), &matches, chunks);
     let slices = alignment.slices();
     let mut ids = vec![NodeId(usize::MAX); alignment.nodes.len()];
-    for index in order(&alignment.nodes, inputs.len() + meetings.len()) {
+    for index in order(&alignment.nodes, inputs.len() + matches.len()) {
         let node = &alignment.nodes[index];
         ids[index] = match inputs.get(index) {
             Some(input) => emitter.input(input)?,

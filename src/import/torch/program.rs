@@ -25,12 +25,12 @@ pub(crate) struct Selection {
 /// What was read from one file.
 pub(crate) struct Recording {
     /// Never empty. Each has its rank, if the file names it.
-    pub programs: Vec<(Option<usize>, Program)>,
+    pub programs: Vec<(Option<usize>, TorchGraph)>,
     /// The graphs that there were to choose from, if there were several.
     pub listing: Option<String>,
 }
 
-pub(crate) struct Program {
+pub(crate) struct TorchGraph {
     pub file: Arc<str>,
     pub body: Body,
     /// The values that came with the program, by the name of their input.

@@ -41,9 +41,9 @@ fn broadcast_shapes(a: &[Int], b: &[Int]) -> Result<Vec<Int>, String> {
         if *size == one || (!size.is_static() && other.is_static() && *other != one) {
             *size = other.clone();
         } else if size.is_static() && other.is_static() {
-            let stretch = |a, b| if a == 1 { Some(b) } else { (b == 1 || a == b).then_some(a) };
+            let widen = |a, b| if a == 1 { Some(b) } else { (b == 1 || a == b).then_some(a) };
             let clash = || format!("sizes {size} and {other} do not broadcast");
-            *size = size.zip(other, stretch).ok_or_else(clash)?;
+            *size = size.zip(other, widen).ok_or_else(clash)?;
         }
     }
     Ok(shape)

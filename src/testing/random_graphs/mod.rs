@@ -149,7 +149,7 @@ fn agree(graph: &Graph, plan: &Graph, inputs: &Inputs, exact: bool) -> bool {
 /// How `plan` breaks the promise of `reassociate` on data that cancels or is of extreme scales.
 fn beyond_bound(graph: &Graph, plan: &Graph, seed: u64) -> Option<String> {
     let mut random = fastrand::Rng::with_seed(seed);
-    [Data::Cancelling, Data::Levels].into_iter().cycle().take(6).find_map(|data| {
+    [Data::Cancelling, Data::Scales].into_iter().cycle().take(6).find_map(|data| {
         let inputs = random_inputs(graph, data, &mut random).unwrap();
         // An index that is computed from such data may be out of range.
         let reference = Reference::in_range(graph, &inputs).ok()?;

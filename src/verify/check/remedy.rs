@@ -124,7 +124,7 @@ fn candidates(rule: &Rule) -> Vec<Expression> {
         let slots = rule.variables.iter().positions(|variable| variable.sort == sort);
         slots.filter_map(|slot| spell(&Term::Variable(slot))).collect_vec()
     };
-    // Replicating what a collective sends mends many a rule, by making the collective pointless.
+    // Replicating what a collective sends fixes many a rule, by making the collective pointless.
     let is_sent = |x: &&Expression| {
         let sends = |a: &Application| matches!(a.head, Head::Op(op) if op.is(Class::Collective));
         applications.iter().any(|a| sends(a) && a.operands.contains(&x.term))

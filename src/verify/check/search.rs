@@ -6,7 +6,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 
 use super::instance::{Instance, Obstacle, elements};
-use super::trial::{Fault, Outcome, Trial};
+use super::trial::{Fault, Trial, TrialResult};
 use crate::dsl::{Floats, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
 use crate::verify::{Cell, Data, Generator, Inputs, Scale, Tensor, seed_of};
@@ -121,7 +121,7 @@ impl<'a> Search<'a> {
     }
 
     fn on_long_rings(&mut self) -> Option<Box<Counterexample>> {
-        let trial = Trial::Accuracy(Data::Levels);
+        let trial = Trial::Accuracy(Data::Scales);
         if !Trial::all(self.rule.numerics).contains(&trial) {
             return None;
         }
@@ -184,9 +184,9 @@ impl<'a> Search<'a> {
                 self.is_irreversible = trial.fails_backwards(instance, &inputs);
             }
             match trial.run(instance, &inputs) {
-                Outcome::Void => {}
-                Outcome::Passed => compared = true,
-                Outcome::Failed(fault) => {
+                TrialResult::Void => {}
+                TrialResult::Passed => compared = true,
+                TrialResult::Failed(fault) => {
                     let instance = instance.clone();
                     return Err(Box::new(Counterexample { instance, trial, inputs, fault }));
                 }
@@ -251,7 +251,9 @@ impl Counterexample {
         let (new, mut inputs) = (Arc::new(new), self.inputs.clone());
         let replace = |x: &Arc<Tensor>| if Arc::ptr_eq(x, old) { &new } else { x }.clone();
         inputs.insert(name.clone(), self.inputs[name].iter().map(replace).collect());
-        let Outcome::Failed(fault) = self.trial.run(&self.instance, &inputs) else { return false };
+        let TrialResult::Failed(fault) = self.trial.run(&self.instance, &inputs) else {
+            return false;
+        };
         (self.inputs, self.fault) = (inputs, fault);
         true
     }

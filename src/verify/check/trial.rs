@@ -24,7 +24,7 @@ pub(super) enum Trial {
     Facts,
 }
 
-pub(super) enum Outcome {
+pub(super) enum TrialResult {
     /// The data says nothing of the rule.
     Void,
     Passed,
@@ -66,7 +66,7 @@ impl Trial {
                 Accuracy(Cancelling),
                 Accuracy(Signed),
                 Accuracy(Offset),
-                Accuracy(Levels),
+                Accuracy(Scales),
             ],
             Numerics::Aggressive => {
                 &[Reals(Whole), Reals(Signed), Reals(Positive), Reals(Scattered), Facts]
@@ -116,16 +116,16 @@ impl Trial {
     /// Rare instances get more data, since only a few numbers show what they can.
     pub fn repeats(self, instance: &Instance) -> usize {
         match self {
-            Self::Accuracy(Data::Cancelling | Data::Levels) if instance.floats() > Floats::Wide => {
+            Self::Accuracy(Data::Cancelling | Data::Scales) if instance.floats() > Floats::Wide => {
                 6
             }
-            Self::Accuracy(Data::Cancelling | Data::Levels | Data::Signed) => 2,
+            Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
     }
 
-    pub fn run(self, instance: &Instance, inputs: &Inputs) -> Outcome {
+    pub fn run(self, instance: &Instance, inputs: &Inputs) -> TrialResult {
         let outcome = match self {
             Self::Bits(_) => bits(instance, inputs),
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
@@ -133,10 +133,15 @@ impl Trial {
             Self::Accuracy(_) => accuracy(instance, inputs),
             Self::Facts => facts(instance, inputs),
         };
-        outcome.unwrap_or(Outcome::Void)
+        outcome.unwrap_or(TrialResult::Void)
     }
 
-    fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Option<Outcome> {
+    fn values(
+        self,
+        instance: &Instance,
+        inputs: &Inputs,
+        precision: Precision,
+    ) -> Option<TrialResult> {
         let left = Reference::new(&instance.left, inputs, precision).ok()?;
         let right = instance.right_before_rounding();
         let right = match Reference::new(&right, inputs, precision) {
@@ -162,7 +167,7 @@ fn defines_a_collective(rule: &Rule) -> bool {
         && matches!(root, Term::Apply(Application { head: Head::Declared(d), .. }) if d.communicates())
 }
 
-fn bits(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+fn bits(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
     let left = evaluate(&instance.left, inputs, Precision::Faithful).ok()?;
     let right = match evaluate(&instance.right, inputs, Precision::Faithful) {
         Ok(right) => right,
@@ -172,24 +177,26 @@ fn bits(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
     Some(root.map_or_else(|| passed(&left), |root| differ(&left, &right, root)))
 }
 
-fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
     let truth = Reference::new(&instance.left, inputs, Precision::Wide).ok()?;
     Some(match truth.first_beyond_bound(&instance.right).ok()? {
-        Some((root, left, right)) => {
-            Outcome::Failed(Fault::Inaccurate { left, right, truth: truth.results[root].clone() })
-        }
+        Some((root, left, right)) => TrialResult::Failed(Fault::Inaccurate {
+            left,
+            right,
+            truth: truth.results[root].clone(),
+        }),
         None => passed(&truth.results),
     })
 }
 
-fn facts(instance: &Instance, inputs: &Inputs) -> Option<Outcome> {
+fn facts(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
     let values = evaluate(&instance.expanded, inputs, Precision::Faithful).ok()?;
     let (id, _) = instance.whole.nodes().find(|(id, node)| {
         let value = &values[id.0];
         (0..value.len())
             .any(|rank| !value[rank].is_identical(&value[node.replication.leader(rank)]))
     })?;
-    Some(Outcome::Failed(Fault::FalseFact(id, values[id.0].clone())))
+    Some(TrialResult::Failed(Fault::FalseFact(id, values[id.0].clone())))
 }
 
 /// Whether a product of a few such numbers leaves the range of f64.
@@ -202,14 +209,14 @@ fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
 }
 
 /// Results that hold only NaN agree whatever the rule does.
-fn passed(results: &[Value]) -> Outcome {
-    if any(results, |x| !x.is_nan()) { Outcome::Passed } else { Outcome::Void }
+fn passed(results: &[Value]) -> TrialResult {
+    if any(results, |x| !x.is_nan()) { TrialResult::Passed } else { TrialResult::Void }
 }
 
-fn differ(left: &[Value], right: &[Value], root: usize) -> Outcome {
-    Outcome::Failed(Fault::Differ { left: left[root].clone(), right: right[root].clone() })
+fn differ(left: &[Value], right: &[Value], root: usize) -> TrialResult {
+    TrialResult::Failed(Fault::Differ { left: left[root].clone(), right: right[root].clone() })
 }
 
-fn fails(why: &crate::Error) -> Outcome {
-    Outcome::Failed(Fault::Fails(why.0[0].message.clone()))
+fn fails(why: &crate::Error) -> TrialResult {
+    TrialResult::Failed(Fault::Fails(why.0[0].message.clone()))
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use self::memory::Memory;
 use crate::dtype::Word;
 use crate::plan::{Plan, Work};
-use crate::{Backend, DType, Error, Kept, Outcome, Peers, Result, Tensors};
+use crate::{Backend, DType, Error, Kept, Peers, Result, RunOutput, Tensors};
 
 /// Runs a rank on the calling thread.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +22,7 @@ pub struct Cpu {
 }
 
 impl Backend for Cpu {
-    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<Outcome> {
+    fn run(&mut self, plan: &Plan, inputs: &Tensors, peers: &mut dyn Peers) -> Result<RunOutput> {
         let mut memory = self.load(plan, inputs, peers)?;
         let collectives = execute(plan, &mut memory, peers)?;
         for _ in 0..plan.repeats {
@@ -34,7 +34,7 @@ impl Backend for Cpu {
         }
         let read = |place| Ok(Vec::from(&memory.arena[place]));
         self.kept.save(plan, read)?;
-        Outcome::new(plan, collectives, read)
+        RunOutput::new(plan, collectives, read)
     }
 
     fn time(

@@ -12,12 +12,14 @@ impl Plan {
         let mut alone = Self { rank: 0, steps: vec![], ..self.clone() };
         let local = |step: &Step| match &step.work {
             Work::Collective(
-                own @ Collective { kind: CollectiveKind::AllReduce(_), input, out, direct, .. },
-            ) if direct.is_some() || self.bytes_of(input) == self.bytes_of(out) => {
+                own @ Collective {
+                    kind: CollectiveKind::AllReduce(_), input, out, peer_kernel, ..
+                },
+            ) if peer_kernel.is_some() || self.bytes_of(input) == self.bytes_of(out) => {
                 let mut collective = Collective { members: vec![0], ..own.clone() };
-                if let Some(direct) = &mut collective.direct {
+                if let Some(peer_kernel) = &mut collective.peer_kernel {
                     let peers = 1..own.members.len();
-                    direct.stand_ins = peers.map(|peer| alone.stand_in(peer, input)).collect();
+                    peer_kernel.stand_ins = peers.map(|peer| alone.stand_in(peer, input)).collect();
                 }
                 vec![Step { name: step.name.clone(), work: Work::Collective(collective) }]
             }

@@ -3,19 +3,19 @@
 //! A plan must not know which back end will run it.
 
 mod alone;
-mod direct;
 mod external;
 mod kernel;
 mod order;
+mod peer_kernel;
 mod validate;
 mod view;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-pub use direct::{BadSplits, DIRECT_ALIGNMENT, Direct, Splits};
 pub use external::EXTERNAL_SPAN;
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
+pub use peer_kernel::{BadSplits, PEER_ALIGNMENT, PeerKernel, Splits};
 pub use view::View;
 
 use crate::Number;
@@ -112,7 +112,7 @@ pub struct Scatter {
     pub out: View,
 }
 
-/// Communication between contiguous views. An all_reduce may be in place, unless it is direct.
+/// Communication between contiguous views. An all_reduce may be in place, unless a peer kernel runs it.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Collective {
@@ -121,7 +121,7 @@ pub struct Collective {
     pub kind: CollectiveKind,
     pub input: View,
     pub out: View,
-    pub direct: Option<Direct>,
+    pub peer_kernel: Option<PeerKernel>,
 }
 
 /// What a collective does. Its parts follow each other in the order of the members.

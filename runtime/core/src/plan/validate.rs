@@ -99,7 +99,7 @@ impl Plan {
             Work::Collective(collective) => {
                 check_collective(collective, self.rank)?;
                 let reduces = matches!(collective.kind, CollectiveKind::AllReduce(_));
-                if reduces && collective.direct.is_none() && read == written {
+                if reduces && collective.peer_kernel.is_none() && read == written {
                     read.clear();
                 }
             }
@@ -159,9 +159,9 @@ fn find_input<'a>(inputs: &'a Tensors, name: &str, view: &View) -> Result<&'a Te
 }
 
 /// A hash of all that the members of a collective must agree on.
-fn signature(Collective { members, kind, input, out, direct }: &Collective) -> [u8; 8] {
+fn signature(Collective { members, kind, input, out, peer_kernel }: &Collective) -> [u8; 8] {
     let len = (!matches!(kind, CollectiveKind::AllToAll { .. })).then(|| input.len());
-    let how = direct.as_ref().map(|direct| (direct.two_shot, &input.shape));
+    let how = peer_kernel.as_ref().map(|kernel| (kernel.two_shot, &input.shape));
     let mut hasher = DefaultHasher::new();
     (members, input.dtype, len, how).hash(&mut hasher);
     match kind {
@@ -224,8 +224,11 @@ fn check_scatter(Scatter { base, index, source, out, .. }: &Scatter) -> Check {
 }
 
 fn check_collective(collective: &Collective, rank: usize) -> Check {
-    let Collective { members, kind, input, out, direct } = collective;
-    require(direct.is_none() || collective.suits_a_kernel(), "no kernel can read its operands")?;
+    let Collective { members, kind, input, out, peer_kernel } = collective;
+    require(
+        peer_kernel.is_none() || collective.suits_a_kernel(),
+        "no kernel can read its operands",
+    )?;
     contiguous(input).and(contiguous(out))?;
     let position = collective.position(rank).ok_or("the rank is not in its group")?;
     let distinct = members.iter().enumerate().all(|(i, member)| !members[..i].contains(member));
@@ -241,7 +244,7 @@ fn check_collective(collective: &Collective, rank: usize) -> Check {
         CollectiveKind::Broadcast { root } => input.len() == out.len() && *root < count,
         CollectiveKind::AllToAllOnDevice(_) => {
             let row = |view: &View| view.shape.get(1..).map(<[usize]>::to_vec);
-            direct.is_some() && row(input).is_some() && row(input) == row(out)
+            peer_kernel.is_some() && row(input).is_some() && row(input) == row(out)
         }
         CollectiveKind::AllToAll { counts } => {
             let add = |sum: usize, count: usize| sum.saturating_add(count);

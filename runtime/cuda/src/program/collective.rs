@@ -12,7 +12,7 @@ impl Builder<'_> {
     /// Launches a collective, and returns how many of the following steps were fused into it.
     pub(super) fn collective(&mut self, collective: &Collective, awaited_later: bool) -> usize {
         let scratch_start = self.scratch_end;
-        let (epilogue, after) = match self.direct(collective) {
+        let (epilogue, after) = match self.peer_kernel(collective) {
             Some(epilogue) => (epilogue, None),
             None => (0, self.by_nccl(collective)),
         };

@@ -5,10 +5,10 @@
 
 mod blocked;
 mod collective;
-mod direct;
 pub(crate) mod fault;
 mod kernel;
 mod matmul;
+mod peer_kernel;
 mod rows;
 mod source;
 mod splits;
@@ -20,8 +20,8 @@ use commsat_runtime::DType;
 use commsat_runtime::plan::{ALIGNMENT, BufferId, Plan, View, Work};
 use itertools::Itertools;
 
-use self::direct::Mailbox;
-pub(crate) use self::direct::PeerAccess;
+use self::peer_kernel::Mailbox;
+pub(crate) use self::peer_kernel::PeerAccess;
 use self::source::Function;
 pub(crate) use self::splits::UnsizedCall;
 use crate::api::blas::Gemm;
@@ -45,7 +45,7 @@ impl Device {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Program {
+pub(crate) struct DeviceProgram {
     /// The memory that the launches use: the plan's arena, the fault record, mailboxes and scratch.
     pub bytes: usize,
     pub fault: Range<usize>,
@@ -122,7 +122,7 @@ pub(crate) enum Argument {
     },
 }
 
-impl Program {
+impl DeviceProgram {
     pub(crate) fn new(plan: &Plan, device: Device, peer_access: &PeerAccess) -> Self {
         let start = plan.arena_bytes().next_multiple_of(ALIGNMENT);
         let fault = start..start + fault::BYTES;
@@ -212,7 +212,7 @@ impl Program {
     /// All kernels, as one translation unit.
     pub(crate) fn source(&self) -> String {
         let prelude = include_str!("prelude.cu");
-        let mut source = format!("#define THREADS {THREADS}\n{prelude}\n{}", direct::SOURCE);
+        let mut source = format!("#define THREADS {THREADS}\n{prelude}\n{}", peer_kernel::SOURCE);
         for (name, [head, rest]) in self.kernel_names().zip(&self.kernels) {
             source += &format!("\n{head} {name}{rest}");
         }
@@ -224,7 +224,7 @@ struct Builder<'a> {
     plan: &'a Plan,
     device: Device,
     peer_access: &'a PeerAccess,
-    program: Program,
+    program: DeviceProgram,
     /// Holds the plan's buffers, followed by the scratch buffers.
     buffers: Vec<Range<usize>>,
     mailboxes: Vec<Mailbox>,

@@ -281,8 +281,8 @@ template <class T> struct Line {
 
 // Computes running sums in Wide, with one thread or with a block that splits the line.
 template <int TURNS, class Wide, class In, class Out> void cumsum(Line<In> in, Line<Out> out, i64 size) {
-    i64 turn = threadIdx.x % TURNS, stretch = (size + TURNS - 1) / TURNS;
-    i64 begin = turn * stretch, end = min(begin + stretch, size);
+    i64 turn = threadIdx.x % TURNS, length = (size + TURNS - 1) / TURNS;
+    i64 begin = turn * length, end = min(begin + length, size);
     Wide total = 0;
     if (TURNS > 1) {
         Wide* slots = exchange<Wide>();

@@ -5,10 +5,10 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::Translator;
 use super::build::ZERO;
 use super::pointwise::{clamp, fused, scaled};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "silu" => fused(t, &call.bind(["self"])?, |t, [x]| {
             let gate = t.b.unary(Op::Sigmoid, x)?;
@@ -102,11 +102,11 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// `log(1 + exp(-|x|))`, which cannot overflow.
-fn soft_excess(t: &mut Translator, x: NodeId) -> Outcome<NodeId> {
+fn soft_excess(t: &mut Translator, x: NodeId) -> Translated<NodeId> {
     [Op::Abs, Op::Neg, Op::Exp, Op::Log1p].into_iter().try_fold(x, |x, op| t.b.unary(op, x))
 }
 
-fn gelu(t: &mut Translator, x: NodeId, by_tanh: bool) -> Outcome<NodeId> {
+fn gelu(t: &mut Translator, x: NodeId, by_tanh: bool) -> Translated<NodeId> {
     let half = t.b.with(Op::Mul, x, 0.5)?;
     let curve = if by_tanh {
         let square = t.b.binary(Op::Mul, x, x)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::value::{Call, Outcome, Stop, Value, split_target};
+use super::value::{Call, Stop, Translated, Value, split_target};
 use super::{Translator, checked, opaque};
 use crate::diagnostic::{Error, Result};
 use crate::import::torch::program::{Argument, Body, Statement};
@@ -52,7 +52,7 @@ impl Translator<'_> {
         statement: &Statement,
         call: &Call,
         uses: &opaque::Uses,
-    ) -> Outcome<Value> {
+    ) -> Translated<Value> {
         let first = self.b.steps.len();
         let translated = self.call(call).and_then(|value| {
             self.check(&value, call.recorded)?;
@@ -108,7 +108,7 @@ fn resolve_call<'a>(
     statement: &'a Statement,
     variables: &Variables,
     uses: &'a opaque::Uses,
-) -> Outcome<Call<'a>> {
+) -> Translated<Call<'a>> {
     let (namespace, name, overload) = split_target(&statement.target);
     let arguments = statement.arguments.iter().map(|argument| resolve(argument, variables));
     let keywords = statement.keywords.iter();

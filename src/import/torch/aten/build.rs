@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::value::{Outcome, Stop};
+use super::value::{Stop, Translated};
 use crate::format::limits::check_nodes;
 use crate::import::trace::{Event, Step};
 use crate::ir::{Attr, DType, Int, NodeId, Op, Operator, TensorType, Type};
@@ -23,7 +23,12 @@ pub(super) struct Builder {
 }
 
 impl Builder {
-    pub fn add(&mut self, op: Op, operands: &[NodeId], attrs: &[(&str, Attr)]) -> Outcome<NodeId> {
+    pub fn add(
+        &mut self,
+        op: Op,
+        operands: &[NodeId],
+        attrs: &[(&str, Attr)],
+    ) -> Translated<NodeId> {
         check_nodes(self.steps.len() + 1)?;
         let types = operands.iter().map(|id| &self.steps[id.0].ty).collect_vec();
         let (operator, ty) = Operator::new(op, attrs, &types)?;
@@ -62,7 +67,7 @@ impl Builder {
         }
     }
 
-    pub fn ty(&self, x: NodeId) -> Outcome<TensorType> {
+    pub fn ty(&self, x: NodeId) -> Translated<TensorType> {
         self.steps[x.0].ty.tensor().cloned().ok_or(Stop::Unsupported)
     }
 
@@ -74,28 +79,28 @@ impl Builder {
         self.steps[x.0].ty.shape().len()
     }
 
-    pub fn size(&self, x: NodeId, dim: usize) -> Outcome<Int> {
+    pub fn size(&self, x: NodeId, dim: usize) -> Translated<Int> {
         self.steps[x.0].ty.shape().get(dim).cloned().ok_or(Stop::Unsupported)
     }
 
-    pub fn dtype(&self, x: NodeId) -> Outcome<DType> {
+    pub fn dtype(&self, x: NodeId) -> Translated<DType> {
         Ok(self.ty(x)?.dtype)
     }
 
-    pub fn unary(&mut self, op: Op, x: NodeId) -> Outcome<NodeId> {
+    pub fn unary(&mut self, op: Op, x: NodeId) -> Translated<NodeId> {
         self.add(op, &[x], &[])
     }
 
-    pub fn binary(&mut self, op: Op, a: NodeId, b: NodeId) -> Outcome<NodeId> {
+    pub fn binary(&mut self, op: Op, a: NodeId, b: NodeId) -> Translated<NodeId> {
         self.add(op, &[a, b], &[])
     }
 
-    pub fn literal(&mut self, value: impl Into<Attr>) -> Outcome<NodeId> {
+    pub fn literal(&mut self, value: impl Into<Attr>) -> Translated<NodeId> {
         self.add(Op::Literal, &[], &[("value", value.into())])
     }
 
     /// `op(x, number)`.
-    pub fn with(&mut self, op: Op, x: NodeId, number: impl Into<Attr>) -> Outcome<NodeId> {
+    pub fn with(&mut self, op: Op, x: NodeId, number: impl Into<Attr>) -> Translated<NodeId> {
         let number = self.literal(number)?;
         self.binary(op, x, number)
     }
@@ -106,12 +111,17 @@ impl Builder {
         condition: NodeId,
         x: NodeId,
         number: impl Into<Attr>,
-    ) -> Outcome<NodeId> {
+    ) -> Translated<NodeId> {
         let number = self.literal(number)?;
         self.add(Op::Where, &[condition, x, number], &[])
     }
 
-    pub fn full(&mut self, value: impl Into<Attr>, shape: &[Int], dtype: DType) -> Outcome<NodeId> {
+    pub fn full(
+        &mut self,
+        value: impl Into<Attr>,
+        shape: &[Int],
+        dtype: DType,
+    ) -> Translated<NodeId> {
         let shape = Attr::list(shape.to_vec());
         self.add(
             Op::Full,
@@ -121,12 +131,12 @@ impl Builder {
     }
 
     /// 0, 1, ..., `size` - 1, followed by `trailing` dimensions of size 1.
-    pub fn iota(&mut self, size: &Int, trailing: usize) -> Outcome<NodeId> {
+    pub fn iota(&mut self, size: &Int, trailing: usize) -> Translated<NodeId> {
         let iota = self.add(Op::Iota, &[], &[("size", size.clone().into())])?;
         self.reshape(iota, &[vec![size.clone()], vec![ONE; trailing]].concat())
     }
 
-    pub fn cast(&mut self, x: NodeId, dtype: DType) -> Outcome<NodeId> {
+    pub fn cast(&mut self, x: NodeId, dtype: DType) -> Translated<NodeId> {
         if self.dtype(x)? == dtype {
             return Ok(x);
         }
@@ -134,11 +144,11 @@ impl Builder {
     }
 
     /// `x` in the dtype in which PyTorch's kernels compute with it.
-    pub fn widen(&mut self, x: NodeId) -> Outcome<NodeId> {
+    pub fn widen(&mut self, x: NodeId) -> Translated<NodeId> {
         self.cast(x, computed_in(self.dtype(x)?))
     }
 
-    pub fn reshape(&mut self, x: NodeId, shape: &[Int]) -> Outcome<NodeId> {
+    pub fn reshape(&mut self, x: NodeId, shape: &[Int]) -> Translated<NodeId> {
         let step = &self.steps[x.0];
         if same_shape(&self.ty(x)?.shape, shape) {
             Ok(x)
@@ -149,11 +159,11 @@ impl Builder {
         }
     }
 
-    pub fn flatten(&mut self, x: NodeId) -> Outcome<NodeId> {
+    pub fn flatten(&mut self, x: NodeId) -> Translated<NodeId> {
         self.reshape(x, &[self.ty(x)?.numel()])
     }
 
-    pub fn expand(&mut self, x: NodeId, shape: &[Int]) -> Outcome<NodeId> {
+    pub fn expand(&mut self, x: NodeId, shape: &[Int]) -> Translated<NodeId> {
         let own = self.ty(x)?.shape;
         let (leading, rest) = shape.split_at(shape.len().saturating_sub(own.len()));
         if same_shape(&own, rest) && leading.iter().all(|size| *size == ONE) {
@@ -162,7 +172,7 @@ impl Builder {
         self.add(Op::Expand, &[x], &[("shape", Attr::list(shape.to_vec()))])
     }
 
-    pub fn transpose(&mut self, x: NodeId, perm: &[usize]) -> Outcome<NodeId> {
+    pub fn transpose(&mut self, x: NodeId, perm: &[usize]) -> Translated<NodeId> {
         if perm.iter().copied().eq(0..self.ty(x)?.ndim()) {
             return Ok(x);
         }
@@ -170,12 +180,12 @@ impl Builder {
     }
 
     /// Swaps the last two dimensions.
-    pub fn transpose_matrix(&mut self, x: NodeId) -> Outcome<NodeId> {
+    pub fn transpose_matrix(&mut self, x: NodeId) -> Translated<NodeId> {
         let ndim = self.ndim(x);
         self.transpose(x, &swapped(ndim, ndim.saturating_sub(2), ndim.saturating_sub(1)))
     }
 
-    pub fn slice(&mut self, x: NodeId, dim: usize, start: &Int, end: &Int) -> Outcome<NodeId> {
+    pub fn slice(&mut self, x: NodeId, dim: usize, start: &Int, end: &Int) -> Translated<NodeId> {
         self.stride(x, dim, start, end, 1)
     }
 
@@ -186,7 +196,7 @@ impl Builder {
         start: &Int,
         end: &Int,
         step: i64,
-    ) -> Outcome<NodeId> {
+    ) -> Translated<NodeId> {
         if *start == ZERO && end.same_as(&self.size(x, dim)?) && step == 1 {
             return Ok(x);
         }
@@ -195,7 +205,7 @@ impl Builder {
         self.add(Op::Slice, &[x], &attrs)
     }
 
-    pub fn concat(&mut self, parts: &[NodeId], dim: usize) -> Outcome<NodeId> {
+    pub fn concat(&mut self, parts: &[NodeId], dim: usize) -> Translated<NodeId> {
         let filled = parts.iter().filter(|&&part| self.shape(part).get(dim) != Some(&ZERO));
         match (filled.copied().collect_vec().as_slice(), parts) {
             ([only], _) | ([], [only, ..]) => Ok(*only),
@@ -203,11 +213,11 @@ impl Builder {
         }
     }
 
-    pub fn along(&mut self, op: Op, operands: &[NodeId], dim: usize) -> Outcome<NodeId> {
+    pub fn along(&mut self, op: Op, operands: &[NodeId], dim: usize) -> Translated<NodeId> {
         self.add(op, operands, &[("dim", dim.into())])
     }
 
-    pub fn reduce(&mut self, op: Op, x: NodeId, dims: &[usize]) -> Outcome<NodeId> {
+    pub fn reduce(&mut self, op: Op, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
         if dims.is_empty() {
             return Ok(x);
         }
@@ -220,13 +230,13 @@ impl Builder {
         Int::product(dims.iter().filter_map(|&dim| shape.get(dim)))
     }
 
-    pub fn mean(&mut self, x: NodeId, dims: &[usize]) -> Outcome<NodeId> {
+    pub fn mean(&mut self, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
         let sum = self.reduce(Op::Sum, x, dims)?;
         self.with(Op::Div, sum, self.count(x, dims))
     }
 
     /// Drops `dims`, which have size 1.
-    pub fn squeeze(&mut self, x: NodeId, dims: &[usize]) -> Outcome<NodeId> {
+    pub fn squeeze(&mut self, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
         self.reshape(x, &without(&self.shape(x), dims))
     }
 }

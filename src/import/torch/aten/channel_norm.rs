@@ -4,10 +4,10 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, computed_in, same_shape};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op, TensorType};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let arguments = match (call.name, call.overload) {
         ("group_norm", _) => {
             let [x, groups, weight, bias, epsilon, _] =
@@ -65,7 +65,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     batch_norm(t, call, arguments)
 }
 
-fn batch_norm(t: &mut Translator, call: &Call, arguments: [Value; 9]) -> Outcome<Value> {
+fn batch_norm(t: &mut Translator, call: &Call, arguments: [Value; 9]) -> Translated<Value> {
     let [x, weight, bias, running_mean, running_variance, training, momentum, epsilon, _] =
         arguments;
     let (x, ty) = read_input(t, &x)?;
@@ -115,7 +115,7 @@ fn batch_norm(t: &mut Translator, call: &Call, arguments: [Value; 9]) -> Outcome
     Ok(if results.len() == 1 { results.remove(0) } else { Value::list(results) })
 }
 
-fn group_norm(t: &mut Translator, call: &Call, arguments: [Value; 5]) -> Outcome<Value> {
+fn group_norm(t: &mut Translator, call: &Call, arguments: [Value; 5]) -> Translated<Value> {
     let [x, weight, bias, groups, epsilon] = arguments;
     let ((x, ty), groups) = (read_input(t, &x)?, groups.constant()?);
     supported(groups > 0 && !ty.shape[1].modulo(&groups.into()).differs_from(&ZERO))?;
@@ -135,20 +135,20 @@ fn group_norm(t: &mut Translator, call: &Call, arguments: [Value; 5]) -> Outcome
 }
 
 /// The input in the dtype in which it is computed with, and its own type.
-fn read_input(t: &mut Translator, x: &Value) -> Outcome<(NodeId, TensorType)> {
+fn read_input(t: &mut Translator, x: &Value) -> Translated<(NodeId, TensorType)> {
     let ty = t.type_of(x)?;
     supported(ty.dtype.is_float() && ty.ndim() >= 2)?;
     Ok((t.read_as(x, computed_in(ty.dtype))?, ty))
 }
 
 /// A vector with a number for each channel, in the dtype of `x` and shaped to meet it.
-fn per_channel(t: &mut Translator, vector: &Value, x: NodeId) -> Outcome<NodeId> {
+fn per_channel(t: &mut Translator, vector: &Value, x: NodeId) -> Translated<NodeId> {
     let vector = t.read_as(vector, t.b.dtype(x)?)?;
     t.b.reshape(vector, &[vec![t.b.size(x, 1)?], vec![ONE; t.b.ndim(x) - 2]].concat())
 }
 
 /// The mean, the deviations from it, and the sum of their squares.
-fn moments(t: &mut Translator, x: NodeId, dims: &[usize]) -> Outcome<(NodeId, NodeId, NodeId)> {
+fn moments(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<(NodeId, NodeId, NodeId)> {
     let mean = t.b.mean(x, dims)?;
     let deviation = t.b.binary(Op::Sub, x, mean)?;
     let square = t.b.binary(Op::Mul, deviation, deviation)?;
@@ -161,7 +161,7 @@ fn standardize(
     deviation: NodeId,
     variance: NodeId,
     epsilon: &Value,
-) -> Outcome<(NodeId, NodeId)> {
+) -> Translated<(NodeId, NodeId)> {
     let variance = t.b.with(Op::Add, variance, epsilon.or(1e-5).float()?)?;
     let factor = t.b.unary(Op::Rsqrt, variance)?;
     Ok((t.b.binary(Op::Mul, deviation, factor)?, factor))
@@ -173,7 +173,7 @@ fn affine(
     mut x: NodeId,
     parameters: [Value; 2],
     dtype: DType,
-) -> Outcome<Value> {
+) -> Translated<Value> {
     for (op, parameter) in [Op::Mul, Op::Add].into_iter().zip(parameters) {
         if !parameter.is_none() {
             let parameter = per_channel(t, &parameter, x)?;
@@ -190,7 +190,7 @@ fn blend(
     observed: NodeId,
     momentum: f64,
     count: &Int,
-) -> Outcome<Value> {
+) -> Translated<Value> {
     let (ty, old) = (t.type_of(running)?, per_channel(t, running, observed)?);
     let (fresh, kept) =
         (t.b.with(Op::Mul, observed, momentum)?, t.b.with(Op::Mul, old, 1.0 - momentum)?);
@@ -218,7 +218,7 @@ fn saved(
     statistics: [NodeId; 2],
     shape: &[Int],
     alike: bool,
-) -> Outcome<Vec<Value>> {
+) -> Translated<Vec<Value>> {
     let each = (1..).zip(statistics).map(|(index, statistic)| {
         let mut statistic = t.b.reshape(statistic, shape)?;
         if !alike {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::memory::View;
-use super::value::{Call, Outcome, Stop, Value, split_target, supported};
+use super::value::{Call, Stop, Translated, Value, split_target, supported};
 use crate::import::mesh::Calls;
 use crate::import::torch::program::{Argument, Body};
 use crate::import::trace::Step;
@@ -51,7 +51,7 @@ fn note_calls(body: &Body, calls: &mut Calls) {
     }
 }
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     // A last `config` tunes the library. Only a call without one is understood.
     let mut call = call.clone();
     call.arguments.pop_if(|config| config.is_none());
@@ -60,7 +60,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
         .map_err(|stop| if let Stop::Unsupported = stop { Stop::Unknown } else { stop })
 }
 
-fn collective(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn collective(t: &mut Translator, call: &Call) -> Translated<Value> {
     if let Some(name) = call.name.strip_suffix("_coalesced") {
         let tensors = call.arguments.first().ok_or(Stop::Unknown)?.items()?;
         // The call can stay opaque only before any of its collectives is launched.
@@ -131,7 +131,7 @@ fn kept_by_one_rank<'a>(t: &Translator, call: &'a Call) -> Option<&'a Value> {
 }
 
 /// Waits for a tensor, or for each of a list.
-fn wait(t: &mut Translator, awaited: &Value) -> Outcome<Value> {
+fn wait(t: &mut Translator, awaited: &Value) -> Translated<Value> {
     let models = awaited.tensors().into_iter().map(|tensor| t.memory.model(tensor)).collect_vec();
     // Nothing else would wait for a collective that is not understood.
     supported(!models.iter().any(|&id| is_opaque_launch(&t.b.steps, id)))?;
@@ -159,7 +159,7 @@ fn is_opaque_launch(steps: &[Step], id: NodeId) -> bool {
 }
 
 /// vLLM's own collectives always sum, take a dimension, and have no wait.
-fn vllm(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn vllm(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let (op, [x, dim, size, group]) = match call.name {
         "all_reduce" => {
             let [x, group] = call.bind(["tensor", "group_name"])?;
@@ -179,7 +179,7 @@ fn vllm(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     Ok(result)
 }
 
-pub(super) fn reduction(name: &Value, dtype: DType) -> Outcome<(&'static str, Attr)> {
+pub(super) fn reduction(name: &Value, dtype: DType) -> Translated<(&'static str, Attr)> {
     let op = match (name.text()?.to_lowercase().as_str(), dtype) {
         ("sum", DType::Bool) => ReduceOp::Max,
         ("product", DType::Bool) => ReduceOp::Min,
@@ -191,7 +191,7 @@ pub(super) fn reduction(name: &Value, dtype: DType) -> Outcome<(&'static str, At
 }
 
 /// The size of the group, which must be what the call says, if it does.
-fn group_size(t: &Translator, group: &Value, stated: &Value) -> Outcome<usize> {
+fn group_size(t: &Translator, group: &Value, stated: &Value) -> Translated<usize> {
     let name = group.text()?;
     let size = t.job.group_size(name, t.rank)?;
     match stated.constant() {
@@ -209,7 +209,7 @@ fn launch(
     attrs: Vec<(&str, Attr)>,
     group: &Value,
     stated_size: &Value,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     group_size(t, group, stated_size)?;
     launch_on(t, op, &[x], attrs, group)
 }
@@ -220,7 +220,7 @@ pub(super) fn launch_on(
     operands: &[NodeId],
     mut attrs: Vec<(&str, Attr)>,
     group: &Value,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     let size = group_size(t, group, &Value::None)?;
     if size == 1 {
         return Ok(operands[0]);
@@ -237,12 +237,12 @@ pub(super) fn launch_on(
 }
 
 /// Whether the splits are equal can only be told from all ranks, so this is an `all_to_all_v`.
-fn exchange(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn exchange(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let [x, receive, send, group] =
         call.bind(["input", "output_split_sizes", "input_split_sizes", "group_name"])?;
     let x = t.read(&x)?;
     let (rows, size) = (t.b.size(x, 0)?, group_size(t, &group, &Value::None)?);
-    let splits = |given: &Value| -> Outcome<Vec<Int>> {
+    let splits = |given: &Value| -> Translated<Vec<Int>> {
         match given.or(Value::list([])).ints()? {
             none if none.is_empty() => Ok(vec![rows.floor_div(&size.into()); size]),
             splits => group_size(t, &group, &Value::Int(splits.len().into())).map(|_| splits),

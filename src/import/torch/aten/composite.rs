@@ -7,7 +7,7 @@ use super::build::ONE;
 use super::layout::triangle;
 use super::pointwise::raise;
 use super::reduction::widened;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, Op};
 
 /// A `diff` of a higher order is better left as one call.
@@ -37,7 +37,7 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("special_logsumexp", "logsumexp"),
 ];
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     if let Some(&(_, name)) = SYNONYMS.iter().find(|(synonym, _)| *synonym == call.name) {
         return t.call(&Call { name, ..call.clone() });
     }
@@ -134,7 +134,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     }
 }
 
-fn diff(t: &mut Translator, [x, order, dim, before, after]: [Value; 5]) -> Outcome<Value> {
+fn diff(t: &mut Translator, [x, order, dim, before, after]: [Value; 5]) -> Translated<Value> {
     let (order, dim) = (order.or(1).constant()?, dim.or(-1));
     supported((0..=MAX_DIFFERENCES).contains(&order))?;
     if order == 0 {
@@ -151,7 +151,7 @@ fn diff(t: &mut Translator, [x, order, dim, before, after]: [Value; 5]) -> Outco
 }
 
 /// By repeated squaring, as PyTorch does.
-fn matrix_power(t: &mut Translator, [x, exponent]: [Value; 2]) -> Outcome<Value> {
+fn matrix_power(t: &mut Translator, [x, exponent]: [Value; 2]) -> Translated<Value> {
     let (mut square, mut exponent) = (t.read(&x)?, exponent.constant()?);
     supported(exponent >= 0)?;
     let mut product = None;
@@ -170,7 +170,7 @@ fn matrix_power(t: &mut Translator, [x, exponent]: [Value; 2]) -> Outcome<Value>
     product.map_or_else(|| identity(t), Ok).map(|power| t.fresh(power))
 }
 
-fn tensordot(t: &mut Translator, [a, b, a_dims, b_dims]: [Value; 4]) -> Outcome<Value> {
+fn tensordot(t: &mut Translator, [a, b, a_dims, b_dims]: [Value; 4]) -> Translated<Value> {
     let (a_ndim, b_ndim) = (t.type_of(&a)?.ndim(), t.type_of(&b)?.ndim());
     supported(a_ndim > 0 && b_ndim > 0 && a_ndim + b_ndim <= 26)?;
     let mut letters = ('a'..='z').take(a_ndim + b_ndim).collect_vec();

@@ -3,14 +3,14 @@
 
 use itertools::Itertools;
 
-use super::value::{Call, Outcome, Stop, Value, out_of_place, supported};
+use super::value::{Call, Stop, Translated, Value, out_of_place, supported};
 use super::{
     Translator, activation, channel_norm, collective, composite, einsum, factory, host, index,
     layout, loss, network, pointwise, product, python, reduction, view,
 };
 use crate::import::torch::program::Recorded;
 
-type Family = fn(&mut Translator, &Call) -> Outcome<Value>;
+type Family = fn(&mut Translator, &Call) -> Translated<Value>;
 
 const ATEN_FAMILIES: &[Family] = &[
     view::translate,
@@ -30,7 +30,7 @@ const ATEN_FAMILIES: &[Family] = &[
 ];
 
 impl Translator<'_> {
-    pub(super) fn call(&mut self, call: &Call) -> Outcome<Value> {
+    pub(super) fn call(&mut self, call: &Call) -> Translated<Value> {
         let families: &[Family] = match call.namespace {
             "aten" | "prims" => ATEN_FAMILIES,
             namespace if collective::NAMESPACES.contains(&namespace) => &[collective::translate],
@@ -76,7 +76,7 @@ impl Translator<'_> {
         &mut self,
         name: &str,
         arguments: [Value; N],
-    ) -> Outcome<Value> {
+    ) -> Translated<Value> {
         self.call(&Call {
             namespace: "aten",
             name,
@@ -89,7 +89,7 @@ impl Translator<'_> {
     }
 
     /// Translates `_foreach_NAME` as `NAME` on each tensor of its lists.
-    fn for_each(&mut self, call: &Call) -> Outcome<Value> {
+    fn for_each(&mut self, call: &Call) -> Translated<Value> {
         let count = call.values().find_map(|value| value.items().ok()).ok_or(Stop::Unknown)?.len();
         // Here one tensor holds the numbers for all the others.
         supported(!(call.name.starts_with("addc") && call.overload == "Tensor"))?;

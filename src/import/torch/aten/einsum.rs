@@ -4,13 +4,13 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{Builder, ONE};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
 
 /// An operand, with a letter for each of its dimensions.
 type Term = (String, Value);
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     if call.name != "einsum" {
         return Err(Stop::Unknown);
     }
@@ -56,7 +56,7 @@ fn with_output(equation: &str) -> String {
 }
 
 /// Takes the diagonal for a letter that is repeated, and sums over those that the output lacks.
-fn of_one(t: &mut Translator, letters: &str, output: &str, x: &Value) -> Outcome<Value> {
+fn of_one(t: &mut Translator, letters: &str, output: &str, x: &Value) -> Translated<Value> {
     let (mut letters, mut y) = (letters.chars().collect_vec(), x.clone());
     let ty = t.type_of(x)?;
     supported(letters.len() == ty.ndim() && letters.iter().all(char::is_ascii_alphabetic))?;
@@ -79,10 +79,10 @@ fn of_one(t: &mut Translator, letters: &str, output: &str, x: &Value) -> Outcome
 }
 
 /// The product of two terms, summed over the letters that are not `kept`.
-fn of_two(t: &mut Translator, left: Term, right: Term, kept: &str) -> Outcome<Term> {
+fn of_two(t: &mut Translator, left: Term, right: Term, kept: &str) -> Translated<Term> {
     let dtype = t.promoted(&[&left.1, &right.1])?;
     supported(dtype != DType::Bool)?;
-    let mut simplified = |(letters, x): &Term, other: &str| -> Outcome<(String, NodeId)> {
+    let mut simplified = |(letters, x): &Term, other: &str| -> Translated<(String, NodeId)> {
         let shared = letters.chars().unique().filter(|&l| kept.contains(l) || other.contains(l));
         let shared: String = shared.collect();
         let x = of_one(t, letters, &shared, x)?;
@@ -99,7 +99,7 @@ fn contract(
     [left, right, kept]: [&str; 3],
     a: NodeId,
     b: NodeId,
-) -> Outcome<(String, NodeId)> {
+) -> Translated<(String, NodeId)> {
     let sizes = left.chars().zip(builder.shape(a)).chain(right.chars().zip(builder.shape(b)));
     let sizes = sizes.unique().collect_vec();
     supported(sizes.iter().map(|(letter, _)| letter).all_unique())?;

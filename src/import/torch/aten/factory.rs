@@ -5,10 +5,10 @@ use super::build::ZERO;
 use super::layout::triangle;
 use super::pointwise::scaled;
 use super::promote::element;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     // What an empty tensor holds is not defined, so zeros will do.
     let implied = Value::from(i64::from(call.name.contains("ones")));
     let (model, size, value, dtype) = match call.name {
@@ -67,11 +67,11 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// Only the recorded type tells what the default dtype was while the program was traced.
-fn chosen_dtype(call: &Call, given: &Value, default: DType) -> Outcome<DType> {
+fn chosen_dtype(call: &Call, given: &Value, default: DType) -> Translated<DType> {
     Ok(given.dtype()?.or(call.recorded_dtype()).unwrap_or(default))
 }
 
-fn range(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn range(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let (length, start, step, dtype) = if call.name == "iota" {
         let [length, start, step, dtype] = call.bind(["length", "start", "step", "dtype"])?;
         (length.int()?, start, step, chosen_dtype(call, &dtype, DType::I64)?)
@@ -99,7 +99,7 @@ fn range(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     t.b.cast(range, dtype)
 }
 
-fn range_length(start: &Value, end: &Value, step: &Value) -> Outcome<Int> {
+fn range_length(start: &Value, end: &Value, step: &Value) -> Translated<Int> {
     Ok(match (start.int(), end.int(), step.int()) {
         (Ok(start), Ok(end), Ok(step)) => &ZERO - &(&start - &end).floor_div(&step),
         _ => Int::Const(((end.float()? - start.float()?) / step.float()?).ceil() as i64),

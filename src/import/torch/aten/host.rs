@@ -2,11 +2,11 @@
 
 use super::Translator;
 use super::build::ZERO;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::import::torch::program::Recorded;
 use crate::ir::{Int, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     match call.name {
         "item" | "_local_scalar_dense" => {
             let x = t.read(&call.bind(["self"])?[0])?;
@@ -41,7 +41,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// Functions of Python's `operator` and of `torch` itself.
-pub(super) fn translate_python(call: &Call) -> Outcome<Value> {
+pub(super) fn translate_python(call: &Call) -> Translated<Value> {
     if call.namespace == "profiler" || call.name == "_set_grad_enabled" {
         return Ok(Value::None);
     }
@@ -55,7 +55,7 @@ pub(super) fn translate_python(call: &Call) -> Outcome<Value> {
             .clone());
     }
     let operands = call.values().map(|value| value.ints().map_err(|_| Stop::Unknown));
-    let operands = operands.collect::<Outcome<Vec<_>>>()?.concat();
+    let operands = operands.collect::<Translated<Vec<_>>>()?.concat();
     Ok(Value::Int(match (call.name, &*operands) {
         ("add" | "sym_sum", terms) => Int::total(terms),
         ("sub", [a, b]) => a - b,

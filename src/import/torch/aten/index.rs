@@ -6,10 +6,10 @@ use super::Translator;
 use super::build::{Builder, ONE, ZERO, inverse};
 use super::memory::View;
 use super::pointwise::{choose, scaled};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{Class, DType, Int, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "embedding" => {
             let [table, indices, ..] =
@@ -68,7 +68,7 @@ fn indexed(
     x: &Value,
     dim: &Value,
     index: &Value,
-) -> Outcome<(NodeId, usize, NodeId)> {
+) -> Translated<(NodeId, usize, NodeId)> {
     let x = t.read(x)?;
     supported(t.b.ndim(x) > 0)?;
     let (dim, index) = (dim.dim(t.b.ndim(x))?, t.read(index)?);
@@ -77,7 +77,7 @@ fn indexed(
 }
 
 /// Moves each negative index below `-size`, where an operator refuses it.
-pub(super) fn without_wrapping(b: &mut Builder, index: NodeId, size: &Int) -> Outcome<NodeId> {
+pub(super) fn without_wrapping(b: &mut Builder, index: NodeId, size: &Int) -> Translated<NodeId> {
     if is_position(b, index) {
         return Ok(index);
     }
@@ -97,13 +97,18 @@ fn is_position(b: &Builder, mut index: NodeId) -> bool {
 
 /// Each index counted from the start. The lookup refuses one that is outside `size`, which as part
 /// of an offset into several dimensions would land in a neighbouring row.
-fn positions(b: &mut Builder, index: NodeId, size: &Int) -> Outcome<NodeId> {
+fn positions(b: &mut Builder, index: NodeId, size: &Int) -> Translated<NodeId> {
     let operands = [b.iota(size, 0)?, b.flatten(index)?];
     let positions = b.along(Op::IndexSelect, &operands, 0)?;
     b.reshape(positions, &b.shape(index))
 }
 
-fn update(b: &mut Builder, accumulate: bool, operands: [NodeId; 3], dim: usize) -> Outcome<NodeId> {
+fn update(
+    b: &mut Builder,
+    accumulate: bool,
+    operands: [NodeId; 3],
+    dim: usize,
+) -> Translated<NodeId> {
     supported(!accumulate || b.dtype(operands[0])? != DType::Bool)?;
     b.along(if accumulate { Op::IndexAdd } else { Op::IndexCopy }, &operands, dim)
 }
@@ -122,7 +127,7 @@ struct Lookup {
 }
 
 impl Lookup {
-    fn new(t: &mut Translator, x: &Value, indices: &[Value]) -> Outcome<Self> {
+    fn new(t: &mut Translator, x: &Value, indices: &[Value]) -> Translated<Self> {
         let x = t.read(x)?;
         let dims = indices.iter().positions(|index| !index.is_none()).collect_vec();
         let (&first, &last) = dims.first().zip(dims.last()).ok_or(Stop::Unsupported)?;
@@ -153,13 +158,13 @@ impl Lookup {
     }
 }
 
-fn select(t: &mut Translator, x: &Value, indices: &[Value]) -> Outcome<NodeId> {
+fn select(t: &mut Translator, x: &Value, indices: &[Value]) -> Translated<NodeId> {
     let Lookup { joined, dim, index, picked, .. } = Lookup::new(t, x, indices)?;
     let selected = t.b.along(Op::IndexSelect, &[joined, index], dim)?;
     t.b.reshape(selected, &picked)
 }
 
-fn put(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn put(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let [x, indices, values, accumulate] =
         call.bind(["self", "indices", "values", "accumulate"])?;
     let (ty, accumulate) = (t.type_of(&x)?, accumulate.flag()?);
@@ -186,7 +191,7 @@ fn put(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
 }
 
 /// Writes to the flattened operand, at offsets that take `dim` from the index.
-fn scatter(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn scatter(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let parameter = if call.overload == "value" { "value" } else { "src" };
     let [x, dim, index, source] = call.bind(["self", "dim", "index", parameter])?;
     let (x, dim, index) = indexed(t, &x, &dim, &index)?;

@@ -4,11 +4,11 @@ use itertools::Itertools;
 
 use super::build::{Builder, ONE, ZERO};
 use super::promote::element;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use super::{Translator, view};
 use crate::ir::{Int, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "clone" => t.read(&call.bind(["self"])?[0])?,
         "_to_copy" => {
@@ -73,7 +73,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// `VIEW_scatter(x, source, ...)` is a copy of `x` with `source` written to its `VIEW(...)`.
-fn scatter_view(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn scatter_view(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [x, source, rest @ ..] = &*call.arguments else { return Err(Stop::Unsupported) };
     let copy = t.read(x).map(|x| t.fresh(x))?;
     let arguments = [std::slice::from_ref(&copy), rest].concat();
@@ -84,7 +84,12 @@ fn scatter_view(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// Compares each element's column, less its row, with `diagonal`, in a matrix that ends `shape`.
-pub(super) fn triangle(b: &mut Builder, op: Op, shape: &[Int], diagonal: Int) -> Outcome<NodeId> {
+pub(super) fn triangle(
+    b: &mut Builder,
+    op: Op,
+    shape: &[Int],
+    diagonal: Int,
+) -> Translated<NodeId> {
     let [.., rows, columns] = shape else { return Err(Stop::Unsupported) };
     let (row, column) = (b.iota(rows, 1)?, b.iota(columns, 0)?);
     let row = if diagonal == ZERO { row } else { b.with(Op::Add, row, diagonal)? };
@@ -96,13 +101,13 @@ pub(super) fn replicate(
     b: &mut Builder,
     x: NodeId,
     [spread, copies, shape]: [&[Int]; 3],
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     let x = b.reshape(x, spread)?;
     let x = b.expand(x, copies)?;
     b.reshape(x, shape)
 }
 
-fn join(t: &mut Translator, parts: &[Value], dim: &Value, stack: bool) -> Outcome<NodeId> {
+fn join(t: &mut Translator, parts: &[Value], dim: &Value, stack: bool) -> Translated<NodeId> {
     let dtype = t.promoted(&parts.iter().collect_vec())?;
     let mut parts: Vec<NodeId> = parts.iter().map(|part| t.read_as(part, dtype)).try_collect()?;
     let ndim = parts.iter().map(|&part| t.b.ndim(part)).max().unwrap_or(0);
@@ -118,7 +123,7 @@ fn join(t: &mut Translator, parts: &[Value], dim: &Value, stack: bool) -> Outcom
 }
 
 /// `widths` has a pair for each dimension, from the last; a negative one cuts.
-fn pad(t: &mut Translator, [x, widths, value]: [Value; 3]) -> Outcome<NodeId> {
+fn pad(t: &mut Translator, [x, widths, value]: [Value; 3]) -> Translated<NodeId> {
     let (mut x, widths) = (t.read(&x)?, widths.ints()?);
     supported(widths.len() % 2 == 0 && widths.len() <= 2 * t.b.ndim(x))?;
     let value = element(&value.or(0), t.b.dtype(x)?)?;
@@ -138,7 +143,7 @@ fn pad(t: &mut Translator, [x, widths, value]: [Value; 3]) -> Outcome<NodeId> {
     Ok(x)
 }
 
-fn roll(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn roll(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let [x, shifts, dims] = call.bind(["self", "shifts", "dims"])?;
     let (original, mut dims) = (t.read(&x)?, dims.or(Value::list([])).ints()?);
     let mut x = original;

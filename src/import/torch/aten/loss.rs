@@ -8,13 +8,13 @@ use super::index::without_wrapping;
 use super::network::softmax;
 use super::pointwise::{fused, scaled};
 use super::reduction::widened;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
 
 const CLASS_PARAMETERS: [&str; 6] =
     ["self", "target", "weight", "reduction", "ignore_index", "label_smoothing"];
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "cross_entropy_loss" if t.type_of(&call.bind(CLASS_PARAMETERS)?[1])?.dtype.is_float() => {
             return soft_cross_entropy(t, call);
@@ -45,7 +45,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// Quadratic in an error below a bound, and linear above it.
-fn huber(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn huber(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let is_huber = call.name == "huber_loss";
     let [x, target, reduction, bound] =
         call.bind(["self", "target", "reduction", if is_huber { "delta" } else { "beta" }])?;
@@ -68,7 +68,7 @@ fn huber(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     })
 }
 
-fn kl_div(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn kl_div(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [x, target, reduction, is_log] =
         call.bind(["self", "target", "reduction", "log_target"])?;
     let losses = if is_log.flag()? {
@@ -83,7 +83,7 @@ fn kl_div(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// The steps that work in place keep the dtype of their first operand.
-fn binary_cross_entropy(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn binary_cross_entropy(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [x, target, weight, positive_weight, reduction] =
         call.bind(["self", "target", "weight", "pos_weight", "reduction"])?;
     supported(t.type_of(&target)?.dtype.is_float())?;
@@ -103,7 +103,7 @@ fn binary_cross_entropy(t: &mut Translator, call: &Call) -> Outcome<Value> {
     reduce_rounded(t, losses, &reduction)
 }
 
-fn cosine_similarity(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn cosine_similarity(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [a, b, dim, epsilon] = call.bind(["x1", "x2", "dim", "eps"])?;
     supported(t.type_of(&a)?.dtype.is_float() && t.type_of(&b)?.dtype.is_float())?;
     let (both, dim) = (t.aten("broadcast_tensors", [Value::list([a, b])])?, dim.or(1));
@@ -120,7 +120,7 @@ fn cosine_similarity(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// The cross entropy with a probability for each class.
-fn soft_cross_entropy(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn soft_cross_entropy(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [x, mut target, weight, reduction, _, smoothing] = call.bind(CLASS_PARAMETERS)?;
     let (shape, smoothing) = (t.type_of(&x)?.shape, smoothing.or(0).float()?);
     let dim = usize::from(shape.len() > 1);
@@ -150,7 +150,7 @@ fn soft_cross_entropy(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// The negative log-likelihood of classes that are given by index.
-fn class_loss(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn class_loss(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let [x, target, weight, reduction, ignored, smoothing] = call.bind(CLASS_PARAMETERS)?;
     let (mut x, target) = (t.read(&x)?, t.read(&target)?);
     supported(t.b.dtype(target)? == DType::I64 && t.b.ndim(x) > 0)?;
@@ -186,7 +186,7 @@ fn class_loss(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     })
 }
 
-fn total(t: &mut Translator, x: NodeId) -> Outcome<NodeId> {
+fn total(t: &mut Translator, x: NodeId) -> Translated<NodeId> {
     let sum = t.b.reduce(Op::Sum, x, &(0..t.b.ndim(x)).collect_vec())?;
     t.b.reshape(sum, &[])
 }
@@ -197,7 +197,7 @@ fn reduce_losses(
     losses: NodeId,
     reduction: &Value,
     count: NodeId,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     match reduction.or(1).constant()? {
         0 => Ok(losses),
         1 => total(t, losses).and_then(|sum| t.b.binary(Op::Div, sum, count)),
@@ -207,7 +207,7 @@ fn reduce_losses(
 }
 
 /// As [`reduce_losses`], for the mean of all losses, which are rounded to their dtype already.
-fn reduce_rounded(t: &mut Translator, losses: Value, reduction: &Value) -> Outcome<Value> {
+fn reduce_rounded(t: &mut Translator, losses: Value, reduction: &Value) -> Translated<Value> {
     match reduction.or(1).constant()? {
         0 => Ok(losses),
         1 => t.aten("mean", [losses]),

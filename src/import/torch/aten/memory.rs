@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::build::{Builder, ZERO, inverse};
-use super::value::{Outcome, Stop};
+use super::value::{Stop, Translated};
 use crate::import::torch::program::Layout;
 use crate::ir::{Int, NodeId, Op};
 
@@ -55,7 +55,7 @@ impl Memory {
         self.push(Entry { storage, parent: None, value, writes: 0, layout: None })
     }
 
-    pub fn view(&mut self, builder: &mut Builder, of: Tensor, view: View) -> Outcome<Tensor> {
+    pub fn view(&mut self, builder: &mut Builder, of: Tensor, view: View) -> Translated<Tensor> {
         let whole = self.read(builder, of)?;
         let value = view.take(builder, whole)?;
         let Entry { storage, writes, .. } = self.tensors[of.0];
@@ -94,7 +94,7 @@ impl Memory {
         self.tensors[tensor.0].value
     }
 
-    pub fn read(&mut self, builder: &mut Builder, tensor: Tensor) -> Outcome<NodeId> {
+    pub fn read(&mut self, builder: &mut Builder, tensor: Tensor) -> Translated<NodeId> {
         let storage = &self.storages[self.tensors[tensor.0].storage];
         if let Some(operator) = &storage.spoiled_by {
             return Err(Stop::Invalid(format!(
@@ -120,7 +120,12 @@ impl Memory {
     }
 
     /// Stores `value`, which has the type of `tensor`.
-    pub fn write(&mut self, builder: &mut Builder, tensor: Tensor, value: NodeId) -> Outcome<()> {
+    pub fn write(
+        &mut self,
+        builder: &mut Builder,
+        tensor: Tensor,
+        value: NodeId,
+    ) -> Translated<()> {
         self.read(builder, tensor)?;
         let mut written = vec![(tensor, value)];
         let (mut current, mut value) = (tensor, value);
@@ -152,7 +157,7 @@ impl Memory {
 }
 
 impl View {
-    fn take(&self, builder: &mut Builder, whole: NodeId) -> Outcome<NodeId> {
+    fn take(&self, builder: &mut Builder, whole: NodeId) -> Translated<NodeId> {
         match self {
             Self::Same => Ok(whole),
             Self::Reshape(shape) => builder.reshape(whole, shape),
@@ -163,7 +168,7 @@ impl View {
     }
 
     /// `whole` with `part` in the place of this view of it.
-    fn put(&self, builder: &mut Builder, whole: NodeId, part: NodeId) -> Outcome<NodeId> {
+    fn put(&self, builder: &mut Builder, whole: NodeId, part: NodeId) -> Translated<NodeId> {
         match self {
             Self::Same => Ok(part),
             Self::Expand(shape) if Int::product(shape) != builder.ty(whole)?.numel() => {

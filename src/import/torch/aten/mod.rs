@@ -49,14 +49,14 @@ pub(crate) use self::opaque::with_collectives_listed;
 pub(crate) use self::original::{Translation, without_reshapes};
 use self::signs::Signs;
 use self::untyped::Hidden;
-use self::value::{Outcome, Stop, Value, supported};
-use super::program::{Program, Recorded};
+use self::value::{Stop, Translated, Value, supported};
+use super::program::{Recorded, TorchGraph};
 use crate::diagnostic::{Error, Result};
 use crate::import::job::Job;
 use crate::import::trace::Trace;
 use crate::ir::{Attr, Group, NodeId, Op, TensorType, Type};
 
-pub(crate) fn translate(program: &Program, rank: usize, job: &Job) -> Result<Trace> {
+pub(crate) fn translate(program: &TorchGraph, rank: usize, job: &Job) -> Result<Trace> {
     let mut translator = Translator::new(job, rank, &program.file);
     translator.assumptions.clone_from(&program.assumptions);
     translator.assumptions.extend(unsynchronised::warning(&program.body));
@@ -128,7 +128,7 @@ impl<'a> Translator<'a> {
         &mut self,
         name: &str,
         recorded: &Recorded,
-    ) -> Outcome<(NodeId, memory::Tensor, Value)> {
+    ) -> Translated<(NodeId, memory::Tensor, Value)> {
         if let Recorded::Nothing = recorded {
             return Err("the file does not give its type".to_owned().into());
         }
@@ -144,7 +144,7 @@ impl<'a> Translator<'a> {
         Ok((id, whole, value))
     }
 
-    fn output(&mut self, value: &Value, outputs: &mut Vec<NodeId>) -> Outcome<()> {
+    fn output(&mut self, value: &Value, outputs: &mut Vec<NodeId>) -> Translated<()> {
         match value {
             Value::None => {}
             Value::List(items) => items.iter().try_for_each(|item| self.output(item, outputs))?,
@@ -156,7 +156,7 @@ impl<'a> Translator<'a> {
     }
 
     /// Writes `value` to `target`, converted to its dtype, and returns `target`.
-    fn store(&mut self, target: &Value, value: &Value) -> Outcome<Value> {
+    fn store(&mut self, target: &Value, value: &Value) -> Translated<Value> {
         if let (Value::List(targets), Value::List(values)) = (target, value) {
             targets
                 .iter()
@@ -174,7 +174,7 @@ impl<'a> Translator<'a> {
     }
 
     /// Compares the type of `value` with what PyTorch recorded.
-    fn check(&mut self, value: &Value, recorded: &Recorded) -> Outcome<()> {
+    fn check(&mut self, value: &Value, recorded: &Recorded) -> Translated<()> {
         self.note_hidden(value, recorded);
         let (Ok(inferred), Some(layout)) = (self.type_of(value), recorded.layout()) else {
             return Ok(());
@@ -187,12 +187,12 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    fn type_of(&self, value: &Value) -> Outcome<TensorType> {
+    fn type_of(&self, value: &Value) -> Translated<TensorType> {
         self.b.ty(self.memory.model(value.tensor()?))
     }
 
     /// The present value of a tensor whose type is known.
-    fn read(&mut self, value: &Value) -> Outcome<NodeId> {
+    fn read(&mut self, value: &Value) -> Translated<NodeId> {
         self.type_of(value)?;
         self.memory.read(&mut self.b, value.tensor()?)
     }
@@ -202,7 +202,7 @@ impl<'a> Translator<'a> {
         Value::Tensor(self.memory.allocate(value))
     }
 
-    fn view(&mut self, of: &Value, view: View) -> Outcome<Value> {
+    fn view(&mut self, of: &Value, view: View) -> Translated<Value> {
         self.memory.view(&mut self.b, of.tensor()?, view).map(Value::Tensor)
     }
 }

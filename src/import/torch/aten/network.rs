@@ -6,10 +6,10 @@ use super::Translator;
 use super::build::{ONE, ZERO, computed_in};
 use super::layout::{replicate, triangle};
 use super::reduction::{finite_peak, widened};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "softmax" | "log_softmax" | "_softmax" | "_log_softmax" => {
             let third = if call.name.starts_with('_') { "half_to_float" } else { "dtype" };
@@ -62,7 +62,7 @@ pub(super) fn softmax(
     x: NodeId,
     dims: &[usize],
     logarithm: bool,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     widened(t, x, |t, x| {
         let peak = t.b.reduce(Op::Amax, x, dims)?;
         let shifted = t.b.binary(Op::Sub, x, peak)?;
@@ -77,7 +77,7 @@ pub(super) fn softmax(
     })
 }
 
-fn normalize(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn normalize(t: &mut Translator, call: &Call) -> Translated<Value> {
     let centered = call.name != "rms_norm";
     let [x, shape, weight, bias, epsilon, _] = if centered {
         call.bind(["input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable"])?
@@ -124,7 +124,7 @@ fn attention(
     mask: &Value,
     causal: bool,
     scale: &Value,
-) -> Outcome<[NodeId; 2]> {
+) -> Translated<[NodeId; 2]> {
     let ty = t.type_of(&q)?;
     let (wide, last) = (computed_in(ty.dtype), ty.ndim().saturating_sub(1));
     let q = t.read_as(&q, wide)?;
@@ -168,7 +168,7 @@ fn attention(
 }
 
 /// Keys or values, in the dtype of the queries `q`, with a head that several share repeated.
-fn for_each_head(t: &mut Translator, x: &Value, q: NodeId) -> Outcome<NodeId> {
+fn for_each_head(t: &mut Translator, x: &Value, q: NodeId) -> Translated<NodeId> {
     let x = t.read_as(x, t.b.dtype(q)?)?;
     let (own, queries) = (t.b.shape(x), t.b.shape(q));
     let ([batch @ .., heads, length, depth], [.., wanted, _, _]) = (&*own, &*queries) else {

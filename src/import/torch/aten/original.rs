@@ -5,7 +5,9 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::memory::Tensor;
-use super::value::{Call, Outcome, PLACEMENT, Stop, Value, is_listed, out_of_place, split_target};
+use super::value::{
+    Call, PLACEMENT, Stop, Translated, Value, is_listed, out_of_place, split_target,
+};
 use super::{Translator, supported};
 use crate::import::job::Job;
 use crate::import::torch::program::{Argument, Layout, Recorded, Statement};
@@ -52,7 +54,7 @@ impl Translator<'_> {
     }
 
     /// With `item`, each list is cut down to that one item.
-    fn spell_arguments(&self, call: &Call, item: Option<usize>) -> Outcome<Arc<[Attr]>> {
+    fn spell_arguments(&self, call: &Call, item: Option<usize>) -> Translated<Arc<[Attr]>> {
         let spell = |value: &Value| match (value, item) {
             (Value::List(items), Some(index)) => {
                 Ok(Attr::list([self.spell(items.get(index).ok_or(Stop::Unsupported)?)?]))
@@ -67,7 +69,7 @@ impl Translator<'_> {
         call.arguments.iter().map(spell).chain(keywords).collect()
     }
 
-    fn spell(&self, value: &Value) -> Outcome<Attr> {
+    fn spell(&self, value: &Value) -> Translated<Attr> {
         Ok(match value {
             Value::None => Attr::None,
             Value::Bool(flag) => Attr::Bool(*flag),
@@ -82,7 +84,7 @@ impl Translator<'_> {
     }
 
     /// The reverse of [`Self::spell`]. Each tensor becomes an input, and is added to `inputs`.
-    fn value_of(&mut self, attr: &Attr, inputs: &mut Vec<(NodeId, Tensor)>) -> Outcome<Value> {
+    fn value_of(&mut self, attr: &Attr, inputs: &mut Vec<(NodeId, Tensor)>) -> Translated<Value> {
         Ok(match attr {
             Attr::None => Value::None,
             Attr::Bool(flag) => Value::Bool(*flag),

@@ -2,10 +2,10 @@
 
 use super::Translator;
 use super::build::computed_in;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "neg" | "abs" | "sign" | "relu" | "round" | "floor" | "ceil" | "trunc" => {
             let x = t.read(&call.bind(["self"])?[0])?;
@@ -107,7 +107,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     Ok(t.fresh(result))
 }
 
-fn named(name: &str) -> Outcome<Op> {
+fn named(name: &str) -> Translated<Op> {
     Op::named(name).ok_or(Stop::Unknown)
 }
 
@@ -115,8 +115,8 @@ fn named(name: &str) -> Outcome<Op> {
 pub(super) fn fused<const N: usize>(
     t: &mut Translator,
     values: &[Value; N],
-    kernel: impl FnOnce(&mut Translator, [NodeId; N]) -> Outcome<NodeId>,
-) -> Outcome<NodeId> {
+    kernel: impl FnOnce(&mut Translator, [NodeId; N]) -> Translated<NodeId>,
+) -> Translated<NodeId> {
     let dtype = t.promoted_float(&values.each_ref())?;
     fused_in(t, dtype, values, kernel)
 }
@@ -125,8 +125,8 @@ fn fused_in<const N: usize>(
     t: &mut Translator,
     dtype: DType,
     values: &[Value; N],
-    kernel: impl FnOnce(&mut Translator, [NodeId; N]) -> Outcome<NodeId>,
-) -> Outcome<NodeId> {
+    kernel: impl FnOnce(&mut Translator, [NodeId; N]) -> Translated<NodeId>,
+) -> Translated<NodeId> {
     let mut operands = [NodeId(0); N];
     for (operand, value) in operands.iter_mut().zip(values) {
         *operand = t.operand(value, computed_in(dtype))?;
@@ -136,7 +136,7 @@ fn fused_in<const N: usize>(
 }
 
 /// `x * factor`.
-pub(super) fn scaled(t: &mut Translator, x: NodeId, factor: &Value) -> Outcome<NodeId> {
+pub(super) fn scaled(t: &mut Translator, x: NodeId, factor: &Value) -> Translated<NodeId> {
     if factor.equals(1.0) {
         return Ok(x);
     }
@@ -144,12 +144,12 @@ pub(super) fn scaled(t: &mut Translator, x: NodeId, factor: &Value) -> Outcome<N
     t.b.binary(Op::Mul, x, factor)
 }
 
-fn binary(t: &mut Translator, op: Op, call: &Call) -> Outcome<NodeId> {
+fn binary(t: &mut Translator, op: Op, call: &Call) -> Translated<NodeId> {
     let [a, b] = call.bind(["self", "other"])?;
     combine(t, op, &a, &b, t.promoted(&[&a, &b])?)
 }
 
-fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Outcome<NodeId> {
+fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Translated<NodeId> {
     let op = match (op, dtype) {
         (Op::Add, DType::Bool) => Op::Or,
         (Op::Mul, DType::Bool) => Op::And,
@@ -182,7 +182,7 @@ fn is_wide_scalar(t: &Translator, value: &Value, dtype: DType) -> bool {
 }
 
 /// `a + alpha * b` or `a - alpha * b`.
-fn add(t: &mut Translator, op: Op, a: Value, b: Value, alpha: &Value) -> Outcome<NodeId> {
+fn add(t: &mut Translator, op: Op, a: Value, b: Value, alpha: &Value) -> Translated<NodeId> {
     let dtype = t.promoted(&[&a, &b])?;
     if alpha.equals(1.0) {
         return combine(t, op, &a, &b, dtype);
@@ -193,7 +193,7 @@ fn add(t: &mut Translator, op: Op, a: Value, b: Value, alpha: &Value) -> Outcome
     fused_in(t, dtype, &[a], |t, [a]| t.b.binary(op, a, term))
 }
 
-fn power(t: &mut Translator, base: &Value, exponent: &Value) -> Outcome<NodeId> {
+fn power(t: &mut Translator, base: &Value, exponent: &Value) -> Translated<NodeId> {
     let dtype = t.promoted(&[base, exponent])?;
     supported(dtype != DType::Bool)?;
     match (base, exponent) {
@@ -206,7 +206,7 @@ fn power(t: &mut Translator, base: &Value, exponent: &Value) -> Outcome<NodeId> 
 }
 
 /// `x` to a constant power, by the operators that PyTorch's kernel picks.
-pub(super) fn raise(t: &mut Translator, x: NodeId, exponent: f64) -> Outcome<NodeId> {
+pub(super) fn raise(t: &mut Translator, x: NodeId, exponent: f64) -> Translated<NodeId> {
     match exponent {
         1.0 => Ok(x),
         2.0 => t.b.binary(Op::Mul, x, x),
@@ -217,7 +217,7 @@ pub(super) fn raise(t: &mut Translator, x: NodeId, exponent: f64) -> Outcome<Nod
     }
 }
 
-pub(super) fn clamp(t: &mut Translator, [x, low, high]: [Value; 3]) -> Outcome<NodeId> {
+pub(super) fn clamp(t: &mut Translator, [x, low, high]: [Value; 3]) -> Translated<NodeId> {
     let given: Vec<&Value> = [&x, &low, &high].into_iter().filter(|v| !v.is_none()).collect();
     let dtype = t.promoted(&given)?;
     let mut result = t.read_as(&x, dtype)?;
@@ -236,14 +236,14 @@ pub(super) fn choose(
     a: &Value,
     b: &Value,
     dtype: DType,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     let condition = t.read_as(condition, DType::Bool)?;
     let a = if b.tensor().is_ok() { t.operand(a, dtype)? } else { t.materialize(a, dtype)? };
     let b = t.operand(b, dtype)?;
     t.b.add(Op::Where, &[condition, a, b], &[])
 }
 
-fn classify(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn classify(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let x = t.read(&call.bind(["self"])?[0])?;
     if !t.b.dtype(x)?.is_float() {
         return t.b.full(call.name == "isfinite", &t.b.shape(x), DType::Bool);
@@ -255,7 +255,7 @@ fn classify(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
     t.b.with(if call.name == "isinf" { Op::Eq } else { Op::Lt }, magnitude, f64::INFINITY)
 }
 
-fn nan_to_num(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
+fn nan_to_num(t: &mut Translator, call: &Call) -> Translated<NodeId> {
     let [x, nan, high, low] = call.bind(["self", "nan", "posinf", "neginf"])?;
     let x = t.read(&x)?;
     let greatest = match t.b.dtype(x)? {
@@ -275,7 +275,7 @@ fn nan_to_num(t: &mut Translator, call: &Call) -> Outcome<NodeId> {
 }
 
 /// Starts from the nearer end, as PyTorch does, so that a weight of 1 gives `end` exactly.
-fn lerp(t: &mut Translator, [start, end, weight]: [Value; 3]) -> Outcome<NodeId> {
+fn lerp(t: &mut Translator, [start, end, weight]: [Value; 3]) -> Translated<NodeId> {
     if let Ok(weight) = weight.float() {
         return fused(t, &[start, end], |t, [start, end]| {
             let (base, factor) =

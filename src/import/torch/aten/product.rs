@@ -5,13 +5,13 @@ use itertools::Itertools;
 use super::Translator;
 use super::build::{Builder, ONE};
 use super::pointwise::scaled;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{NodeId, Op};
 
 /// More factors than any product has. Ordering them takes cubic time.
 const MAX_FACTORS: usize = 64;
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
         "mm" | "bmm" | "matmul" | "mv" | "dot" | "outer" => {
             let second = match call.name {
@@ -61,8 +61,8 @@ fn on_matrices(
     builder: &mut Builder,
     mut a: NodeId,
     mut b: NodeId,
-    product: impl FnOnce(&mut Builder, NodeId, NodeId) -> Outcome<NodeId>,
-) -> Outcome<NodeId> {
+    product: impl FnOnce(&mut Builder, NodeId, NodeId) -> Translated<NodeId>,
+) -> Translated<NodeId> {
     let mut added = vec![];
     if let [size] = &*builder.shape(a) {
         a = builder.reshape(a, &[ONE, size.clone()])?;
@@ -82,7 +82,7 @@ fn addmm(
     [c, a, b]: [NodeId; 3],
     alpha: &Value,
     beta: &Value,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     let (factors, dtype) = ([alpha.float()?, beta.float()?], t.b.dtype(a)?);
     if dtype.is_float() && factors.iter().all(|&factor| (factor as f32).is_normal()) {
         let attrs = [("alpha", factors[0].into()), ("beta", factors[1].into())];
@@ -103,7 +103,7 @@ fn addmm(
     }
 }
 
-fn multi_dot(t: &mut Translator, factors: &[Value]) -> Outcome<NodeId> {
+fn multi_dot(t: &mut Translator, factors: &[Value]) -> Translated<NodeId> {
     supported((2..=MAX_FACTORS).contains(&factors.len()))?;
     let mut factors: Vec<NodeId> = factors.iter().map(|factor| t.read(factor)).try_collect()?;
     let last = factors.len() - 1;
@@ -146,7 +146,7 @@ fn multiply(
     splits: &[Vec<usize>],
     first: usize,
     last: usize,
-) -> Outcome<NodeId> {
+) -> Translated<NodeId> {
     if first == last {
         return Ok(factors[first]);
     }

@@ -3,13 +3,13 @@
 use half::{bf16, f16};
 
 use super::Translator;
-use super::value::{Outcome, Stop, Value, supported};
+use super::value::{Stop, Translated, Value, supported};
 use crate::ir::{Attr, DType, NodeId};
 
 impl Translator<'_> {
     /// `torch.result_type`: a scalar tensor, and then a number, counts only if it is of a higher
     /// kind (bool, integer, float) than all that outranks it.
-    pub(super) fn promoted(&self, values: &[&Value]) -> Outcome<DType> {
+    pub(super) fn promoted(&self, values: &[&Value]) -> Translated<DType> {
         let mut by_priority = [None; 3];
         for value in values {
             let (priority, dtype) = match value {
@@ -26,12 +26,12 @@ impl Translator<'_> {
     }
 
     /// The result type of an operator that gives floats even for integers.
-    pub(super) fn promoted_float(&self, values: &[&Value]) -> Outcome<DType> {
+    pub(super) fn promoted_float(&self, values: &[&Value]) -> Translated<DType> {
         self.promoted(values).map(|dtype| if dtype.is_float() { dtype } else { DType::F32 })
     }
 
     /// `value` as an operand of an operator on `dtype`.
-    pub(super) fn operand(&mut self, value: &Value, dtype: DType) -> Outcome<NodeId> {
+    pub(super) fn operand(&mut self, value: &Value, dtype: DType) -> Translated<NodeId> {
         match value {
             Value::Tensor(_) => self.read_as(value, dtype),
             Value::Float(number) if dtype.is_float() => self.b.literal(*number),
@@ -40,7 +40,7 @@ impl Translator<'_> {
     }
 
     /// As [`Self::operand`], for an operator that rounds a number to `dtype` before it computes.
-    pub(super) fn rounded_operand(&mut self, value: &Value, dtype: DType) -> Outcome<NodeId> {
+    pub(super) fn rounded_operand(&mut self, value: &Value, dtype: DType) -> Translated<NodeId> {
         match (value.float(), dtype) {
             (Ok(number), DType::BF16) => self.b.literal(bf16::from_f32(number as f32).to_f64()),
             (Ok(number), DType::F16) => self.b.literal(f16::from_f32(number as f32).to_f64()),
@@ -50,21 +50,21 @@ impl Translator<'_> {
     }
 
     /// `value` as a tensor of `dtype`, even if it is a number.
-    pub(super) fn materialize(&mut self, value: &Value, dtype: DType) -> Outcome<NodeId> {
+    pub(super) fn materialize(&mut self, value: &Value, dtype: DType) -> Translated<NodeId> {
         match value {
             Value::Tensor(_) => self.read_as(value, dtype),
             _ => self.b.full(element(value, dtype)?, &[], dtype),
         }
     }
 
-    pub(super) fn read_as(&mut self, value: &Value, dtype: DType) -> Outcome<NodeId> {
+    pub(super) fn read_as(&mut self, value: &Value, dtype: DType) -> Translated<NodeId> {
         let x = self.read(value)?;
         self.b.cast(x, dtype)
     }
 }
 
 /// The number `value` as an element of a tensor of `dtype`.
-pub(super) fn element(value: &Value, dtype: DType) -> Outcome<Attr> {
+pub(super) fn element(value: &Value, dtype: DType) -> Translated<Attr> {
     let whole = match (value, dtype.integer_range()) {
         (_, Some(_)) if dtype == DType::Bool => return Ok((value.float()? != 0.0).into()),
         (Value::Int(symbolic), _) if !symbolic.is_static() => return Ok(symbolic.clone().into()),
@@ -85,7 +85,7 @@ fn kind(dtype: DType) -> u8 {
 }
 
 /// `torch.promote_types`.
-fn common(a: DType, b: DType) -> Outcome<DType> {
+fn common(a: DType, b: DType) -> Translated<DType> {
     if a == b {
         return Ok(a);
     }

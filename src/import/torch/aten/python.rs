@@ -1,6 +1,6 @@
 //! The functions, methods and operators on tensors that Dynamo records before ATen is reached.
 
-use super::value::{Call, Outcome, Stop, Value, is_listed, out_of_place};
+use super::value::{Call, Stop, Translated, Value, is_listed, out_of_place};
 use super::{Translator, subscript};
 use crate::import::torch::program::Argument;
 use crate::ir::DType;
@@ -15,7 +15,7 @@ const AS_IN_ATEN: &str = "abs add addmm amax amin bitwise_and bitwise_or bitwise
 /// These take a list, or its items one by one.
 const TAKE_SIZES: &str = "expand permute repeat reshape view";
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let mut call = Call { namespace: "aten", ..call.clone() };
     call.keywords
         .retain(|(name, value)| *name != "inplace" || !matches!(value, Value::Bool(false)));

@@ -3,10 +3,10 @@
 use super::Translator;
 use super::build::{ONE, ZERO};
 use super::pointwise::raise;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     match (call.name, call.overload) {
         ("sum" | "prod" | "mean", _) if call.namespace == "aten" => {
             let [x, dims, keep, dtype] = call.bind(["self", "dim", "keepdim", "dtype"])?;
@@ -78,8 +78,8 @@ fn accumulated(dtype: DType) -> DType {
 pub(super) fn widened(
     t: &mut Translator,
     x: NodeId,
-    kernel: impl FnOnce(&mut Translator, NodeId) -> Outcome<NodeId>,
-) -> Outcome<NodeId> {
+    kernel: impl FnOnce(&mut Translator, NodeId) -> Translated<NodeId>,
+) -> Translated<NodeId> {
     let wide = t.b.widen(x)?;
     let result = kernel(t, wide)?;
     t.b.cast(result, t.b.dtype(x)?)
@@ -91,8 +91,8 @@ fn reduced(
     x: NodeId,
     dims: &Value,
     keep: &Value,
-    reduce: impl FnOnce(&mut Translator, &[usize]) -> Outcome<NodeId>,
-) -> Outcome<Value> {
+    reduce: impl FnOnce(&mut Translator, &[usize]) -> Translated<NodeId>,
+) -> Translated<Value> {
     let dims = dims.dims(t.b.ndim(x))?;
     let kept = reduce(t, &dims)?;
     let result = if keep.flag()? { kept } else { t.b.squeeze(kept, &dims)? };
@@ -100,7 +100,7 @@ fn reduced(
 }
 
 /// Where the extreme lies along `dim`, or among all elements.
-fn position(t: &mut Translator, op: Op, x: NodeId, dim: &Value, keep: &Value) -> Outcome<Value> {
+fn position(t: &mut Translator, op: Op, x: NodeId, dim: &Value, keep: &Value) -> Translated<Value> {
     reduced(t, x, dim, keep, |t, dims| {
         if let [dim] = *dims {
             return t.b.along(op, &[x], dim);
@@ -111,7 +111,7 @@ fn position(t: &mut Translator, op: Op, x: NodeId, dim: &Value, keep: &Value) ->
     })
 }
 
-fn variance(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn variance(t: &mut Translator, call: &Call) -> Translated<Value> {
     let [x, dims, correction, keep] = match call.overload {
         "correction" => call.bind(["self", "dim", "correction", "keepdim"])?,
         "dim" => call.bind(["self", "dim", "unbiased", "keepdim"])?,
@@ -142,7 +142,7 @@ fn variance(t: &mut Translator, call: &Call) -> Outcome<Value> {
     Ok(Value::list([spread, reduced(t, x, &dims, &keep, |t, _| t.b.cast(mean, dtype))?]))
 }
 
-fn norm(t: &mut Translator, call: &Call) -> Outcome<Value> {
+fn norm(t: &mut Translator, call: &Call) -> Translated<Value> {
     let parameter = if call.name == "norm" { "p" } else { "ord" };
     let [x, order, mut dims, keep, dtype] =
         call.bind(["self", parameter, "dim", "keepdim", "dtype"])?;
@@ -181,14 +181,14 @@ fn norm(t: &mut Translator, call: &Call) -> Outcome<Value> {
 }
 
 /// The maximum of `x`, or 0 where subtracting it would give NaN.
-pub(super) fn finite_peak(t: &mut Translator, x: NodeId, dims: &[usize]) -> Outcome<NodeId> {
+pub(super) fn finite_peak(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
     let peak = t.b.reduce(Op::Amax, x, dims)?;
     let magnitude = t.b.unary(Op::Abs, peak)?;
     let finite = t.b.with(Op::Ne, magnitude, f64::INFINITY)?;
     t.b.keep(finite, peak, 0i64)
 }
 
-fn logsumexp(t: &mut Translator, x: NodeId, dims: &[usize]) -> Outcome<NodeId> {
+fn logsumexp(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
     let peak = finite_peak(t, x, dims)?;
     let shifted = t.b.binary(Op::Sub, x, peak)?;
     let exp = t.b.unary(Op::Exp, shifted)?;
@@ -204,7 +204,7 @@ fn sort(
     dim: &Value,
     descending: bool,
     first: Option<Int>,
-) -> Outcome<[Value; 2]> {
+) -> Translated<[Value; 2]> {
     let x = t.read(x)?;
     let dim = dim.or(-1).dim(t.b.ndim(x))?;
     let count = first.unwrap_or(t.b.size(x, dim)?);

@@ -6,27 +6,27 @@ use super::Translator;
 use super::build::{ONE, ZERO, swapped, without};
 use super::memory::View;
 use super::signs::Signs;
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::import::torch::program::Layout;
 use crate::ir::{Int, TensorType};
 
 /// More pieces than any model is cut into.
 const MAX_PIECES: i64 = 1 << 18;
 
-pub(super) fn size(ty: &TensorType, dim: usize) -> Outcome<&Int> {
+pub(super) fn size(ty: &TensorType, dim: usize) -> Translated<&Int> {
     ty.shape.get(dim).ok_or(Stop::Unsupported)
 }
 
-pub(super) fn count(pieces: &Int) -> Outcome<i64> {
+pub(super) fn count(pieces: &Int) -> Translated<i64> {
     pieces.as_const().filter(|count| (0..=MAX_PIECES).contains(count)).ok_or(Stop::Unsupported)
 }
 
 /// A list of sizes, or the shape of a tensor.
-pub(super) fn sizes_of(t: &Translator, value: &Value) -> Outcome<Vec<Int>> {
+pub(super) fn sizes_of(t: &Translator, value: &Value) -> Translated<Vec<Int>> {
     t.type_of(value).map(|other| other.shape.to_vec()).or_else(|_| value.ints())
 }
 
-pub(super) fn new_shape(t: &Translator, call: &Call, ty: &TensorType) -> Outcome<Vec<Int>> {
+pub(super) fn new_shape(t: &Translator, call: &Call, ty: &TensorType) -> Translated<Vec<Int>> {
     let (ndim, shape) = (ty.ndim(), &*ty.shape);
     Ok(match call.name {
         "squeeze" => {
@@ -72,8 +72,8 @@ fn complete(mut sizes: Vec<Int>, total: &Int) -> Vec<Int> {
     sizes
 }
 
-pub(super) fn permutation(call: &Call, ndim: usize) -> Outcome<Vec<usize>> {
-    let each = |dims: &Value| -> Outcome<Vec<usize>> {
+pub(super) fn permutation(call: &Call, ndim: usize) -> Translated<Vec<usize>> {
+    let each = |dims: &Value| -> Translated<Vec<usize>> {
         dims.ints()?.into_iter().map(|dim| Value::Int(dim).dim(ndim)).collect()
     };
     Ok(match call.name {
@@ -97,7 +97,7 @@ pub(super) fn permutation(call: &Call, ndim: usize) -> Outcome<Vec<usize>> {
     })
 }
 
-pub(super) fn slice(signs: &Signs, call: &Call, ty: &TensorType) -> Outcome<View> {
+pub(super) fn slice(signs: &Signs, call: &Call, ty: &TensorType) -> Translated<View> {
     if call.name == "narrow" {
         let [_, dim, start, length] = call.bind(["self", "dim", "start", "length"])?;
         let dim = dim.dim(ty.ndim())?;
@@ -125,7 +125,7 @@ pub(super) fn piece_sizes(
     parameter: &str,
     how: &Value,
     total: &Int,
-) -> Outcome<Vec<Int>> {
+) -> Translated<Vec<Int>> {
     let divide_up = |by: &Int| (&(total + by) - &ONE).floor_div(by);
     let of_size = |piece: Int| {
         let whole_pieces =

@@ -4,11 +4,11 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::ONE;
-use super::value::{Outcome, Stop, Value, supported};
+use super::value::{Stop, Translated, Value, supported};
 use crate::import::torch::program::Argument;
 use crate::ir::DType;
 
-pub(super) fn get(t: &mut Translator, x: &Value, index: &Value) -> Outcome<Value> {
+pub(super) fn get(t: &mut Translator, x: &Value, index: &Value) -> Translated<Value> {
     match narrowed(t, x, index)? {
         (view, indices) if indices.is_empty() => Ok(view),
         (view, indices) => t.aten("index", [view, Value::list(indices)]),
@@ -16,7 +16,12 @@ pub(super) fn get(t: &mut Translator, x: &Value, index: &Value) -> Outcome<Value
 }
 
 /// Returns `x`, as the line that FX prints does.
-pub(super) fn set(t: &mut Translator, x: &Value, index: &Value, value: &Value) -> Outcome<Value> {
+pub(super) fn set(
+    t: &mut Translator,
+    x: &Value,
+    index: &Value,
+    value: &Value,
+) -> Translated<Value> {
     match write(t, x, index, value) {
         Ok(_) => Ok(x.clone()),
         Err(Stop::Invalid(why)) => Err(why.into()),
@@ -26,7 +31,7 @@ pub(super) fn set(t: &mut Translator, x: &Value, index: &Value, value: &Value) -
     }
 }
 
-fn write(t: &mut Translator, x: &Value, index: &Value, value: &Value) -> Outcome<Value> {
+fn write(t: &mut Translator, x: &Value, index: &Value, value: &Value) -> Translated<Value> {
     let (view, indices) = narrowed(t, x, index)?;
     let value = t.materialize(value, t.type_of(&view)?.dtype)?;
     let leading_ones = t.b.shape(value).iter().take_while(|size| **size == ONE).count();
@@ -41,9 +46,9 @@ fn write(t: &mut Translator, x: &Value, index: &Value, value: &Value) -> Outcome
 
 /// The view that the integers, slices, `None` and `...` of `index` take, and the tensors that are
 /// left to index it with, by dimension.
-fn narrowed(t: &mut Translator, x: &Value, index: &Value) -> Outcome<(Value, Vec<Value>)> {
+fn narrowed(t: &mut Translator, x: &Value, index: &Value) -> Translated<(Value, Vec<Value>)> {
     let items = index.items().unwrap_or(std::slice::from_ref(index));
-    let named = items.iter().map(|item| width(t, item)).sum::<Outcome<usize>>()?;
+    let named = items.iter().map(|item| width(t, item)).sum::<Translated<usize>>()?;
     let skipped = t.type_of(x)?.ndim().checked_sub(named).ok_or(Stop::Unsupported)?;
     let (mut view, mut indices, mut dim) = (t.aten("alias", [x.clone()])?, vec![], 0);
     for item in items {
@@ -69,7 +74,7 @@ fn narrowed(t: &mut Translator, x: &Value, index: &Value) -> Outcome<(Value, Vec
 }
 
 /// How many dimensions an item of an index stands for.
-fn width(t: &Translator, item: &Value) -> Outcome<usize> {
+fn width(t: &Translator, item: &Value) -> Translated<usize> {
     match item {
         Value::Int(_) | Value::Slice(_) | Value::List(_) => Ok(1),
         Value::Tensor(_) => {
@@ -83,7 +88,7 @@ fn width(t: &Translator, item: &Value) -> Outcome<usize> {
 }
 
 /// A tensor, or one that holds a list of integers.
-fn as_tensor(t: &mut Translator, item: &Value) -> Outcome<Value> {
+fn as_tensor(t: &mut Translator, item: &Value) -> Translated<Value> {
     let Value::List(numbers) = item else { return item.tensor().map(Value::Tensor) };
     supported(!numbers.is_empty())?;
     let parts = numbers.iter().map(|number| t.b.full(number.int()?, &[ONE], DType::I64));

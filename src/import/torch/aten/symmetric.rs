@@ -2,10 +2,10 @@
 
 use super::Translator;
 use super::collective::{launch_on, reduction};
-use super::value::{Call, Outcome, Stop, Value, supported};
+use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{Attr, NodeId, Op};
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     match call.name {
         "one_shot_all_reduce" | "two_shot_all_reduce" => {
             let [x, op, group] = call.bind(["input", "reduce_op", "group_name"])?;
@@ -27,14 +27,14 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     }
 }
 
-fn equal_shares(t: &mut Translator, x: NodeId, group: &Value) -> Outcome<NodeId> {
+fn equal_shares(t: &mut Translator, x: NodeId, group: &Value) -> Translated<NodeId> {
     let attrs = [("split_dim", 0i64), ("concat_dim", 0), ("shots", 1)];
     launch_on(t, Op::AllToAll, &[x], attrs.map(|(name, n)| (name, Attr::from(n))).into(), group)
 }
 
 /// The table's last two rows receive the splits and offsets of what arrives. The splits to send are
 /// a vector of their own or, in the older form, the row before those.
-fn uneven_shares(t: &mut Translator, call: &Call) -> Outcome<()> {
+fn uneven_shares(t: &mut Translator, call: &Call) -> Translated<()> {
     let names = ["input", "out", "in_splits", "out_splits_offsets", "group_name"];
     let [x, out, sent, table, group] = match call.bind(names)? {
         [x, out, table, group, Value::None] => [x, out, Value::None, table, group],
@@ -69,7 +69,7 @@ fn uneven_shares(t: &mut Translator, call: &Call) -> Outcome<()> {
     write(t, &table, joined).map(drop)
 }
 
-fn write(t: &mut Translator, target: &Value, value: NodeId) -> Outcome<Value> {
+fn write(t: &mut Translator, target: &Value, value: NodeId) -> Translated<Value> {
     let value = t.fresh(value);
     t.store(target, &value)
 }

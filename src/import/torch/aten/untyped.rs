@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Translator;
-use super::value::{Call, Outcome, Stop, Value, is_listed};
+use super::value::{Call, Stop, Translated, Value, is_listed};
 use crate::import::torch::program::Recorded;
 use crate::ir::{DType, Int, TensorType, Type};
 
@@ -52,7 +52,7 @@ impl Hidden {
 }
 
 impl Translator<'_> {
-    pub(super) fn inferred_type(&self, call: &Call) -> Outcome<Type> {
+    pub(super) fn inferred_type(&self, call: &Call) -> Translated<Type> {
         let argument = |position: usize, name: &str| {
             call.arguments.get(position).or(call.keyword(name)).unwrap_or(&Value::None)
         };
@@ -114,7 +114,7 @@ impl Translator<'_> {
         })
     }
 
-    pub(super) fn hidden_result(&mut self, call: &Call) -> Outcome<Hidden> {
+    pub(super) fn hidden_result(&mut self, call: &Call) -> Translated<Hidden> {
         let first = call.arguments.first().unwrap_or(&Value::None);
         match (call.namespace, call.name) {
             ("aten", "view_as_complex") => {
@@ -161,7 +161,7 @@ impl Translator<'_> {
     }
 
     /// `value` with real tensors, which nothing will use, in the place of complex ones.
-    fn real_stand_in(&mut self, value: &Value) -> Outcome<Value> {
+    fn real_stand_in(&mut self, value: &Value) -> Translated<Value> {
         match (value, self.hidden(value).cloned()) {
             (Value::List(items), _) => {
                 items.iter().map(|item| self.real_stand_in(item)).try_collect().map(Value::List)
@@ -175,7 +175,7 @@ impl Translator<'_> {
 }
 
 /// A row of values for each query.
-fn attended(query: &TensorType, values: &TensorType) -> Outcome<TensorType> {
+fn attended(query: &TensorType, values: &TensorType) -> Translated<TensorType> {
     let (last, width) =
         query.ndim().checked_sub(1).zip(values.shape.last()).ok_or(Stop::Unknown)?;
     Ok(query.with_size(last, width.clone()))

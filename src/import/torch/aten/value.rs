@@ -35,9 +35,9 @@ impl From<String> for Stop {
     }
 }
 
-pub(super) type Outcome<T> = Result<T, Stop>;
+pub(super) type Translated<T> = Result<T, Stop>;
 
-pub(super) fn supported(holds: bool) -> Outcome<()> {
+pub(super) fn supported(holds: bool) -> Translated<()> {
     if holds { Ok(()) } else { Err(Stop::Unsupported) }
 }
 
@@ -71,28 +71,28 @@ impl Value {
         if self.is_none() { default.into() } else { self.clone() }
     }
 
-    pub fn tensor(&self) -> Outcome<Tensor> {
+    pub fn tensor(&self) -> Translated<Tensor> {
         if let Self::Tensor(tensor) = self { Ok(*tensor) } else { Err(Stop::Unsupported) }
     }
 
-    pub fn items(&self) -> Outcome<&[Self]> {
+    pub fn items(&self) -> Translated<&[Self]> {
         if let Self::List(items) = self { Ok(items) } else { Err(Stop::Unsupported) }
     }
 
-    pub fn int(&self) -> Outcome<Int> {
+    pub fn int(&self) -> Translated<Int> {
         if let Self::Int(value) = self { Ok(value.clone()) } else { Err(Stop::Unsupported) }
     }
 
     /// A list of integers, for which one integer may stand.
-    pub fn ints(&self) -> Outcome<Vec<Int>> {
+    pub fn ints(&self) -> Translated<Vec<Int>> {
         self.items().unwrap_or(std::slice::from_ref(self)).iter().map(Self::int).collect()
     }
 
-    pub fn constant(&self) -> Outcome<i64> {
+    pub fn constant(&self) -> Translated<i64> {
         self.int()?.as_const().ok_or(Stop::Unsupported)
     }
 
-    pub fn float(&self) -> Outcome<f64> {
+    pub fn float(&self) -> Translated<f64> {
         match self {
             Self::Float(value) => Ok(*value),
             Self::Bool(value) => Ok(f64::from(*value)),
@@ -105,7 +105,7 @@ impl Value {
     }
 
     /// A truth value, which is false if it was left out.
-    pub fn flag(&self) -> Outcome<bool> {
+    pub fn flag(&self) -> Translated<bool> {
         match self {
             Self::None => Ok(false),
             Self::Bool(value) => Ok(*value),
@@ -113,7 +113,7 @@ impl Value {
         }
     }
 
-    pub fn text(&self) -> Outcome<&str> {
+    pub fn text(&self) -> Translated<&str> {
         if let Self::Constant(Argument::Text(text)) = self {
             Ok(text)
         } else {
@@ -121,7 +121,7 @@ impl Value {
         }
     }
 
-    pub fn dtype(&self) -> Outcome<Option<DType>> {
+    pub fn dtype(&self) -> Translated<Option<DType>> {
         match self {
             Self::None => Ok(None),
             Self::Constant(Argument::DType(dtype)) => Ok(Some(*dtype)),
@@ -134,7 +134,7 @@ impl Value {
     }
 
     /// A dimension of a tensor that has `ndim`. PyTorch lets a scalar have dimension 0.
-    pub fn dim(&self, ndim: usize) -> Outcome<usize> {
+    pub fn dim(&self, ndim: usize) -> Translated<usize> {
         let (given, count) = (self.constant()?, ndim.max(1) as i64);
         if !(-count..count).contains(&given) {
             return Err(format!("a tensor of {ndim} dimensions has no dimension {given}").into());
@@ -143,10 +143,10 @@ impl Value {
     }
 
     /// The dimensions to reduce: all of them, if none is given.
-    pub fn dims(&self, ndim: usize) -> Outcome<Vec<usize>> {
+    pub fn dims(&self, ndim: usize) -> Translated<Vec<usize>> {
         let given = if self.is_none() { vec![] } else { self.ints()? };
         let dims = given.into_iter().map(|dim| Self::Int(dim).dim(ndim));
-        let dims = dims.collect::<Outcome<Vec<_>>>()?;
+        let dims = dims.collect::<Translated<Vec<_>>>()?;
         Ok((0..ndim).filter(|dim| dims.is_empty() || dims.contains(dim)).collect())
     }
 
@@ -198,7 +198,7 @@ pub(super) struct Call<'a> {
 
 impl Call<'_> {
     /// The arguments for these parameters. Any other argument could change the meaning.
-    pub fn bind<const N: usize>(&self, parameters: [&str; N]) -> Outcome<[Value; N]> {
+    pub fn bind<const N: usize>(&self, parameters: [&str; N]) -> Translated<[Value; N]> {
         supported(self.arguments.len() <= N)?;
         let mut bound =
             std::array::from_fn(|i| self.arguments.get(i).cloned().unwrap_or(Value::None));

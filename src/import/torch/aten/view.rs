@@ -8,7 +8,7 @@ use super::memory::View;
 use super::shape::{
     can_view, count, is_contiguous, new_shape, permutation, piece_sizes, size, sizes_of, slice,
 };
-use super::value::{Call, Outcome, Stop, Value, is_listed, supported};
+use super::value::{Call, Stop, Translated, Value, is_listed, supported};
 use crate::ir::{Int, TensorType};
 
 const VIEWS: &str = "alias detach lift_fresh positive resolve_conj resolve_neg view _unsafe_view \
@@ -27,7 +27,7 @@ pub(super) fn is_view(name: &str) -> bool {
     is_listed(VIEWS, name) || is_listed(OTHER_VIEWS, name)
 }
 
-pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
+pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     if let Some(name) = call.name.strip_suffix("_copy").filter(|name| is_view(name)) {
         let views = translate(t, &Call { name, picked: None, ..call.clone() })?;
         return copied(t, &views);
@@ -95,14 +95,14 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Outcome<Value> {
     }
 }
 
-fn copied(t: &mut Translator, value: &Value) -> Outcome<Value> {
+fn copied(t: &mut Translator, value: &Value) -> Translated<Value> {
     match value {
         Value::List(items) => Ok(Value::List(items.iter().map(|x| copied(t, x)).try_collect()?)),
         _ => t.read(value).map(|x| t.fresh(x)),
     }
 }
 
-fn broadcast(t: &mut Translator, tensors: &[Value]) -> Outcome<Value> {
+fn broadcast(t: &mut Translator, tensors: &[Value]) -> Translated<Value> {
     let mut reversed = vec![];
     for tensor in tensors {
         let own = t.type_of(tensor)?.shape;
@@ -121,7 +121,7 @@ fn view_or_copy(
     x: &Value,
     view: View,
     shares: Option<bool>,
-) -> Outcome<Value> {
+) -> Translated<Value> {
     let view = t.view(x, view)?;
     if shares == Some(true) {
         return Ok(view);
@@ -134,7 +134,7 @@ fn view_or_copy(
 }
 
 /// Conversions, which return their operand if it is already as asked.
-fn convert(t: &mut Translator, call: &Call, x: &Value) -> Outcome<Value> {
+fn convert(t: &mut Translator, call: &Call, x: &Value) -> Translated<Value> {
     let (dtype, copy) = match (call.name, call.overload) {
         ("to", "dtype") => {
             let [_, dtype, _, copy, _] =
@@ -172,7 +172,7 @@ fn convert(t: &mut Translator, call: &Call, x: &Value) -> Outcome<Value> {
     view_or_copy(t, call, x, View::Same, shares)
 }
 
-fn select(t: &mut Translator, x: &Value, dim: usize, index: &Int) -> Outcome<Value> {
+fn select(t: &mut Translator, x: &Value, dim: usize, index: &Int) -> Translated<Value> {
     let ty = t.type_of(x)?;
     let start = t.signs.counted_from_start(index, size(&ty, dim)?);
     let row = t.view(x, View::Slice { dim, end: &start + &ONE, start, step: 1 })?;
@@ -180,7 +180,7 @@ fn select(t: &mut Translator, x: &Value, dim: usize, index: &Int) -> Outcome<Val
 }
 
 /// Every (columns + 1)-th element of the flattened matrix.
-fn diagonal(t: &mut Translator, call: &Call, ty: &TensorType) -> Outcome<Value> {
+fn diagonal(t: &mut Translator, call: &Call, ty: &TensorType) -> Translated<Value> {
     let [x, offset, row_dim, column_dim] = call.bind(["self", "offset", "dim1", "dim2"])?;
     let dims = [row_dim.or(0).dim(ty.ndim())?, column_dim.or(1).dim(ty.ndim())?];
     let (rows, columns) = (count(size(ty, dims[0])?)?, count(size(ty, dims[1])?)?);
@@ -197,7 +197,7 @@ fn diagonal(t: &mut Translator, call: &Call, ty: &TensorType) -> Outcome<Value> 
     t.view(&flat, View::Slice { dim, start: first.into(), end: end.into(), step })
 }
 
-fn split(t: &mut Translator, call: &Call, x: &Value, ty: &TensorType) -> Outcome<Value> {
+fn split(t: &mut Translator, call: &Call, x: &Value, ty: &TensorType) -> Translated<Value> {
     let parameter = match call.name {
         "split_with_sizes" => "split_sizes",
         "chunk" | "unsafe_chunk" => "chunks",

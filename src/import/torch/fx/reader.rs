@@ -15,7 +15,7 @@ use super::log::Printed;
 use super::script::{self, Loader};
 use crate::diagnostic::{Diagnostic, Error, Result, Source, syntax_error};
 use crate::import::sizes::Sizes;
-use crate::import::torch::program::{Argument, Body, Program, Recorded, Selection, Statement};
+use crate::import::torch::program::{Argument, Body, Recorded, Selection, Statement, TorchGraph};
 use crate::ir::Int;
 
 const MAX_CLASS_DEPTH: usize = 32;
@@ -27,7 +27,7 @@ pub(super) fn read(
     source: &Arc<Source>,
     graph: &Printed,
     selection: &Selection,
-) -> Result<Program> {
+) -> Result<TorchGraph> {
     let head = graph.lines.iter().take_while(|line| !line.text.contains(" = torch."));
     let inputs = head.chain(&graph.loader).flat_map(|line| line.text.split('"'));
     let (shapes, integers): (Vec<_>, Vec<_>) =
@@ -44,7 +44,7 @@ pub(super) fn read(
         if graph.is_script { reader.script(graph)? } else { reader.class(&graph.lines, 0)? };
     let assumptions = [reader.sizes.assumptions, reader.assumptions].concat();
     let (file, guesses) = (source.name.as_str().into(), reader.sizes.guesses);
-    Ok(Program { file, body, stored: BTreeMap::new(), assumptions, guesses })
+    Ok(TorchGraph { file, body, stored: BTreeMap::new(), assumptions, guesses })
 }
 
 struct Reader<'a> {

@@ -11,18 +11,19 @@ use itertools::Itertools;
 use self::archive::Archive;
 use super::fx::parse_size;
 use super::program::{
-    Argument, Body, GETITEM, Layout, Program, Recorded, Selection, Statement, Stored, source_line,
+    Argument, Body, GETITEM, Layout, Recorded, Selection, Statement, Stored, TorchGraph,
+    source_line,
 };
 use crate::diagnostic::{Error, Result};
 use crate::format::text::is_name;
 use crate::import::sizes::{Sizes, Values};
 use crate::ir::{Int, TensorType};
 
-pub(crate) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program> {
+pub(crate) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<TorchGraph> {
     program(file, bytes, selection).map_err(|why| Error::new(format!("{file}: {why}")))
 }
 
-fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, String> {
+fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<TorchGraph, String> {
     let (mut archive, json) = Archive::open(bytes)?;
     crate::format::limits::check_nodes(
         String::from_utf8_lossy(&json).matches("\"target\":").count(),
@@ -34,7 +35,7 @@ fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<Program, S
     }
     let module = archive::parse::<schema::Model>("model.json", &json)?.graph_module;
     let sizes = &input_sizes(&module.graph, selection)?;
-    let mut program = Program {
+    let mut program = TorchGraph {
         file: file.into(),
         body: body(&module.graph, sizes)?,
         stored: BTreeMap::new(),

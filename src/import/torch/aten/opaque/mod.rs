@@ -11,7 +11,7 @@ use itertools::Itertools;
 
 pub(crate) use self::recognize::with_collectives_listed;
 use super::memory::Tensor;
-use super::value::{Call, Outcome, Value, out_of_place};
+use super::value::{Call, Translated, Value, out_of_place};
 use super::{Translator, purity, recorded_type, view};
 use crate::import::torch::program::{Argument, Body, GETITEM, Recorded, Statement};
 use crate::ir::{Attr, Int, NodeId, Op, Purity, Type};
@@ -88,7 +88,7 @@ impl Translator<'_> {
         call: &Call,
         uses: &Uses,
         understood: bool,
-    ) -> Outcome<Value> {
+    ) -> Translated<Value> {
         let mut purity = purity::of_call(call, understood);
         let schema = self.job.schemas.iter().find(|schema| *schema.target == *statement.target);
         let returned =
@@ -159,7 +159,7 @@ impl Translator<'_> {
     }
 
     /// Whoever holds a tensor that was awaited sees it complete, so all must use the wait's result.
-    fn complete(&mut self, awaited: &Value, result: &Value) -> Outcome<Value> {
+    fn complete(&mut self, awaited: &Value, result: &Value) -> Translated<Value> {
         for (tensor, complete) in awaited.tensors().into_iter().zip(result.tensors()) {
             let complete = self.memory.model(complete);
             self.memory.write(&mut self.b, tensor, complete)?;
@@ -190,11 +190,11 @@ impl Translator<'_> {
         }
     }
 
-    fn pick(&mut self, tuple: NodeId, index: usize) -> Outcome<NodeId> {
+    fn pick(&mut self, tuple: NodeId, index: usize) -> Translated<NodeId> {
         self.b.add(Op::Get, &[tuple], &[("index", index.into())])
     }
 
-    fn unpack(&mut self, result: NodeId) -> Outcome<Value> {
+    fn unpack(&mut self, result: NodeId) -> Translated<Value> {
         let Type::Tuple(items) = self.b.steps[result.0].ty.clone() else {
             return Ok(self.fresh(result));
         };
@@ -215,7 +215,7 @@ fn returned_argument<'a>(call: &'a Call) -> Option<&'a Value> {
 }
 
 /// `for_effect` says that nothing but a write can be the purpose of the call.
-fn written(call: &Call, returned: Option<&Value>, for_effect: bool) -> Outcome<Vec<Tensor>> {
+fn written(call: &Call, returned: Option<&Value>, for_effect: bool) -> Translated<Vec<Tensor>> {
     let name = call.name;
     if returned.is_some() && matches!(name, "resize_" | "resize_as_" | "set_" | "as_strided_") {
         return Err("cannot model a change of a tensor's storage".to_owned().into());
@@ -260,7 +260,7 @@ struct Arguments<'a> {
 }
 
 impl Arguments<'_> {
-    fn of_call(&mut self, t: &mut Translator, call: &Call) -> Outcome<Attr> {
+    fn of_call(&mut self, t: &mut Translator, call: &Call) -> Translated<Attr> {
         let mut all: Vec<Attr> = call.arguments.iter().map(|v| self.spell(t, v)).try_collect()?;
         for (name, value) in &call.keywords {
             all.push(Attr::Keyword((*name).into(), self.spell(t, value)?.into()));
@@ -268,7 +268,7 @@ impl Arguments<'_> {
         Ok(Attr::list(all))
     }
 
-    fn spell(&mut self, t: &mut Translator, value: &Value) -> Outcome<Attr> {
+    fn spell(&mut self, t: &mut Translator, value: &Value) -> Translated<Attr> {
         Ok(match value {
             Value::None => Attr::None,
             Value::Bool(value) => Attr::Bool(*value),

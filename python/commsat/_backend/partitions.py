@@ -1,4 +1,4 @@
-"""Cuts a post-grad graph into the stretches that commsat plans.
+"""Cuts a post-grad graph into the partitions that commsat plans.
 
 What lies between two stays as Inductor has it: mutations, random numbers, reads on the host, moves
 between devices and custom operators. commsat would move nothing across most of them anyway.
@@ -17,7 +17,7 @@ from . import nodes
 
 
 @dataclass
-class Stretch:
+class Partition:
     members: list[Node]
     outputs: list[Node]
     """The members whose values the plan must give."""
@@ -30,8 +30,8 @@ class Stretch:
         return [node for node in self.members if nodes.is_collective(node)]
 
 
-def find(graph: Graph) -> list[Stretch]:
-    """The stretches that communicate, in order."""
+def find(graph: Graph) -> list[Partition]:
+    """The partitions that communicate, in order."""
     exchanged = (
         x for node in graph.nodes if nodes.is_collective(node) for x in nodes.tensors_of(node)
     )
@@ -41,22 +41,24 @@ def find(graph: Graph) -> list[Stretch]:
     strided = [node for node in graph.nodes if "as_strided" in nodes.name_of(node)]
     exposed = {nodes.base_of(node.args[0]) for node in strided}
 
-    stretches, taken = [], set()
+    partitions, taken = [], set()
     members: dict[Node, None] = {}
     for node in graph.nodes:
         if node in taken:
             continue
         if nodes.can_plan(node, first.device):
             if nodes.is_collective(node) and _has_twin_group(node, members):
-                stretches.append(_close(members, node, exposed))
+                partitions.append(_close(members, node, exposed))
                 members = {}
             whole = [node, *_followers(node)]
             members.update(dict.fromkeys(whole))
             taken.update(whole)
         elif not nodes.has_no_effect(node) or any(x in members for x in node.all_input_nodes):
-            stretches.append(_close(members, node, exposed))
+            partitions.append(_close(members, node, exposed))
             members = {}
-    return [stretch for stretch in stretches if stretch.collectives() and _is_whole(stretch)]
+    return [
+        partition for partition in partitions if partition.collectives() and _is_whole(partition)
+    ]
 
 
 def _has_twin_group(collective: Node, members: Iterable[Node]) -> bool:
@@ -77,7 +79,7 @@ def _followers(node: Node) -> Iterator[Node]:
             yield from _followers(user)
 
 
-def _close(members: dict[Node, None], end: Node, exposed: set[Node]) -> Stretch:
+def _close(members: dict[Node, None], end: Node, exposed: set[Node]) -> Partition:
     """`exposed` are the tensors whose memory is read by its strides."""
     outputs = {node for node in members if any(user not in members for user in node.users)}
     sharers = Counter(map(nodes.base_of, outputs))
@@ -97,13 +99,13 @@ def _close(members: dict[Node, None], end: Node, exposed: set[Node]) -> Stretch:
             outputs.add(parent)
         else:
             sharers[base] -= 1
-    return Stretch(
+    return Partition(
         list(members), [node for node in members if node in outputs], views[::-1], end.prev
     )
 
 
-def _is_whole(stretch: Stretch) -> bool:
-    """Whether only finished tensors leave the stretch."""
+def _is_whole(partition: Partition) -> bool:
+    """Whether only finished tensors leave the partition."""
 
     def is_in_flight(node: Node) -> bool:
         launch = node.args[0] if nodes.is_item(node) else node
@@ -111,5 +113,5 @@ def _is_whole(stretch: Stretch) -> bool:
 
     return not any(
         is_in_flight(node) or isinstance(node.meta.get("val"), list | tuple | None)
-        for node in stretch.outputs
+        for node in partition.outputs
     )

@@ -9,7 +9,7 @@ mod exchange;
 
 use std::time::Duration;
 
-use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, DIRECT_ALIGNMENT, Plan};
+use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, PEER_ALIGNMENT, Plan};
 use itertools::Itertools;
 
 use super::source::{Function, emit};
@@ -42,8 +42,9 @@ impl PeerAccess {
 
     /// Describes each group that falls back to NCCL, if this rank is the one to report it.
     pub(crate) fn fallbacks(&self, plan: &Plan) -> Vec<String> {
-        let direct = plan.collectives().filter(|c| c.direct.is_some() && c.members.len() > 1);
-        let fallen = direct.filter(|c| c.members[0] == plan.rank && !self.joins(&c.members));
+        let peer_kernel =
+            plan.collectives().filter(|c| c.peer_kernel.is_some() && c.members.len() > 1);
+        let fallen = peer_kernel.filter(|c| c.members[0] == plan.rank && !self.joins(&c.members));
         let tell = |Collective { members, kind, .. }: &Collective| {
             let cause = match members.len() {
                 ..=MAX_RANKS => format!("ranks {members:?} cannot all map each other's memory"),
@@ -90,15 +91,16 @@ impl Published {
 impl Builder<'_> {
     /// Lays out a mailbox for each group that can use one.
     pub(super) fn reserve_mailboxes(&mut self, plan: &Plan) {
-        let direct = plan.collectives().filter(|c| c.direct.is_some());
-        let direct = Vec::from_iter(direct.filter(|c| self.peer_access.joins(&c.members)));
-        for members in direct.iter().map(|collective| &collective.members).unique() {
+        let peer_kernel = plan.collectives().filter(|c| c.peer_kernel.is_some());
+        let peer_kernel =
+            Vec::from_iter(peer_kernel.filter(|c| self.peer_access.joins(&c.members)));
+        for members in peer_kernel.iter().map(|collective| &collective.members).unique() {
             let share = |Collective { input, .. }: &&Collective| {
                 let rows = input.shape.iter().rev().skip(1).product::<usize>();
-                input.len() * input.dtype.size() / members.len() + rows * DIRECT_ALIGNMENT
+                input.len() * input.dtype.size() / members.len() + rows * PEER_ALIGNMENT
             };
-            let two_shot = |c: &&&Collective| c.direct.as_ref().is_some_and(|d| d.two_shot);
-            let own = direct.iter().filter(|collective| collective.members == *members);
+            let two_shot = |c: &&&Collective| c.peer_kernel.as_ref().is_some_and(|d| d.two_shot);
+            let own = peer_kernel.iter().filter(|collective| collective.members == *members);
             let blocks = self.peer_access.grid(usize::MAX, 1);
             let sizes = [
                 blocks * 2 * members.len() * size_of::<u64>(),
@@ -116,12 +118,12 @@ impl Builder<'_> {
 
     /// Launches `collective` as a peer-memory kernel if that is requested and possible. Returns how
     /// many of the following steps were fused into it.
-    pub(super) fn direct(&mut self, collective: &Collective) -> Option<usize> {
-        let direct = collective.direct.as_ref()?;
+    pub(super) fn peer_kernel(&mut self, collective: &Collective) -> Option<usize> {
+        let peer_kernel = collective.peer_kernel.as_ref()?;
         match &collective.kind {
-            CollectiveKind::AllReduce(how) => self.direct_all_reduce(collective, direct, *how),
+            CollectiveKind::AllReduce(how) => self.peer_all_reduce(collective, peer_kernel, *how),
             CollectiveKind::AllToAll { counts } => {
-                self.direct_all_to_all(collective, counts).map(|()| 0)
+                self.peer_all_to_all(collective, counts).map(|()| 0)
             }
             CollectiveKind::AllToAllOnDevice(splits) => {
                 self.all_to_all_on_device(collective, splits);
@@ -161,7 +163,7 @@ impl Builder<'_> {
             (function.fault(self), function.parameter("u64", Argument::Value(nanoseconds)));
         emit!(function, "const auto mailbox = [=](int peer) {{ return pick(peer, {flags}); }};");
         let ranks = collective.members.len();
-        emit!(function, "const Meeting<{ranks}> meet(mailbox, position, {fault}, {timeout});");
+        emit!(function, "const PeerBarrier<{ranks}> meet(mailbox, position, {fault}, {timeout});");
     }
 }
 
@@ -173,10 +175,10 @@ fn resident(threads: usize) -> Function {
 #[cfg(test)]
 mod tests {
     use commsat_runtime::DType;
-    use commsat_runtime::plan::{BufferId, Direct, Splits, Step, View, Work};
+    use commsat_runtime::plan::{BufferId, PeerKernel, Splits, Step, View, Work};
 
     use super::*;
-    use crate::program::{Device, Program};
+    use crate::program::{Device, DeviceProgram};
 
     const ROWS: usize = 1000;
 
@@ -190,7 +192,7 @@ mod tests {
             kind: CollectiveKind::AllToAllOnDevice(splits.into()),
             input: rows(0),
             out: rows(1),
-            direct: Some(Direct::default()),
+            peer_kernel: Some(PeerKernel::default()),
         };
         let mut start = 0;
         let buffers = [ROWS * 1024, ROWS * 1024, 1024, 1024].map(|bytes| {
@@ -208,10 +210,13 @@ mod tests {
     #[test]
     fn ranks_that_cannot_map_each_other_gather_only_their_tables() {
         let plan = dispatch(64);
-        let program = Program::new(&plan, Device::H100, &peer_access(64, false));
+        let program = DeviceProgram::new(&plan, Device::H100, &peer_access(64, false));
         assert!(program.bytes - plan.arena_bytes() < 2 * 64 * 64 * size_of::<i64>());
         assert_eq!(program.host_syncs(), 1);
-        assert_eq!(Program::new(&dispatch(8), Device::H100, &peer_access(8, true)).host_syncs(), 0);
+        assert_eq!(
+            DeviceProgram::new(&dispatch(8), Device::H100, &peer_access(8, true)).host_syncs(),
+            0
+        );
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Joins the row-wise kernels after an all_reduce to its launch, where commsat's own kernel runs it.
+//! Joins the row-wise kernels after an all_reduce to its launch, if a peer kernel runs it.
 //!
 //! That kernel holds a row of the sum in registers, so it can go on with any pointwise work and any
 //! reduction along the row: a residual, a norm, a quantization. Like all fusion, this knows no
@@ -6,16 +6,14 @@
 
 use itertools::Itertools;
 
-use super::Launch;
-use crate::cost::bytes;
-use crate::ir::{Class, Graph, Int, Node, NodeId, Op};
+use super::{Class, Graph, Int, Launch, Node, NodeId, Op};
 
 /// Keeps the kernel's parameters and registers within bounds.
 const MAX_NODES: usize = 96;
 
 impl Node {
     /// Whether the kernels that follow it may join its launch.
-    pub(super) fn takes_epilogue(&self) -> bool {
+    pub fn takes_epilogue(&self) -> bool {
         self.op() == Op::AllReduce && self.operator.shots() > 0 && self.pin.is_none()
     }
 }
@@ -163,6 +161,6 @@ fn join(graph: &Graph, mut members: Vec<Launch>, escapes: &[bool]) -> Launch {
     let (reads, writes) =
         (reads.unique().collect_vec(), all(|member| &member.writes).collect_vec());
     let moved = reads[1..].iter().chain(writes.iter().filter(|id| escapes[id.0]));
-    let epilogue_bytes = moved.map(|&id| bytes(&graph[id].ty)).sum();
-    Launch { nodes, reads, writes, parts: members, epilogue_bytes }
+    let epilogue_traffic = moved.copied().collect();
+    Launch { nodes, reads, writes, parts: members, epilogue_traffic }
 }

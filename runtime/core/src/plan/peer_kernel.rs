@@ -4,12 +4,12 @@ use super::{Collective, CollectiveKind, Step, View, Work};
 use crate::{DType, Error};
 
 /// The widest access that such a kernel makes, to which its input must be aligned.
-pub const DIRECT_ALIGNMENT: usize = 16;
+pub const PEER_ALIGNMENT: usize = 16;
 
 /// How to run a collective where its members can map each other's memory. Elsewhere, and on a back
 /// end that has no such kernel, it and its epilogue are ordinary steps.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Direct {
+pub struct PeerKernel {
     /// For an all_reduce: whether each member adds up a share and then gathers the others', or
     /// else adds up the whole.
     pub two_shot: bool,
@@ -59,7 +59,9 @@ impl Step {
     /// How many of the next steps may run in one kernel with this one.
     pub fn epilogue(&self) -> usize {
         match &self.work {
-            Work::Collective(Collective { direct: Some(direct), .. }) => direct.epilogue,
+            Work::Collective(Collective { peer_kernel: Some(peer_kernel), .. }) => {
+                peer_kernel.epilogue
+            }
             _ => 0,
         }
     }
@@ -70,7 +72,7 @@ impl Collective {
     pub(super) fn other_reads(&self) -> Vec<&View> {
         match &self.kind {
             CollectiveKind::AllToAllOnDevice(splits) => vec![&splits.send, &splits.receive],
-            _ => self.direct.iter().flat_map(|direct| &direct.stand_ins).collect(),
+            _ => self.peer_kernel.iter().flat_map(|kernel| &kernel.stand_ins).collect(),
         }
     }
 
@@ -78,13 +80,13 @@ impl Collective {
     pub(super) fn suits_a_kernel(&self) -> bool {
         let aligned = |view: &View| {
             view.is_empty()
-                || (view.offset * view.dtype.size() as isize) % DIRECT_ALIGNMENT as isize == 0
+                || (view.offset * view.dtype.size() as isize) % PEER_ALIGNMENT as isize == 0
         };
         let (dtype, shape) = match self.kind {
             CollectiveKind::AllToAllOnDevice(_) => (DType::I64, vec![self.members.len()]),
             _ => (self.input.dtype, self.input.shape.clone()),
         };
-        let stand_ins = self.direct.iter().flat_map(|direct| &direct.stand_ins);
+        let stand_ins = self.peer_kernel.iter().flat_map(|kernel| &kernel.stand_ins);
         let fits = |view: &View| view.dtype == dtype && view.shape == shape && view.is_contiguous();
         self.other_reads().into_iter().all(fits)
             && [&self.input, &self.out].into_iter().chain(stand_ins).all(aligned)

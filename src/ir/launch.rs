@@ -1,9 +1,9 @@
-//! Groups a graph's nodes into launches. Pricing and lowering share this one decision.
+//! Fuses a graph's nodes into launches. Pricing, scheduling and lowering share this one decision.
 
 use itertools::Itertools;
 
 use super::epilogue::with_epilogues;
-use crate::ir::{Class, Graph, Int, NodeId, Op};
+use super::{Class, Graph, Int, NodeId, Op};
 
 /// Keeps a generated kernel's parameters and registers within bounds.
 const MAX_FUSED_NODES: usize = 48;
@@ -22,12 +22,18 @@ pub(crate) struct Launch {
     /// If this is an all_reduce with an [epilogue](super::epilogue): the launches that it replaces,
     /// the collective first. It then has their nodes and their writes, in that order.
     pub parts: Vec<Launch>,
-    /// What its epilogue reads and writes beyond the registers.
-    pub epilogue_bytes: f64,
+    /// The values that its epilogue reads from memory or writes to it.
+    pub epilogue_traffic: Vec<NodeId>,
 }
 
-/// The launches of `graph` in an order in which they can run: each stands where its last member does.
-pub(crate) fn launches(graph: &Graph) -> Vec<Launch> {
+impl Graph {
+    /// The launches in an order in which they can run: each stands where its last member does.
+    pub fn launches(&self) -> Vec<Launch> {
+        with_epilogues(self, fused(self))
+    }
+}
+
+fn fused(graph: &Graph) -> Vec<Launch> {
     let mut fuser =
         Fuser { graph, kernels: vec![], kernel_of: vec![None; graph.len()], first_open: 0 };
     for (id, _) in graph.nodes().filter(|(_, node)| is_launched(node.op())) {
@@ -49,7 +55,7 @@ pub(crate) fn launches(graph: &Graph) -> Vec<Launch> {
             nodes.iter().copied().filter(|id| nodes.len() == 1 || needed_outside[id.0]).collect();
         Launch { nodes, reads, writes, ..Launch::default() }
     });
-    with_epilogues(graph, launches.sorted_by_key(|launch| launch.nodes.last().copied()).collect())
+    launches.sorted_by_key(|launch| launch.nodes.last().copied()).collect()
 }
 
 fn is_launched(op: Op) -> bool {

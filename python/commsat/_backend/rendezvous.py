@@ -1,4 +1,4 @@
-"""One meeting of the ranks in the job's store. It uses no collective, so it cannot hang one.
+"""One rendezvous of the ranks in the job's store. It uses no collective, so it cannot hang one.
 
 Each rank posts an offer, the first posts plans, and each prepares them and posts their hash. Any
 rank may write the verdict, but only the first write counts, and every rank obeys that one.
@@ -33,7 +33,7 @@ def describe(error: Exception) -> str:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     key: str
     ranks: Sequence[int]
     place: int

@@ -10,8 +10,8 @@ use crate::import::job::Job;
 use crate::import::trace::{Event, Trace};
 use crate::ir::{Attr, NodeId, Op};
 
-/// A meeting is one collective: the calls, one per rank of a group, that complete together.
-struct Meeting {
+/// The calls, one per rank of a group, that complete together.
+struct Match {
     /// Each call, with the index of its trace.
     calls: Vec<(usize, NodeId)>,
     launched: usize,
@@ -20,16 +20,16 @@ struct Meeting {
 
 /// Orders the collectives and barriers in a way that is valid on every rank. Calls on disjoint
 /// groups may become one collective of the merged graph.
-pub(super) fn meet(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
-    let meetings = pair_calls(job, traces)?;
-    let calls = meetings
+pub(super) fn pair(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
+    let matches = pair_calls(job, traces)?;
+    let calls = matches
         .iter()
         .enumerate()
-        .flat_map(|(m, meeting)| meeting.calls.iter().map(move |&c| (c, m)));
+        .flat_map(|(m, matched)| matched.calls.iter().map(move |&c| (c, m)));
     let mut run = Run {
         traces,
-        meeting_of: calls.collect(),
-        meetings,
+        match_of: calls.collect(),
+        matches,
         cursors: vec![0; traces.len()],
         pending: vec![vec![]; traces.len()],
     };
@@ -46,7 +46,7 @@ pub(super) fn meet(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
 /// Matches each rank's n-th call on a group with the other members' n-th. Barriers have no group,
 /// and must be the same on all ranks. A barrier that contains a collective also counts as a call on
 /// that collective's group.
-fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
+fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Match>> {
     let mut calls = BTreeMap::<Option<&str>, Vec<Vec<NodeId>>>::new();
     for (index, trace) in traces.iter().enumerate() {
         for event in &trace.events {
@@ -59,7 +59,7 @@ fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
             }
         }
     }
-    let mut meetings = vec![];
+    let mut matches = vec![];
     for (group, calls) in calls.iter().rev() {
         let inside =
             |trace: &Trace| group.is_none_or(|name| job.groups[name].contains(&trace.rank));
@@ -69,12 +69,12 @@ fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Meeting>> {
         }
         let Some(&first) = members.first() else { continue };
         let own = calls[first].iter().positions(|&id| traces[first][id].group() == *group);
-        meetings.extend(own.map(|n| {
+        matches.extend(own.map(|n| {
             let calls = members.iter().map(|&trace| (trace, calls[trace][n])).collect();
-            Meeting { calls, launched: 0, done: false }
+            Match { calls, launched: 0, done: false }
         }));
     }
-    Ok(meetings)
+    Ok(matches)
 }
 
 type Calls<'a> = (&'a Trace, &'a [NodeId]);
@@ -133,8 +133,8 @@ fn describe(trace: &Trace, id: NodeId) -> String {
 /// Simulates the ranks until each one blocks or ends.
 struct Run<'a> {
     traces: &'a [Trace],
-    meetings: Vec<Meeting>,
-    meeting_of: HashMap<(usize, NodeId), usize>,
+    matches: Vec<Match>,
+    match_of: HashMap<(usize, NodeId), usize>,
     /// Tracks each trace's next event, and the collectives that it has in flight.
     cursors: Vec<usize>,
     pending: Vec<Vec<usize>>,
@@ -144,20 +144,20 @@ impl Run<'_> {
     fn advance(&mut self, trace: usize) {
         while let Some(&event) = self.traces[trace].events.get(self.cursors[trace]) {
             let (Event::Launch(id) | Event::Wait(id)) = event;
-            let meeting = self.meeting_of[&(trace, id)];
+            let matched = self.match_of[&(trace, id)];
             match event {
-                Event::Wait(_) if !self.meetings[meeting].done => return,
+                Event::Wait(_) if !self.matches[matched].done => return,
                 Event::Wait(_) => {}
                 Event::Launch(_) => {
-                    self.meetings[meeting].launched += 1;
-                    self.pending[trace].push(meeting);
+                    self.matches[matched].launched += 1;
+                    self.pending[trace].push(matched);
                 }
             }
             self.cursors[trace] += 1;
         }
     }
 
-    /// Completes the first meeting that all its ranks have launched, and others like it.
+    /// Completes the first matched that all its ranks have launched, and others like it.
     fn complete_next(&mut self) -> Option<Tuple> {
         let (mut tuple, mut outline) = (vec![None; self.traces.len()], None);
         for trace in 0..self.traces.len() {
@@ -165,21 +165,21 @@ impl Run<'_> {
                 if tuple[trace].is_some() {
                     break;
                 }
-                let meeting = &mut self.meetings[index];
-                let free = || meeting.calls.iter().all(|&(member, _)| tuple[member].is_none());
-                if meeting.launched < meeting.calls.len() || !free() {
+                let matched = &mut self.matches[index];
+                let free = || matched.calls.iter().all(|&(member, _)| tuple[member].is_none());
+                if matched.launched < matched.calls.len() || !free() {
                     continue;
                 }
-                let (first, id) = meeting.calls[0];
+                let (first, id) = matched.calls[0];
                 let own = || Outline::of(&self.traces[first], id);
                 if *outline.get_or_insert_with(own) == own() {
-                    meeting.calls.iter().for_each(|&(member, id)| tuple[member] = Some(id));
-                    meeting.done = true;
+                    matched.calls.iter().for_each(|&(member, id)| tuple[member] = Some(id));
+                    matched.done = true;
                 }
             }
         }
         for pending in &mut self.pending {
-            pending.retain(|&meeting| !self.meetings[meeting].done);
+            pending.retain(|&matched| !self.matches[matched].done);
         }
         outline.map(|_| tuple)
     }
@@ -194,9 +194,9 @@ impl Run<'_> {
         while chain.iter().all(|&(seen, _)| seen != trace) {
             let id = awaited(trace)?;
             chain.push((trace, id));
-            let meeting = self.meeting_of[&(trace, id)];
-            let mut members = self.meetings[meeting].calls.iter().map(|&(member, _)| member);
-            trace = members.find(|&member| !self.pending[member].contains(&meeting))?;
+            let matched = self.match_of[&(trace, id)];
+            let mut members = self.matches[matched].calls.iter().map(|&(member, _)| member);
+            trace = members.find(|&member| !self.pending[member].contains(&matched))?;
         }
         let cycle = chain.into_iter().skip_while(|&(seen, _)| seen != trace).collect_vec();
         let rank = |trace: usize| format!("rank {}", self.traces[trace].rank);

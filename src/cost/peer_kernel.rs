@@ -1,4 +1,4 @@
-//! What a collective costs as commsat's own kernel, which reads its peers' memory.
+//! What a collective costs as a peer kernel, which reads the other ranks' memory directly.
 //!
 //! These prices are modelled from the cluster's links, and have not been checked on several GPUs.
 
@@ -15,7 +15,7 @@ const MAX_RANKS: usize = 8;
 impl Cluster {
     /// Whether `operator` asks for such a kernel, among ranks that can map each other's memory.
     /// Prices that the user gives stand for NCCL's, and leave nothing to compare one with.
-    pub fn runs_directly(&self, operator: &Operator) -> bool {
+    pub fn runs_peer_kernel(&self, operator: &Operator) -> bool {
         // The links that keep 128-byte stores whole are NVLink. Over PCIe such loads do not pay.
         let has_nvlink = self.link.ring_hop_us.ll128.is_some();
         let is_near = |part: &Vec<usize>| {
@@ -36,7 +36,7 @@ impl Cluster {
     /// What is saved if `operator` takes a norm as its epilogue, which would else be two kernels.
     /// One reads the sum. The other reads the rows again, as f32 that narrow floats are written to.
     pub(super) fn epilogue_saving_us(&self, operator: &Operator, sum: &Type) -> f64 {
-        if operator.op() != Op::AllReduce || !self.runs_directly(operator) {
+        if operator.op() != Op::AllReduce || !self.runs_peer_kernel(operator) {
             return 0.0;
         }
         let wide = elements(sum.shape()) * size_of::<f32>() as f64;
@@ -44,8 +44,8 @@ impl Cluster {
         self.gpu.streaming_us(bytes(sum)) + self.gpu.streaming_us(again)
     }
 
-    /// Of a collective that runs directly, on an operand of `sent` bytes.
-    pub(super) fn direct(&self, operator: &Operator, kind: Kind, sent: f64) -> Price {
+    /// The price of a peer kernel on an operand of `sent` bytes.
+    pub(super) fn peer_kernel_price(&self, operator: &Operator, kind: Kind, sent: f64) -> Price {
         let (shots, ranks) = (operator.shots(), largest(operator.group().size()));
         let wire_bytes = match (kind, shots) {
             (Kind::AllReduce, 1) => sent * (ranks - 1.0),

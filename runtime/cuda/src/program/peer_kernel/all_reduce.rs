@@ -4,7 +4,7 @@
 //! fetches the other shares. Either way the row ends in registers, where the epilogue finds it.
 
 use commsat_runtime::DType;
-use commsat_runtime::plan::{Collective, Combine, DIRECT_ALIGNMENT, Direct, Reduce};
+use commsat_runtime::plan::{Collective, Combine, PEER_ALIGNMENT, PeerKernel, Reduce};
 use itertools::Itertools;
 
 use super::epilogue::{Epilogue, Tiling};
@@ -18,10 +18,10 @@ const MAX_WIDTH: usize = 16384;
 const FEW_ROWS: usize = 128;
 
 impl Builder<'_> {
-    pub(super) fn direct_all_reduce(
+    pub(super) fn peer_all_reduce(
         &mut self,
         collective: &Collective,
-        direct: &Direct,
+        peer_kernel: &PeerKernel,
         how: Combine,
     ) -> Option<usize> {
         let Collective { members, input, out, .. } = collective;
@@ -35,17 +35,17 @@ impl Builder<'_> {
             return None;
         }
         let rows = input.len() / width;
-        let lanes = 1 << ((DIRECT_ALIGNMENT / dtype.size()) | width).trailing_zeros();
+        let lanes = 1 << ((PEER_ALIGNMENT / dtype.size()) | width).trailing_zeros();
         let most = if rows <= FEW_ROWS { 1024 } else { 512 };
         let threads = (width / lanes).next_power_of_two().clamp(32, most);
         let tiling = Tiling { rows, width, lanes, threads };
 
         let mut function = resident(threads);
         emit!(function, "typedef i64 Index;");
-        let epilogue = Epilogue::new(self, tiling, out, direct.epilogue);
+        let epilogue = Epilogue::new(self, tiling, out, peer_kernel.epilogue);
         let stored = format!("{dtype:?}::Stored");
         let parts = if is_alone {
-            let views = [input].into_iter().chain(&direct.stand_ins);
+            let views = [input].into_iter().chain(&peer_kernel.stand_ins);
             let addresses = views.map(|view| Argument::Address(self.address(view)));
             addresses.map(|address| function.parameter(&format!("{stored}*"), address)).join(", ")
         } else {
@@ -56,14 +56,14 @@ impl Builder<'_> {
         };
         let mut sum =
             format!("summed<{dtype:?}, {lanes}>(row * {width} + pack * {lanes}, {parts})");
-        if direct.two_shot && !is_alone {
+        if peer_kernel.two_shot && !is_alone {
             sum = self.add_up_share(&mut function, collective, tiling, &sum);
         }
         emit!(function, "for (u64 row = blockIdx.x; row < {rows}; row += gridDim.x) {{");
         epilogue.generate(self, &mut function, &sum);
         emit!(function, "}}");
         // No rank may overwrite an input that a peer still reads. Two-shot already ensures that.
-        if !direct.two_shot && !is_alone {
+        if !peer_kernel.two_shot && !is_alone {
             emit!(function, "meet();");
         }
         let kernel = self.compiled(function, self.peer_access.grid(rows, threads));

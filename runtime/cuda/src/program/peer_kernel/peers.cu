@@ -15,13 +15,13 @@ u64 nanoseconds() {
 //
 // Each peer writes its barrier count to a flag of this block, which compares it with its own. The
 // counts only grow and live in memory, so a replayed CUDA graph needs no reset.
-template <int RANKS> struct Meeting {
+template <int RANKS> struct PeerBarrier {
     u64 *own, *theirs;
     Fault fault;
     u64 timeout;
 
     // `mailbox` gives the flags of the rank at each position.
-    template <class F> Meeting(F mailbox, int position, Fault fault, u64 timeout) : fault(fault), timeout(timeout) {
+    template <class F> PeerBarrier(F mailbox, int position, Fault fault, u64 timeout) : fault(fault), timeout(timeout) {
         own = mailbox(position) + blockIdx.x * 2 * RANKS + threadIdx.x;
         theirs = mailbox(threadIdx.x) + blockIdx.x * 2 * RANKS + position;
     }

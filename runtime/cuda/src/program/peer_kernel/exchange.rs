@@ -1,7 +1,7 @@
 //! An all_to_all in which each rank fetches its rows itself.
 
 use commsat_runtime::DType;
-use commsat_runtime::plan::{Collective, DIRECT_ALIGNMENT, Splits, View};
+use commsat_runtime::plan::{Collective, PEER_ALIGNMENT, Splits, View};
 use itertools::Itertools;
 
 use super::{Published, resident};
@@ -21,14 +21,14 @@ struct Rows {
 
 impl Rows {
     fn of(row_bytes: usize) -> Self {
-        let log = (row_bytes | DIRECT_ALIGNMENT).trailing_zeros() as usize;
+        let log = (row_bytes | PEER_ALIGNMENT).trailing_zeros() as usize;
         Self { unit: ["u8", "u16", "u32", "uint2", "uint4"][log], width: row_bytes >> log }
     }
 }
 
 impl Builder<'_> {
     /// Each rank's tensor is one row for each member.
-    pub(super) fn direct_all_to_all(
+    pub(super) fn peer_all_to_all(
         &mut self,
         collective: &Collective,
         counts: &[Vec<usize>],

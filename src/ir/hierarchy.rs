@@ -1,4 +1,4 @@
-//! Groups of groups: two levels as one, and one as two.
+//! Splits a group for a hierarchical collective, and joins two nested groups into one.
 
 use itertools::Itertools;
 
@@ -29,7 +29,7 @@ impl Group {
 
     /// Each part cut into the runs of its ranks that share a part of `nodes`, and the ranks at
     /// equal positions of those runs. `None` unless these nest to this group, and neither is it.
-    pub fn levels(&self, nodes: &Self) -> Option<(Self, Self)> {
+    pub fn split_by(&self, nodes: &Self) -> Option<(Self, Self)> {
         let (mut inner, mut outer) = (vec![], vec![]);
         for part in self.parts() {
             let runs = part.chunk_by(|&a, &b| nodes.peers(a)[0] == nodes.peers(b)[0]);
@@ -49,12 +49,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn levels_nest_to_the_group_that_they_came_from() {
+    fn the_parts_nest_to_the_group_that_they_came_from() {
         let (world, nodes) = (Group::world(6), Group::runs(6, 3));
-        let (inner, outer) = world.levels(&nodes).unwrap();
+        let (inner, outer) = world.split_by(&nodes).unwrap();
         assert_eq!(outer.to_string(), "[[0, 3], [1, 4], [2, 5]]");
         assert_eq!(inner.nested_in(&outer), Some(world.clone()));
         assert_eq!(outer.nested_in(&inner).unwrap().to_string(), "[[0, 3, 1, 4, 2, 5]]");
-        assert_eq!((inner.nested_in(&world), inner.levels(&nodes)), (None, None));
+        assert_eq!((inner.nested_in(&world), inner.split_by(&nodes)), (None, None));
     }
 }
