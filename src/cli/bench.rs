@@ -62,6 +62,7 @@ struct Timing {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
+    let Arguments { compute_only, runs, json, .. } = *arguments;
     arguments.launch.options().share_streams();
     let input = arguments.input.read()?;
     let original = &input.graph;
@@ -74,43 +75,34 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         }
     };
     // A rank alone has no peer to hang, and only its time is reported.
-    if !arguments.compute_only && !arguments.input.options.accept_guesses {
+    if !compute_only && !arguments.input.options.accept_guesses {
         [original, &plan].into_iter().try_for_each(format::refuse_guesses)?;
     }
     let ranks = original.world_size();
     if plan.world_size() != ranks {
-        let planned = plan.world_size();
-        return Err(
-            Error::Input(format!("the plan has {planned} ranks, but the job has {ranks}")).into()
-        );
+        let why = format!("the plan has {} ranks, but the job has {ranks}", plan.world_size());
+        return Err(Error::Input(why).into());
     }
     let sides = [runnable, Executable::new(&plan)?];
+    let texts = [original, &plan].map(|graph| text::print(graph, None));
     let job = Job {
         options: arguments.launch.options(),
-        world_size: if arguments.compute_only { 1 } else { ranks },
-        fingerprint: launch::fingerprint((
-            text::print(original, None),
-            text::print(&plan, None),
-            arguments.runs,
-        )),
+        world_size: if compute_only { 1 } else { ranks },
+        fingerprint: launch::fingerprint((texts, runs)),
         replay: true,
     };
     let work = |mut rank: Rank| {
         let original = time(arguments, &sides[0], &mut rank)?;
         let plan = time(arguments, &sides[1], &mut rank)?;
-        let (Arguments { compute_only, runs, json, .. }, speedup) =
-            (arguments, original.median_us / plan.median_us);
-        let (hardware, compute_only, runs) = (rank.hardware, *compute_only, *runs);
-        let report = Report { hardware, ranks, compute_only, runs, original, plan, speedup };
-        let text =
-            if *json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() };
-        if rank.peers.rank() == 0 {
-            files::print(&text).map_err(launch::unwritable)
-        } else {
-            Ok(())
+        if rank.peers.rank() != 0 {
+            return Ok(());
         }
+        let (hardware, speedup) = (rank.hardware, original.median_us / plan.median_us);
+        let report = Report { hardware, ranks, compute_only, runs, original, plan, speedup };
+        let text = if json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() };
+        files::print(&text).map_err(launch::unwritable)
     };
-    Ok(if arguments.compute_only { job.run_here(work) } else { job.run(work) }?)
+    Ok(if compute_only { job.run_here(work) } else { job.run(work) }?)
 }
 
 fn time(arguments: &Arguments, executable: &Executable, rank: &mut Rank) -> Result<Timing> {
@@ -136,7 +128,7 @@ fn time(arguments: &Arguments, executable: &Executable, rank: &mut Rank) -> Resu
 }
 
 /// Floats are roughly normal, since a GPU is faster on zeros. Integers are 0, a valid index anywhere.
-/// All ranks draw the same numbers, so that replicated inputs are.
+/// All ranks draw the same numbers, so that inputs which are declared replicated are equal.
 fn add_random(plan: &Plan, inputs: &mut Tensors) {
     for (name, view) in &plan.inputs {
         let mut random = fastrand::Rng::with_seed(launch::fingerprint(name));

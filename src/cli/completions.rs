@@ -12,12 +12,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let mut script = vec![];
-    clap_complete::generate(
-        arguments.shell,
-        &mut super::Arguments::command(),
-        "commsat",
-        &mut script,
-    );
+    let (mut command, mut script) = (super::Arguments::command(), vec![]);
+    clap_complete::generate(arguments.shell, &mut command, "commsat", &mut script);
     Ok(files::print(&String::from_utf8_lossy(&script))?)
 }

@@ -14,10 +14,8 @@ impl ValueEnum for Kind {
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(
-            PossibleValue::new(self.name())
-                .aliases((*self == Self::AllToAll).then_some("alltoall")),
-        )
+        let alias = (*self == Self::AllToAll).then_some("alltoall");
+        Some(PossibleValue::new(self.name()).aliases(alias))
     }
 }
 
@@ -73,10 +71,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         format!("{estimate:#}\n")
     } else {
         let way = itertools::join([route.algorithm].into_iter().chain(protocol), ", ");
-        format!(
-            "{collective} of {}, {bytes} bytes: {:.1} µs ({way})\n",
-            cluster.name, route.time_us
-        )
+        let (name, time) = (&cluster.name, route.time_us);
+        format!("{collective} of {name}, {bytes} bytes: {time:.1} µs ({way})\n")
     };
     Ok(files::print(&text)?)
 }

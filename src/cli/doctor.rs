@@ -34,11 +34,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 fn survey() -> Outcome {
     let Survey { driver, gpus, libraries } = Survey::take();
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut rows = vec![("CPU".to_owned(), Ok(format!("{threads} threads")))];
-    rows.push((
-        "driver".into(),
-        driver.clone().map(|(major, minor)| format!("CUDA {major}.{minor}")),
-    ));
+    let version = driver.clone().map(|(major, minor)| format!("CUDA {major}.{minor}"));
+    let mut rows =
+        vec![("CPU".into(), Ok(format!("{threads} threads"))), ("driver".into(), version)];
     match gpus {
         Ok(gpus) => rows.extend(gpus.iter().enumerate().map(|(index, (name, architecture))| {
             (format!("GPU {index}"), Ok(format!("{name} (sm_{architecture})")))

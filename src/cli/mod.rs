@@ -41,7 +41,7 @@ enum Command {
     Explain(explain::Arguments),
     /// Print a job as one graph, in the .graph text format
     #[command(after_help = examples::SHOW)]
-    Show(show::Arguments),
+    Show(input::Input),
     /// Execute a job as it stands, with no rewriting
     #[command(after_help = examples::RUN)]
     Run(run::Arguments),
@@ -91,7 +91,7 @@ fn dispatch(arguments: Arguments) -> u8 {
         Command::Optimize(arguments) => optimize::run(&arguments),
         Command::Rules(command) => rules::run(&command),
         Command::Explain(arguments) => explain::run(&arguments),
-        Command::Show(arguments) => show::run(&arguments),
+        Command::Show(input) => show::run(&input),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Cost(arguments) => cost::run(&arguments),

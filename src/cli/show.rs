@@ -3,12 +3,6 @@
 use super::input::Input;
 use super::{Outcome, files};
 
-#[derive(clap::Args)]
-pub(super) struct Arguments {
-    #[command(flatten)]
-    input: Input,
-}
-
-pub(super) fn run(arguments: &Arguments) -> Outcome {
-    Ok(files::print(&arguments.input.read()?.text())?)
+pub(super) fn run(input: &Input) -> Outcome {
+    Ok(files::print(&input.read()?.text())?)
 }

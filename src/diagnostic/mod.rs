@@ -14,7 +14,7 @@ pub(crate) use syntax::{alternatives, check_nesting, syntax_error};
 pub(crate) type Span = Range<usize>;
 
 /// A named text that diagnostics point into.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Source {
     pub name: String,
     pub text: String,
@@ -94,15 +94,10 @@ impl Diagnostic {
 
     /// Suggests the candidate nearest to `name`, if it is near enough for `name` to be a typo.
     pub fn suggest<'a>(self, name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Self {
-        let nearest = candidates
-            .into_iter()
-            .map(|candidate| (strsim::damerau_levenshtein(name, candidate), candidate))
-            .filter(|&(distance, _)| (1..=name.len().div_ceil(3)).contains(&distance))
-            .min();
-        match nearest {
-            Some((_, candidate)) if name.len() > 1 => {
-                self.help(format!("did you mean `{candidate}`?"))
-            }
+        let near = 1..=name.len().div_ceil(3);
+        let scored = candidates.into_iter().map(|c| (strsim::damerau_levenshtein(name, c), c));
+        match scored.filter(|(distance, _)| near.contains(distance)).min() {
+            Some((_, nearest)) if name.len() > 1 => self.help(format!("did you mean `{nearest}`?")),
             _ => self,
         }
     }

@@ -15,17 +15,15 @@ impl fmt::Display for Diagnostic {
         };
         let mut group = Group::with_title(level.primary_title(&self.message));
         for source in self.labels.iter().map(|label| &label.source).unique_by(|s| &s.name) {
+            let clamp = |offset: usize| source.text.floor_char_boundary(offset);
             let labels = self.labels.iter().enumerate();
-            let marks =
-                labels.filter(|(_, label)| label.source.name == source.name).map(|(i, label)| {
-                    let kind =
-                        if i == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
-                    let clamp = |offset: usize| source.text.floor_char_boundary(offset);
-                    kind.span(clamp(label.span.start)..clamp(label.span.end))
-                        .label((!label.text.is_empty()).then_some(&label.text))
-                });
-            group =
-                group.element(Snippet::source(&source.text).path(&source.name).annotations(marks));
+            let marks = labels.filter(|(_, at)| at.source.name == source.name).map(|(i, label)| {
+                let kind = if i == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
+                let text = (!label.text.is_empty()).then_some(&label.text);
+                kind.span(clamp(label.span.start)..clamp(label.span.end)).label(text)
+            });
+            let snippet = Snippet::source(&source.text).path(&source.name);
+            group = group.element(snippet.annotations(marks));
         }
         let notes = self.notes.iter().map(|note| Level::NOTE.message(note));
         let help = self.help.iter().map(|help| Level::HELP.message(help));

@@ -64,10 +64,8 @@ pub(crate) fn check_nesting(text: &str) -> Result<(), (usize, String)> {
                 _ => {}
             }
             if depth > MAX_NESTING {
-                return Err((
-                    line_start + column,
-                    format!("brackets nest more than {MAX_NESTING} deep"),
-                ));
+                let why = format!("brackets nest more than {MAX_NESTING} deep");
+                return Err((line_start + column, why));
             }
         }
         line_start += line.len();

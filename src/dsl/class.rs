@@ -1,6 +1,6 @@
 //! The classes of operators that every rule file knows.
 
-use crate::ir::{Class, Op};
+use crate::ir::{AttrSpec, Class, Op};
 
 pub(crate) struct BuiltInClass {
     pub name: &'static str,
@@ -31,6 +31,13 @@ pub(crate) static BUILT_IN_CLASSES: [BuiltInClass; 3] = [
         class: Class::Lanewise,
     },
 ];
+
+/// The attributes that all of `ops` have.
+pub(crate) fn shared_attrs(ops: &[Op]) -> impl Iterator<Item = &'static AttrSpec> {
+    let has = |op: &Op, name| op.info().attrs.iter().any(|spec| spec.name == name);
+    let of_first = ops.iter().take(1).flat_map(|op| op.info().attrs);
+    of_first.filter(move |spec| ops.iter().all(|op| has(op, spec.name)))
+}
 
 /// The operators that rules may name. The others are reached as variables, numbers or declared
 /// operators.

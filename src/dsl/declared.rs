@@ -1,4 +1,6 @@
 //! A user's own operators, as calls in a graph.
+//!
+//! A call is "in declared form" if it has one positional argument for each declared parameter.
 
 use itertools::Itertools;
 
@@ -38,9 +40,8 @@ impl Declaration {
                 None => tensors.next(),
                 Some(_) => given.or(parameter.default.as_ref()).cloned(),
             };
-            parameter.canonical(
-                value.ok_or_else(|| format!("argument `{}` is missing", parameter.name))?,
-            )
+            let missing = || format!("argument `{}` is missing", parameter.name);
+            parameter.canonical(value.ok_or_else(missing)?)
         };
         self.parameters.iter().map(argument).collect()
     }
@@ -64,7 +65,7 @@ impl Declaration {
         ty: Type,
         collectives: Vec<Attr>,
     ) -> [(&'static str, Attr); 5] {
-        // A chunk or a position differs from rank to rank, so equal operands do not give equal bits.
+        // A definition that names a group can depend on the rank, so its result is not replicated.
         let is_own = self.holds(&|term| matches!(term, Term::World | Term::Nodes));
         let purity = if is_own { Purity::Nondeterministic } else { self.purity };
         [
@@ -85,16 +86,10 @@ impl Declaration {
 
     /// Whether such a term is in its definition, or in that of an operator that it uses.
     fn holds(&self, is_wanted: &dyn Fn(&Term) -> bool) -> bool {
-        let mut found = false;
-        self.definition.iter().for_each(|definition| {
-            definition.walk(&mut |term| match term {
-                Term::Apply(Application { head: Head::Declared(inner), .. }) => {
-                    found |= inner.holds(is_wanted)
-                }
-                _ => found |= is_wanted(term),
-            })
-        });
-        found
+        self.definition.iter().flat_map(Term::subterms).any(|term| match term {
+            Term::Apply(Application { head: Head::Declared(inner), .. }) => inner.holds(is_wanted),
+            _ => is_wanted(term),
+        })
     }
 
     /// The `collectives` of a call whose arguments `builder` has bound.
@@ -197,13 +192,9 @@ impl RuleSet {
             return Ok(graph.add_copy(node, operands));
         };
         let refuse = |why: String| {
-            let message =
-                format!("node `{}` does not fit operator `{}`: {why}", node.name, declaration.name);
-            Diagnostic::error(message).label(
-                &declaration.source,
-                declaration.span.clone(),
-                "declared here",
-            )
+            let Declaration { name, source, span, .. } = declaration;
+            let message = format!("node `{}` does not fit operator `{name}`: {why}", node.name);
+            Diagnostic::error(message).label(source, span.clone(), "declared here")
         };
         let (arguments, operands) =
             declaration.normalize(&node.operator, &operands).map_err(refuse)?;
@@ -223,8 +214,7 @@ impl RuleSet {
             let found = node.operator.collectives();
             let found = if declaration.definition.is_some() { &[] } else { found };
             let attrs = declaration.call_attrs(arguments, ty, found.to_vec());
-            let id = graph.add(&node.name, Op::Call, &operands, &attrs);
-            let id = id.map_err(refuse)?;
+            let id = graph.add(&node.name, Op::Call, &operands, &attrs).map_err(refuse)?;
             graph.set_source(id, node.source.clone());
             return Ok(id);
         };

@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use itertools::Itertools;
 
 use super::function::Given;
-use super::{Application, Bound, Facts, Floats, Head, Match, Rule, Slot, Term, Values};
+use super::{Application, Bound, Facts, Floats, Head, Match, Rule, Term, Values};
 use crate::ir::{Attr, Class, Op, Operator, Replication, Type};
 
 /// Through how many operators `computed_from` looks.
@@ -89,10 +89,8 @@ impl Rule {
         let matched = matched.chain(&found.roots).map(|&id| values.facts(id).ty);
         let floats = Floats::among(matched.chain(builder.nodes.iter().map(|node| &node.ty)));
         if !self.floats.contains(&floats) {
-            return Err(Refusal::Unfit(format!(
-                "it is not `{}` in these dtypes",
-                self.numerics.name()
-            )));
+            let class = self.numerics.name();
+            return Err(Refusal::Unfit(format!("it is not `{class}` in these dtypes")));
         }
         Ok(Replacement { nodes: builder.nodes, roots })
     }
@@ -118,12 +116,8 @@ impl<'a, V: Values> Builder<'a, V> {
             Bound::Operator(operator) => Bound::Operator(operator.clone()),
             Bound::Attr(attr) => Bound::Attr(attr.clone()),
         };
-        Self {
-            values,
-            matched: bound,
-            bound: bound.iter().map(|slot| slot.as_ref().map(lift)).collect(),
-            nodes: vec![],
-        }
+        let lifted = bound.iter().map(|slot| slot.as_ref().map(lift)).collect();
+        Self { values, matched: bound, bound: lifted, nodes: vec![] }
     }
 
     pub fn facts(&self, operand: Operand<V::Id>) -> Facts<'_> {
@@ -242,38 +236,30 @@ impl<'a, V: Values> Builder<'a, V> {
     ) -> Built<Vec<T>> {
         let mut results = Vec::with_capacity(terms.len());
         for term in terms {
-            match term {
-                Term::Each(slot, term) => {
-                    results.extend(self.each(*slot, |builder| evaluate(builder, term))?)
-                }
-                _ => results.push(evaluate(self, term)?),
+            let Term::Each(slot, term) = term else {
+                results.push(evaluate(self, term)?);
+                continue;
+            };
+            let Some(Some(Bound::Tensors(tensors))) = self.matched.get(*slot) else {
+                return Err("`...` needs a variadic variable".to_owned());
+            };
+            for &tensor in tensors {
+                // An enclosing `...` over the same variable needs its own tensor back afterwards.
+                let outer = self.bound[*slot].replace(Bound::Tensor(Operand::Existing(tensor)));
+                let result = evaluate(self, term);
+                self.bound[*slot] = outer;
+                results.push(result?);
             }
         }
         Ok(results)
     }
 
-    fn each<T>(&mut self, slot: Slot, evaluate: impl Fn(&mut Self) -> Built<T>) -> Built<Vec<T>> {
-        let Some(Some(Bound::Tensors(tensors))) = self.matched.get(slot) else {
-            return Err("`...` needs a variadic variable".to_owned());
-        };
-        // An outer `...` over the same variable goes on afterwards.
-        let outer = self.bound[slot].take();
-        let results = tensors.iter().map(|&tensor| {
-            self.bound[slot] = Some(Bound::Tensor(Operand::Existing(tensor)));
-            evaluate(self)
-        });
-        let results = results.collect();
-        self.bound[slot] = outer;
-        results
-    }
-
     fn apply(&mut self, application: &Application) -> Built<Operand<V::Id>> {
         let operands = self.unpacked(&application.operands, Self::tensor)?;
-        let attrs = application
-            .attrs
-            .iter()
-            .map(|(name, term)| self.attr(term).map(|attr| (&**name, attr)));
-        let mut attrs: Vec<(&str, Attr)> = attrs.try_collect()?;
+        let mut attrs = vec![];
+        for (name, term) in &application.attrs {
+            attrs.push((&**name, self.attr(term)?));
+        }
         match &application.head {
             Head::Op(op) => self.add(*op, &attrs, operands),
             Head::Variable(slot) => {

@@ -89,12 +89,10 @@ impl<'a> Layout<'a> {
             (_, []) => Doc::text(pair.as_str()),
             (Rule::graph_body, [_, text, _]) => graph(text.as_str()),
             (Rule::expr, _) => self.expression(&parts),
-            (Rule::side, [_, _, ..]) => RcAllocator
-                .nil()
-                .append(self.sequence(Rule::side, &parts))
-                .align()
-                .group()
-                .into_doc(),
+            (Rule::side, [_, _, ..]) => {
+                let roots = RcAllocator.nil().append(self.sequence(Rule::side, &parts));
+                roots.align().group().into_doc()
+            }
             (kind, _) => self.sequence(kind, &parts).group(),
         }
     }
@@ -138,10 +136,10 @@ impl<'a> Layout<'a> {
             };
             docs.push(match index.checked_sub(1).map(|before| &parts[before]) {
                 None => doc,
-                Some(before) => self
-                    .gap(span_between(before, part), between(parent, before, part))
-                    .append(doc)
-                    .nest(hanging_indent(parent)),
+                Some(before) => {
+                    let gap = self.gap(span_between(before, part), between(parent, before, part));
+                    gap.append(doc).nest(hanging_indent(parent))
+                }
             });
             index += 1 + length.unwrap_or(0);
         }
@@ -210,7 +208,7 @@ impl<'a> Layout<'a> {
             } else {
                 new_line(std::mem::take(&mut owes_blank_line) || has_blank_line(before))
             });
-            // Of no width, so that a long comment does not break the code before it.
+            // A comment counts as having no width, so that a long one never wraps the code before it.
             let text = Doc::new(pretty::Doc::BorrowedText(comment.text));
             docs.push(Doc::new(pretty::Doc::RenderLen(0, text)));
             end = comment.span.end;

@@ -82,9 +82,8 @@ impl RuleSet {
 
     /// The name and the text of each built-in pack.
     pub fn built_in_sources() -> impl Iterator<Item = (&'static str, Arc<Source>)> {
-        BUILT_IN
-            .iter()
-            .map(|&(name, text)| (name, Source::new(format!("rules/{name}.rules"), text)))
+        let path = |name| format!("rules/{name}.rules");
+        BUILT_IN.iter().map(move |&(name, text)| (name, Source::new(path(name), text)))
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -127,9 +126,8 @@ impl Loader<'_> {
         else {
             let names = BUILT_IN.iter().map(|(name, _)| *name);
             let known = "`commsat rules list` shows the built-in packs; a file is named in quotes";
-            return Err(Diagnostic::error(format!("unknown pack `{name}`"))
-                .note(known)
-                .suggest(name, names));
+            let problem = Diagnostic::error(format!("unknown pack `{name}`"));
+            return Err(problem.note(known).suggest(name, names));
         };
         self.pack(source, true)
     }
@@ -155,26 +153,15 @@ impl Loader<'_> {
         }
         let (file, mut problems) = parse(&source);
         let (uses, complete) = self.follow_uses(&file, &mut problems);
-        let pack = Pack {
-            name: stem(&source),
-            doc: String::new(),
-            source: source.clone(),
-            built_in,
-            uses,
-            classes: vec![],
-            operators: vec![],
-            rules: vec![],
-            tests: vec![],
-        };
+        let pack = Pack { name: stem(&source), source, built_in, uses, ..Pack::default() };
         let pack = check::fill(pack, &file, &self.set.packs, complete, &mut problems);
         if !complete || problems.iter().any(|problem| problem.severity == Severity::Error) {
             self.faulty.push(self.set.packs.len());
         }
         let place = |problem: &Diagnostic| problem.labels.first().map(|label| label.span.start);
         problems.sort_by_key(place);
-        self.problems.extend(
-            problems.into_iter().unique_by(|problem| (place(problem), problem.message.clone())),
-        );
+        let identity = |problem: &Diagnostic| (place(problem), problem.message.clone());
+        self.problems.extend(problems.into_iter().unique_by(identity));
         self.set.packs.push(pack);
         Ok(self.set.packs.len() - 1)
     }

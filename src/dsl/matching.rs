@@ -43,7 +43,7 @@ pub(crate) struct Matched<Id> {
 #[derive(Clone, Debug)]
 pub(crate) struct Match<Id> {
     pub roots: Vec<Id>,
-    /// By slot.
+    /// What each variable of the rule matched.
     pub bound: Vec<Option<Bound<Id>>>,
     pub definitions: Vec<Matched<Id>>,
 }
@@ -54,18 +54,11 @@ impl Rule {
         if !values.definitions(root).any(|(operator, _)| self.starts_with(operator.op())) {
             return vec![];
         }
-        let state =
-            Match { roots: vec![], bound: vec![None; self.variables.len()], definitions: vec![] };
-        let mut search = Matcher {
-            rule: self,
-            values,
-            state,
-            trail: vec![],
-            goals: vec![],
-            computed: vec![],
-            found: vec![],
-            limit,
-        };
+        let bound = vec![None; self.variables.len()];
+        let state = Match { roots: vec![], bound, definitions: vec![] };
+        let (trail, goals, computed, found) = Default::default();
+        let mut search =
+            Matcher { rule: self, values, state, trail, goals, computed, found, limit };
         let _ = search.root(root);
         search.found
     }
@@ -77,15 +70,13 @@ impl Rule {
 
     /// Whether each application of the left side can be one of `ops`.
     pub fn may_match(&self, ops: &[Op]) -> bool {
-        let mut pending = Vec::from_iter(&self.left);
-        while let Some(pattern) = pending.pop() {
-            let Term::Apply(Application { head, operands, .. }) = pattern else { continue };
-            if !ops.iter().any(|&op| self.admits(head, op)) {
-                return false;
-            }
-            pending.extend(operands);
+        fn fits(rule: &Rule, pattern: &Term, ops: &[Op]) -> bool {
+            pattern.application().is_none_or(|Application { head, operands, .. }| {
+                ops.iter().any(|&op| rule.admits(head, op))
+                    && operands.iter().all(|operand| fits(rule, operand, ops))
+            })
         }
-        true
+        self.left.iter().all(|root| fits(self, root, ops))
     }
 
     pub fn admits(&self, head: &Head, op: Op) -> bool {
@@ -116,9 +107,8 @@ struct Actual<'a> {
 
 impl Actual<'_> {
     fn equals(&self, wanted: Attr) -> bool {
-        self.kind
-            .canonical("", wanted, self.ndim, self.group)
-            .is_ok_and(|wanted| wanted == *self.value)
+        let wanted = self.kind.canonical("", wanted, self.ndim, self.group);
+        wanted.is_ok_and(|wanted| wanted == *self.value)
     }
 }
 
@@ -166,11 +156,8 @@ impl<'a, V: Values> Matcher<'a, V> {
             }
         } else {
             let mut builder = Builder::new(values, &self.state.bound);
-            if self
-                .computed
-                .iter()
-                .all(|(term, actual)| builder.attr(term).is_ok_and(|a| actual.equals(a)))
-            {
+            let mut computed = self.computed.iter();
+            if computed.all(|(term, actual)| builder.attr(term).is_ok_and(|a| actual.equals(a))) {
                 self.found.push(self.state.clone());
             }
         }
@@ -186,11 +173,8 @@ impl<'a, V: Values> Matcher<'a, V> {
             self.attempt(|search| {
                 if search.head(goal.pattern, operator, operands) {
                     let (operator, user) = (operator.clone(), goal.user);
-                    search.state.definitions.push(Matched {
-                        operator,
-                        operands: operands.to_vec(),
-                        user,
-                    });
+                    let matched = Matched { operator, operands: operands.to_vec(), user };
+                    search.state.definitions.push(matched);
                     search.operands(&goal.pattern.operands, operands, 0)?;
                     search.state.definitions.pop();
                 }
@@ -241,11 +225,8 @@ impl<'a, V: Values> Matcher<'a, V> {
                 self.bind(*slot, Bound::Tensor(value))
             }
             Term::Apply(pattern) => {
-                self.goals.push(Goal {
-                    pattern,
-                    value,
-                    user: Some((self.state.definitions.len() - 1, position)),
-                });
+                let user = Some((self.state.definitions.len() - 1, position));
+                self.goals.push(Goal { pattern, value, user });
                 true
             }
             _ => self.values.facts(value).literal.is_some_and(|value| {
@@ -261,37 +242,30 @@ impl<'a, V: Values> Matcher<'a, V> {
         operator: &'a Operator,
         operands: &[V::Id],
     ) -> bool {
-        let written =
-            |name: &str| pattern.attrs.iter().find(|(n, _)| **n == *name).map(|(_, term)| term);
         let ndim = operands.first().map_or(0, |&first| self.values.facts(first).ty.shape().len());
         let group = operator.attrs().iter().find_map(Attr::as_group);
+        let actual = |value, kind| Actual { value, kind, ndim, group };
         if let Head::Declared(declaration) = &pattern.head {
             let Some(arguments) = declaration.arguments_of(operator) else { return false };
             return declaration.parameters.iter().zip(arguments).all(|(parameter, value)| {
-                match (parameter.kind, written(&parameter.name)) {
+                match (parameter.kind, pattern.attr(&parameter.name)) {
                     (None, _) => true,
-                    (Some(kind), Some(term)) => {
-                        self.attr(term, Actual { value, kind, ndim, group })
-                    }
+                    (Some(kind), Some(term)) => self.attr(term, actual(value, kind)),
                     (Some(_), None) => parameter.default.as_ref() == Some(value),
                 }
             });
         }
         let generic = if let Head::Variable(slot) = pattern.head { Some(slot) } else { None };
         let earlier = generic.and_then(|slot| self.state.bound[slot].clone());
-        let attrs = operator.op().info().attrs.iter().zip(operator.attrs()).enumerate();
-        generic.is_none_or(|slot| self.bind(slot, Bound::Operator(operator.clone())))
-            && attrs.into_iter().all(|(index, (spec, value))| {
-                match (written(spec.name), &earlier) {
-                    (Some(term), _) => {
-                        self.attr(term, Actual { value, kind: spec.kind, ndim, group })
-                    }
-                    (None, Some(Bound::Operator(earlier))) => earlier.attrs()[index] == *value,
-                    (None, _) => {
-                        generic.is_some() || spec.default.is_some_and(|default| default() == *value)
-                    }
-                }
-            })
+        if generic.is_some_and(|slot| !self.bind(slot, Bound::Operator(operator.clone()))) {
+            return false;
+        }
+        let mut attrs = operator.op().info().attrs.iter().zip(operator.attrs());
+        attrs.all(|(spec, value)| match (pattern.attr(spec.name), &earlier) {
+            (Some(term), _) => self.attr(term, actual(value, spec.kind)),
+            (None, Some(Bound::Operator(earlier))) => earlier.attr(spec.name) == value,
+            (None, _) => generic.is_some() || spec.default.is_some_and(|usual| usual() == *value),
+        })
     }
 
     fn attr(&mut self, pattern: &'a Term, actual: Actual<'a>) -> bool {
@@ -299,16 +273,13 @@ impl<'a, V: Values> Matcher<'a, V> {
             Term::Variable(slot) => return self.bind(*slot, Bound::Attr(actual.value.clone())),
             Term::Constant(wanted) => return actual.equals(wanted.clone()),
             Term::List(patterns) if !patterns.iter().any(|item| matches!(item, Term::Each(..))) => {
-                let Some(items) =
-                    actual.value.as_list().filter(|items| items.len() == patterns.len())
-                else {
-                    return false;
+                let binds = |(pattern, item): (&Term, &Attr)| match pattern {
+                    Term::Variable(slot) => self.bind(*slot, Bound::Attr(item.clone())),
+                    _ => true,
                 };
-                for (pattern, item) in patterns.iter().zip(items) {
-                    if matches!(pattern, Term::Variable(slot) if !self.bind(*slot, Bound::Attr(item.clone())))
-                    {
-                        return false;
-                    }
+                let items = actual.value.as_list().filter(|items| items.len() == patterns.len());
+                if !items.is_some_and(|items| patterns.iter().zip(items).all(binds)) {
+                    return false;
                 }
             }
             _ => {}

@@ -17,7 +17,7 @@ pub(crate) mod syntax;
 mod syntax_error;
 mod vocabulary;
 
-pub(crate) use class::{BUILT_IN_CLASSES, nameable};
+pub(crate) use class::{BUILT_IN_CLASSES, nameable, shared_attrs};
 pub(crate) use function::{Facts, Function};
 pub(crate) use grammar::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 pub(crate) use instantiate::{Refusal, Replacement};

@@ -15,7 +15,7 @@ use crate::ir::Attr;
 /// The version of the language that this release reads. A file that states none has this one.
 const VERSION: &str = "1";
 
-/// Operators and `if`s chain without brackets, and what follows the parser recurses on them.
+/// A longer expression is refused, since later passes recurse on it and could overflow the stack.
 const MAX_EXPRESSION_PARTS: usize = 1024;
 
 static PRECEDENCE: LazyLock<PrattParser<Rule>> = LazyLock::new(|| {
@@ -83,11 +83,7 @@ fn all<'a>(pair: &Pair<'a>, kind: Rule) -> impl Iterator<Item = Pair<'a>> + use<
 }
 
 /// The grandchildren of `pair` of rule `inner` under children of rule `outer`.
-fn within<'a>(
-    pair: &Pair<'a>,
-    outer: Rule,
-    inner: Rule,
-) -> impl Iterator<Item = Pair<'a>> + use<'a> {
+fn within<'a>(pair: &Pair<'a>, outer: Rule, inner: Rule) -> impl Iterator<Item = Pair<'a>> {
     all(pair, outer).flat_map(move |child| all(&child, inner))
 }
 
@@ -120,6 +116,11 @@ impl Reader<'_> {
         pairs.map(|pair| self.name(pair)).collect()
     }
 
+    /// The names after each of the clauses of `pair` that are of one `kind`.
+    fn words(&self, pair: &Pair, kind: Rule) -> Vec<Name> {
+        self.names(within(pair, kind, Rule::name))
+    }
+
     fn string(&self, pair: Pair) -> Read<Name> {
         let text = serde_json::from_str(pair.as_str());
         let text = text.map_err(|_| self.error(&pair, "strings are escaped as in JSON"))?;
@@ -128,15 +129,13 @@ impl Reader<'_> {
 
     fn item(&self, pair: Pair) -> Read<Item> {
         let name = || self.name(one(&pair, Rule::name));
-        let words = |kind| self.names(within(&pair, kind, Rule::name));
+        let words = |kind| self.words(&pair, kind);
         let kind = match pair.as_rule() {
             Rule::version => {
                 let number = one(&pair, Rule::number);
-                if number.as_str() != VERSION {
-                    let why = format!(
-                        "this commsat reads rules of version {VERSION}, not {}",
-                        number.as_str()
-                    );
+                let given = number.as_str();
+                if given != VERSION {
+                    let why = format!("this commsat reads rules of version {VERSION}, not {given}");
                     return Err(self.error(&number, why));
                 }
                 ItemKind::Version
@@ -161,22 +160,15 @@ impl Reader<'_> {
         };
         let lines = all(&pair, Rule::doc)
             .chain(Some(pair.clone()).filter(|p| p.as_rule() == Rule::pack_doc));
-        let doc = lines
-            .map(|line| &line.as_str()[3..])
-            .map(|line| line.strip_prefix(' ').unwrap_or(line))
-            .join("\n");
+        let lines = lines.map(|line| &line.as_str()[3..]);
+        let doc = lines.map(|line| line.strip_prefix(' ').unwrap_or(line)).join("\n");
         Ok(Item { span: self.span(&pair), doc, kind })
     }
 
     fn rule(&self, pair: &Pair) -> Read<syntax::Rule> {
         let rewrite = one(pair, Rule::rewrite);
         let mut sides = all(&rewrite, Rule::side).map(|side| self.exprs(all(&side, Rule::expr)));
-        let generic = |pair: Pair| {
-            (
-                self.name(one(&pair, Rule::name)),
-                self.names(within(&pair, Rule::members, Rule::name)),
-            )
-        };
+        let generic = |pair| (self.name(one(&pair, Rule::name)), self.words(&pair, Rule::members));
         let binding = |pair: Pair| {
             let mut parameters = self.names(all(&pair, Rule::name));
             let name = parameters.remove(0);
@@ -191,8 +183,8 @@ impl Reader<'_> {
             bindings: all(pair, Rule::binding).map(binding).try_collect()?,
             guards: self.arguments(within(pair, Rule::guards, Rule::argument))?,
             limits: self.arguments(within(pair, Rule::limits, Rule::argument))?,
-            numerics: self.names(within(pair, Rule::numerics, Rule::name)),
-            stage: self.names(within(pair, Rule::stage, Rule::name)),
+            numerics: self.words(pair, Rule::numerics),
+            stage: self.words(pair, Rule::stage),
             is_irreversible: all(pair, Rule::kw_irreversible).next().is_some(),
         })
     }
@@ -208,9 +200,9 @@ impl Reader<'_> {
             parameters: all(pair, Rule::parameter).map(parameter).try_collect()?,
             torch: within(pair, Rule::torch, Rule::string).map(|p| self.string(p)).try_collect()?,
             result: self.exprs(within(pair, Rule::result, Rule::expr))?,
-            purity: self.names(within(pair, Rule::purity, Rule::name)),
+            purity: self.words(pair, Rule::purity),
             definition: self.exprs(within(pair, Rule::definition, Rule::expr))?,
-            numerics: self.names(within(pair, Rule::numerics, Rule::name)),
+            numerics: self.words(pair, Rule::numerics),
         })
     }
 

@@ -30,7 +30,7 @@ pub(crate) struct Validity {
     pub is_irreversible: bool,
 }
 
-/// Sets of dtypes, each of which holds the one before.
+/// Nested sets of dtypes, from no floats to all floats. A rule's numerics class can depend on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Floats {
     /// Only integers and bools.
@@ -176,6 +176,18 @@ pub(crate) struct Application {
     pub attrs: Vec<(Arc<str>, Term)>,
 }
 
+impl Application {
+    /// The operands, and then the values of the attributes.
+    pub fn arguments(&self) -> impl DoubleEndedIterator<Item = &Term> {
+        self.operands.iter().chain(self.attrs.iter().map(|(_, term)| term))
+    }
+
+    /// The term that is written for the attribute `name`, if there is one.
+    pub fn attr(&self, name: &str) -> Option<&Term> {
+        self.attrs.iter().find(|(written, _)| **written == *name).map(|(_, term)| term)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Head {
     Op(Op),
@@ -184,36 +196,37 @@ pub(crate) enum Head {
 }
 
 impl Term {
-    /// This term and all that it holds.
-    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
-        visit(self);
-        match self {
-            Self::Variable(_) | Self::Constant(_) | Self::World | Self::Nodes => {}
-            Self::List(items) | Self::Function(_, items) => {
-                items.iter().for_each(|x| x.walk(visit))
+    /// This term and every term inside it, each before its own parts.
+    pub fn subterms(&self) -> impl Iterator<Item = &Self> {
+        let mut pending = vec![self];
+        std::iter::from_fn(move || {
+            let term = pending.pop()?;
+            match term {
+                Self::Variable(_) | Self::Constant(_) | Self::World | Self::Nodes => {}
+                Self::List(items) | Self::Function(_, items) => pending.extend(items.iter().rev()),
+                Self::If(parts) => pending.extend(parts.iter().rev()),
+                Self::Each(_, term) => pending.push(term),
+                Self::Apply(application) => pending.extend(application.arguments().rev()),
             }
-            Self::If(parts) => parts.iter().for_each(|part| part.walk(visit)),
-            Self::Each(_, term) => term.walk(visit),
-            Self::Apply(Application { operands, attrs, .. }) => {
-                operands
-                    .iter()
-                    .chain(attrs.iter().map(|(_, term)| term))
-                    .for_each(|x| x.walk(visit));
-            }
-        }
+            Some(term)
+        })
+    }
+
+    pub fn application(&self) -> Option<&Application> {
+        if let Self::Apply(application) = self { Some(application) } else { None }
     }
 
     /// Every occurrence of a variable.
     pub fn slots(&self) -> Vec<Slot> {
-        let mut slots = vec![];
-        self.walk(&mut |term| {
-            if let Self::Variable(slot)
-            | Self::Apply(Application { head: Head::Variable(slot), .. }) = term
-            {
-                slots.push(*slot);
-            }
-        });
-        slots
+        self.subterms().filter_map(Self::slot).collect()
+    }
+
+    /// The variable that this term is, or that stands for its operator.
+    fn slot(&self) -> Option<Slot> {
+        match (self, self.application().map(|call| &call.head)) {
+            (Self::Variable(slot), _) | (_, Some(Head::Variable(slot))) => Some(*slot),
+            _ => None,
+        }
     }
 
     /// The variables that matching this term binds.
@@ -224,10 +237,8 @@ impl Term {
                 let variables = items.iter().filter(|item| matches!(item, Self::Variable(_)));
                 variables.flat_map(Self::bound_slots).collect()
             }
-            Self::Apply(Application { head, operands, attrs }) => {
-                let parts = operands.iter().chain(attrs.iter().map(|(_, term)| term));
-                let head = if let Head::Variable(slot) = head { Some(*slot) } else { None };
-                parts.flat_map(Self::bound_slots).chain(head).collect()
+            Self::Apply(call) => {
+                call.arguments().flat_map(Self::bound_slots).chain(self.slot()).collect()
             }
             _ => vec![],
         }
@@ -248,7 +259,7 @@ pub(crate) struct Rule {
     pub name: String,
     pub doc: String,
     pub source: Arc<Source>,
-    /// Of the name.
+    /// Where its name is written.
     pub span: Span,
     pub variables: Vec<Variable>,
     /// Applications, as many as `right` has terms.
@@ -256,7 +267,7 @@ pub(crate) struct Rule {
     pub right: Vec<Term>,
     pub guards: Vec<Guard>,
     pub numerics: Numerics,
-    /// It applies where the least set that holds the dtypes of both sides is within these bounds.
+    /// The range of float precisions in which it applies, judged by the narrowest in a match.
     pub floats: (Bound<Floats>, Bound<Floats>),
     /// Whether computing the right side as the left one would break the promise of `reassociate`.
     pub is_irreversible: bool,
@@ -268,25 +279,20 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
-    /// The subject of a message about it.
+    /// Names the rule, and its direction if reversed, at the start of a message.
     pub fn title(&self) -> String {
         format!("rule `{}`{}", self.name, if self.reversed { ", from right to left," } else { "" })
     }
 
     /// Every term of its sides and guards, at any depth.
     pub fn subterms(&self) -> Vec<&Term> {
-        let (mut all, guards) = (vec![], self.guards.iter().map(|guard| &guard.condition));
-        for root in self.left.iter().chain(&self.right).chain(guards) {
-            root.walk(&mut |term| all.push(term));
-        }
-        all
+        let guards = self.guards.iter().map(|guard| &guard.condition);
+        self.left.iter().chain(&self.right).chain(guards).flat_map(Term::subterms).collect()
     }
 
     /// Whether the root with this index is written within the first.
     pub fn is_in_first_root(&self, root: usize) -> bool {
-        let mut found = false;
-        self.left[0].walk(&mut |part| found |= *part == self.left[root]);
-        found
+        self.left[0].subterms().any(|part| *part == self.left[root])
     }
 
     /// A guard as it was written, on one line.
@@ -301,7 +307,7 @@ pub(crate) struct Declaration {
     pub name: String,
     pub doc: String,
     pub source: Arc<Source>,
-    /// Of the name.
+    /// Where its name is written.
     pub span: Span,
     /// Its PyTorch name, without `torch.ops.` and with its overload.
     pub target: String,
@@ -331,7 +337,7 @@ impl PartialEq for Declaration {
 #[derive(Clone, Debug)]
 pub(crate) struct Test {
     pub name: String,
-    /// Of the name.
+    /// Where its name is written.
     pub span: Span,
     pub fires: Vec<String>,
     pub silent: Vec<String>,
@@ -342,7 +348,7 @@ pub(crate) struct Test {
 }
 
 /// One rule file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Pack {
     /// The file's name without its folder and extension.
     pub name: String,
@@ -366,9 +372,8 @@ impl Pack {
             };
             let beyond = (Bound::Excluded(floats), Bound::Unbounded);
             let within = part(rule.numerics, (Bound::Unbounded, Bound::Included(floats)));
-            [within]
-                .into_iter()
-                .chain((floats < Floats::All).then(|| part(Numerics::Aggressive, beyond)))
+            let beyond = (floats < Floats::All).then(|| part(Numerics::Aggressive, beyond));
+            std::iter::once(within).chain(beyond)
         };
         self.rules = self.rules.iter().zip(kept).flat_map(parts).collect();
     }
@@ -378,7 +383,7 @@ impl Pack {
 pub(crate) struct NamedClass {
     pub name: String,
     pub doc: String,
-    /// Of the name.
+    /// Where its name is written.
     pub span: Span,
     pub members: Vec<Op>,
 }

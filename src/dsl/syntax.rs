@@ -151,3 +151,9 @@ pub(crate) struct Argument {
     /// Followed by `...`.
     pub spread: bool,
 }
+
+impl Argument {
+    pub fn is_plain(&self) -> bool {
+        self.label.is_none() && !self.spread
+    }
+}

@@ -1,13 +1,13 @@
 //! Runs a graph as it stands, on tensors that are already in memory.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use commsat_runtime::plan::Plan;
 use commsat_runtime::{self as runtime, Backend, Cpu, Number, Peers, Tensor, Tensors, on_threads};
 use itertools::Itertools;
 
+use super::launch::fingerprint;
 use crate::diagnostic::{Error, Result};
 use crate::ir::{Graph, Int, Node, Stage, Stages, Symbols};
 use crate::lower::{self, Lowering};
@@ -26,7 +26,7 @@ pub(crate) struct Ran {
     pub outputs: Tensors,
     pub collectives: BTreeMap<&'static str, usize>,
     pub host_syncs: usize,
-    /// Of the stage that needs the most.
+    /// The memory that the largest stage needs.
     pub arena_bytes: usize,
 }
 
@@ -91,13 +91,11 @@ impl<'a> Executable<'a> {
             let stage = stage.map_err(|why| runtime::Error::Failed(why).on_rank(0))?;
             ran.add(backend, &stage_plan(&stage, peers.rank()), inputs, peers)?;
             if !stage.reads.is_empty() {
-                let read = |symbol: Arc<str>| {
-                    let number = ran.outputs[&read_name(&symbol)].numbers().next();
-                    let Some(Number::Int(number)) = number else {
-                        unreachable!("an item is whole")
+                let read =
+                    |symbol: Arc<str>| match ran.outputs[&read_name(&symbol)].numbers().next() {
+                        Some(Number::Int(number)) => (symbol, number),
+                        _ => unreachable!("an item is whole"),
                     };
-                    (symbol, number)
-                };
                 stages.symbols.extend(shared(stage.reads.into_iter().map(read).collect(), peers)?);
                 ran.host_syncs += 1;
             }
@@ -137,10 +135,8 @@ impl<'a> Executable<'a> {
     fn check_replicas(&self, inputs: &Tensors, peers: &mut dyn Peers) -> runtime::Result<()> {
         let declared = self.graph.inputs().filter(|(_, node)| node.operator.replicated().is_some());
         let declared = Vec::from_iter(declared.map(|(_, node)| node));
-        let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let digests =
-            declared.iter().flat_map(|node| hasher.hash_one(inputs.get(&*node.name)).to_le_bytes());
-        let all = peers.share(digests.collect())?;
+        let digests = declared.iter().map(|node| fingerprint(inputs.get(&*node.name)));
+        let all = peers.share(digests.flat_map(u64::to_le_bytes).collect())?;
         for (index, node) in declared.iter().enumerate() {
             let digest = |rank: usize| all[rank].as_chunks::<8>().0.get(index);
             let leader = |rank| node.replication.leader(rank);
@@ -188,7 +184,7 @@ fn stage_plan(Stage { graph, reads, keeps, inherits }: &Stage, rank: usize) -> P
     plan
 }
 
-/// This and [`kept_name`] give names that no input or result has.
+/// Values that pass between stages get names with a space, which no input or result can have.
 fn read_name(symbol: &str) -> String {
     format!("symbol {symbol}")
 }

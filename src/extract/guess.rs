@@ -93,10 +93,8 @@ impl Draft<'_> {
             if class == target {
                 return true;
             }
-            if let (false, Some(node)) =
-                (std::mem::replace(&mut seen[class], true), self.picks[class])
-            {
-                pending.extend(self.table.children(node));
+            if !std::mem::replace(&mut seen[class], true) {
+                pending.extend(self.picks[class].map_or(&[][..], |node| self.table.children(node)));
             }
         }
         false

@@ -64,8 +64,8 @@ enum Solved {
     CutShort,
 }
 
-/// What is left of a budget. A unit is one look at one choice, and never a time, since ranks that
-/// optimize apart must agree.
+/// What is left of a search budget. It counts visits to e-nodes and not time, so that ranks which
+/// optimize separately reach the same plan.
 struct Work(usize);
 
 impl Work {
@@ -126,11 +126,8 @@ impl Problem {
 
     /// The cost of all that `selection` holds.
     pub fn cost(&self, selection: &Selection) -> Cost {
-        self.classes
-            .iter()
-            .zip(selection)
-            .filter_map(|(choices, pick)| Some(choices[(*pick)?].cost))
-            .sum()
+        let picks = self.classes.iter().zip(selection);
+        picks.filter_map(|(choices, pick)| Some(choices[(*pick)?].cost)).sum()
     }
 
     /// An acyclic choice for every class that can be computed from the choices that are `allowed`.

@@ -47,15 +47,12 @@ pub(super) fn split(table: &Table) -> (Candidate, Vec<Table>) {
     (table.plan(settled), pieces)
 }
 
-/// Labels each class with its strongly connected component.
+/// Labels each class that has a child or a user with its strongly connected component.
 fn cycles(table: &Table) -> Vec<usize> {
-    let mut graph = DiGraph::<(), (), usize>::with_capacity(table.class_count(), 2 * table.len());
-    (0..table.class_count()).for_each(|_| _ = graph.add_node(()));
-    for (node, &Node { class, .. }) in table.nodes.iter().enumerate() {
-        for &child in table.children(node) {
-            graph.add_edge(class.into(), child.into(), ());
-        }
-    }
+    let edges = table.nodes.iter().enumerate().flat_map(|(node, &Node { class, .. })| {
+        table.children(node).iter().map(move |&child| (class, child))
+    });
+    let graph = DiGraph::<(), (), usize>::from_edges(edges);
     let mut cycle_of = vec![0; table.class_count()];
     for (number, cycle) in kosaraju_scc(&graph).into_iter().enumerate() {
         cycle.into_iter().for_each(|class| cycle_of[class.index()] = number);

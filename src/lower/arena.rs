@@ -12,9 +12,7 @@ pub(super) fn place(plan: &mut Plan) {
     let Plan { buffers, inputs, outputs, steps, .. } = plan;
     let mut last_use = vec![0; buffers.len()];
     for (index, step) in steps.iter().enumerate() {
-        for view in step.work.reads().into_iter().chain(step.work.writes()) {
-            last_use[view.buffer.0] = index;
-        }
+        buffers_of(step).for_each(|buffer| last_use[buffer] = index);
     }
     inputs.iter().chain(&*outputs).for_each(|(_, view)| last_use[view.buffer.0] = FOREVER);
 
@@ -22,25 +20,16 @@ pub(super) fn place(plan: &mut Plan) {
     let mut held = last_use.clone();
     let collectives = steps.iter().filter(|step| matches!(step.work, Work::Collective(_)));
     for (step, done) in collectives.zip(completions) {
-        for view in step.work.reads().into_iter().chain(step.work.writes()) {
-            held[view.buffer.0] = held[view.buffer.0].max(done);
-        }
+        buffers_of(step).for_each(|buffer| held[buffer] = held[buffer].max(done));
     }
 
-    // In one kernel, the last step of an epilogue may be done with a row before the first starts on another.
+    // A fused kernel can finish one row before it starts another, so all the buffers of its steps
+    // are in use until its end.
     for (index, step) in steps.iter().enumerate() {
         let end = index + step.epilogue();
-        let views = |step: &'_ Step| {
-            [step.work.reads(), step.work.writes()]
-                .concat()
-                .iter()
-                .map(|view| view.buffer.0)
-                .collect::<Vec<_>>()
-        };
-        steps[index..=end]
-            .iter()
-            .flat_map(views)
-            .for_each(|buffer| held[buffer] = held[buffer].max(end));
+        for buffer in steps[index..=end].iter().flat_map(buffers_of) {
+            held[buffer] = held[buffer].max(end);
+        }
     }
 
     let mut arena = Arena::default();
@@ -51,14 +40,9 @@ pub(super) fn place(plan: &mut Plan) {
     }
     for (index, step) in steps.iter().enumerate() {
         arena.live.retain(|_, claim| claim.last_use >= index);
-        // An all_reduce overwrites an operand that nothing else needs, and no other collective may still hold.
-        if let Work::Collective(Collective {
-            kind: CollectiveKind::AllReduce(_),
-            input,
-            out,
-            peer_kernel: None,
-            ..
-        }) = &step.work
+        // An all_reduce runs in place if no later step and no earlier collective uses its operand.
+        if let Work::Collective(Collective { kind, input, out, peer_kernel: None, .. }) = &step.work
+            && let CollectiveKind::AllReduce(_) = kind
             && let (from, to) = (input.buffer.0, out.buffer.0)
             && last_use[from] == index
             && !sent[from]
@@ -73,8 +57,7 @@ pub(super) fn place(plan: &mut Plan) {
             step.work.reads().iter().for_each(|view| sent[view.buffer.0] = true);
         }
         // A buffer that holds nothing but padding is read without having been written.
-        let used = step.work.writes().into_iter().chain(step.work.reads());
-        for buffer in used.map(|view| view.buffer.0) {
+        for buffer in buffers_of(step) {
             starts[buffer].get_or_insert_with(|| arena.claim(buffers[buffer].len(), held[buffer]));
         }
     }
@@ -84,9 +67,13 @@ pub(super) fn place(plan: &mut Plan) {
     }
 }
 
+fn buffers_of(step: &Step) -> impl Iterator<Item = usize> {
+    step.work.writes().into_iter().chain(step.work.reads()).map(|view| view.buffer.0)
+}
+
 #[derive(Default)]
 struct Arena {
-    /// By where they start.
+    /// The ranges that are in use, keyed by their first byte.
     live: BTreeMap<usize, Claim>,
 }
 

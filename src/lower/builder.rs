@@ -73,19 +73,9 @@ impl<'a> Builder<'a> {
     pub fn new(graph: &'a Graph, layouts: &'a Layouts, rank: usize) -> Self {
         let (values, plan) = (vec![None; graph.len()], Plan { rank, ..Plan::default() });
         let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
-        let (awaited, in_flight) =
-            (waits.map(|(_, wait)| wait.operands[0]).collect(), HashMap::new());
-        Self {
-            graph,
-            layouts,
-            rank,
-            values,
-            plan,
-            current: NodeId(0),
-            awaited,
-            in_flight,
-            launched: 0,
-        }
+        let awaited = waits.map(|(_, wait)| wait.operands[0]).collect();
+        let (current, in_flight) = (NodeId(0), HashMap::new());
+        Self { graph, layouts, rank, values, plan, current, awaited, in_flight, launched: 0 }
     }
 
     pub fn passive(&mut self, id: NodeId) {
@@ -131,10 +121,8 @@ impl<'a> Builder<'a> {
     pub fn end_epilogue(&mut self) {
         for (since, step) in self.plan.steps.iter_mut().rev().enumerate() {
             if let Work::Collective(collective) = &mut step.work {
-                return collective
-                    .peer_kernel
-                    .iter_mut()
-                    .for_each(|kernel| kernel.epilogue = since);
+                collective.peer_kernel.iter_mut().for_each(|kernel| kernel.epilogue = since);
+                return;
             }
         }
     }

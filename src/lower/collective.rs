@@ -19,13 +19,12 @@ impl Builder<'_> {
         let node = &self.graph[id];
         let (operator, operand) = (&node.operator, self.value(node.operands[0]));
         let members = operator.group().peers(self.rank);
+        let combine = || vocabulary::combine(operator.reduce_op());
         let kind = match op {
             AllGather => return self.all_gather(id, &operand),
             AllToAll => return self.all_to_all(id),
-            AllReduce => CollectiveKind::AllReduce(vocabulary::combine(operator.reduce_op())),
-            ReduceScatter => {
-                CollectiveKind::ReduceScatter(vocabulary::combine(operator.reduce_op()))
-            }
+            AllReduce => CollectiveKind::AllReduce(combine()),
+            ReduceScatter => CollectiveKind::ReduceScatter(combine()),
             Broadcast => CollectiveKind::Broadcast { root: self.size(id, Operator::root) },
             AllToAllV => {
                 let (rows, width) =
@@ -67,12 +66,8 @@ impl Builder<'_> {
     fn parts(&self, id: NodeId) -> Vec<usize> {
         let node = &self.graph[id];
         let size = &self.graph[node.operands[0]].ty.shape()[self.layouts[id][0]];
-        node.operator
-            .group()
-            .peers(self.rank)
-            .iter()
-            .map(|&rank| vocabulary::size(size, rank))
-            .collect()
+        let peers = node.operator.group().peers(self.rank);
+        peers.iter().map(|&rank| vocabulary::size(size, rank)).collect()
     }
 
     /// Shorter parts are sent at the length of the longest.
@@ -86,11 +81,8 @@ impl Builder<'_> {
             self.dense(operand, order)
         } else {
             let padded = self.buffer(dtype, &with_size(longest), order);
-            let zeros = Value::generated(
-                Source::Constant(Number::Int(0)),
-                dtype,
-                &with_size(longest - own),
-            );
+            let zero = Source::Constant(Number::Int(0));
+            let zeros = Value::generated(zero, dtype, &with_size(longest - own));
             self.join(&[operand.clone(), zeros], dim, &padded);
             padded
         };
@@ -106,7 +98,7 @@ impl Builder<'_> {
         }
         let (dim, sizes) = (self.layouts[id][0], self.parts(id));
         let longest = sizes.iter().copied().max().unwrap_or(0);
-        // As `torch.chunk` cuts, all the padding is at the end, and trimming it is a view.
+        // If only the last parts are short, as after `torch.chunk`, a slice removes the padding.
         if sizes.iter().skip_while(|&&size| size == longest).skip(1).all(|&size| size == 0) {
             return arrived.slice(dim, 0, sizes.iter().sum(), 1);
         }

@@ -79,15 +79,8 @@ impl Builder<'_> {
                 let dim = node.operator.dim();
                 let margin =
                     |side| self.filled(id, &out.slice(dim, 0, self.size(id, side), 1).shape);
-                self.join(
-                    &[
-                        margin(Operator::before),
-                        self.value(node.operands[0]),
-                        margin(Operator::after),
-                    ],
-                    dim,
-                    &out,
-                );
+                let (before, after) = (margin(Operator::before), margin(Operator::after));
+                self.join(&[before, self.value(node.operands[0]), after], dim, &out);
             }
             op => unreachable!("`{}` is not launched alone", op.name()),
         }
@@ -103,18 +96,11 @@ impl Builder<'_> {
         });
         let rank = self.rank;
         let scale = |factor| vocabulary::number(factor, rank);
-        let addend = addend
-            .first()
-            .map(|&c| (scale(node.operator.beta()), self.stored(c).broadcast(&out.shape)));
+        let scaled = |&c| (scale(node.operator.beta()), self.stored(c).broadcast(&out.shape));
+        let addend = addend.first().map(scaled);
         let alpha = if addend.is_some() { scale(node.operator.alpha()) } else { Number::Int(1) };
-        self.step(Work::Matmul(Box::new(Matmul {
-            a,
-            b,
-            alpha,
-            addend,
-            out: out.clone(),
-            symmetric: node.is_symmetric,
-        })));
+        let (out, symmetric) = (out.clone(), node.is_symmetric);
+        self.step(Work::Matmul(Box::new(Matmul { a, b, alpha, addend, out, symmetric })));
     }
 
     fn along_lines(&mut self, node: &Node, out: &View) {

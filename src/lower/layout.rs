@@ -9,15 +9,14 @@ use std::ops::Index;
 use commsat_runtime::plan::{BufferId, View};
 
 use super::{Task, vocabulary};
-use crate::ir::Launch;
-use crate::ir::{Class, CollectiveOp, Graph, Int, Node, NodeId, Op};
+use crate::ir::{Class, CollectiveOp, Graph, Int, Launch, Node, NodeId, Op};
 
 /// A value's dimensions, outermost first.
 pub(super) type Order = Vec<usize>;
 
 pub(super) struct Layouts {
     orders: Vec<Order>,
-    /// Bytes of memory behind each element. Broadcast and generated values have none worth following.
+    /// The bytes of an element, or 0 if it is not stored. A kernel takes its widest operand's layout.
     weights: Vec<usize>,
 }
 
@@ -42,17 +41,13 @@ impl Layouts {
                 Task::EndEpilogue => {}
                 Task::Launch(launch) => {
                     let order = layouts.launched(graph, launch);
-                    // Results leave in row-major order, which a kernel can write at once.
-                    let free = |id: &&NodeId| {
-                        !is_result[id.0]
-                            || graph[**id].op().is(Class::Collective)
-                            || graph[**id].op() == Op::Wait
-                    };
-                    launch
-                        .writes
-                        .iter()
-                        .filter(free)
-                        .for_each(|id| layouts.orders[id.0] = order.clone());
+                    // Graph results must be row-major. Only a kernel can write them so directly.
+                    for &id in &launch.writes {
+                        let op = graph[id].op();
+                        if !is_result[id.0] || op.is(Class::Collective) || op == Op::Wait {
+                            layouts.orders[id.0] = order.clone();
+                        }
+                    }
                 }
             }
         }

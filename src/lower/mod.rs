@@ -13,10 +13,7 @@ mod views;
 mod vocabulary;
 
 use commsat_runtime::plan::Plan;
-use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use petgraph::graph::{DiGraph, NodeIndex};
-use petgraph::visit::Dfs;
 
 use self::builder::Builder;
 use self::layout::Layouts;
@@ -64,33 +61,27 @@ impl<'a> Lowering<'a> {
         builder.finish(named_results(self.graph))
     }
 
-    /// A rank skips what only other ranks pick, but never a collective: its peers would wait.
-    fn needed(&self, rank: usize) -> FixedBitSet {
-        let graph = self.graph;
-        let root = NodeIndex::new(graph.len());
-        let mut uses = DiGraph::<(), ()>::with_capacity(graph.len() + 1, 2 * graph.len());
-        (0..=graph.len()).for_each(|_| _ = uses.add_node(()));
-        let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
-        let always = graph.collectives().chain(waits).chain(graph.inputs()).map(|(id, _)| id);
-        uses.extend_with_edges(
-            always.chain(graph.results()).map(|id| (root, NodeIndex::new(id.0))),
-        );
-        for (id, node) in graph.nodes() {
-            let edge = |operand: &NodeId| (NodeIndex::new(id.0), NodeIndex::new(operand.0));
-            uses.extend_with_edges(operands_on(node, rank).iter().map(edge));
+    /// Marks the nodes that `rank` must compute. It skips the `by_rank` operands of other ranks, but
+    /// never a collective, for which its peers would wait.
+    fn needed(&self, rank: usize) -> Vec<bool> {
+        let mut needed = vec![false; self.graph.len()];
+        let always = self.graph.collectives().chain(self.graph.inputs()).map(|(id, _)| id);
+        always.chain(self.graph.results()).for_each(|id| needed[id.0] = true);
+        for (id, node) in self.graph.nodes().rev() {
+            needed[id.0] |= node.op() == Op::Wait;
+            if needed[id.0] {
+                operands_on(node, rank).iter().for_each(|operand| needed[operand.0] = true);
+            }
         }
-        let mut search = Dfs::new(&uses, root);
-        while search.next(&uses).is_some() {}
-        search.discovered
+        needed
     }
 }
 
 /// The outputs as `out0`, `out1`, ..., and then each update under the name of its input.
 pub(crate) fn named_results(graph: &Graph) -> impl Iterator<Item = (String, NodeId)> {
     let outputs = graph.outputs.iter().enumerate().map(|(index, &id)| (format!("out{index}"), id));
-    outputs.chain(
-        graph.updates.iter().map(|update| (graph[update.input].name.to_string(), update.value)),
-    )
+    let updates = graph.updates.iter();
+    outputs.chain(updates.map(|update| (graph[update.input].name.to_string(), update.value)))
 }
 
 /// The operands that `rank` reads.
@@ -127,10 +118,9 @@ fn tasks(graph: &Graph) -> Vec<Task> {
             continue;
         }
         place(launch.reads, None);
-        launch
-            .parts
-            .into_iter()
-            .for_each(|part| place(part.reads.clone(), Some(Task::Launch(part))));
+        for part in launch.parts {
+            place(part.reads.clone(), Some(Task::Launch(part)));
+        }
         place(vec![], Some(Task::EndEpilogue));
     }
     place(graph.results().collect(), None);

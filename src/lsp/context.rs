@@ -173,9 +173,6 @@ fn argument<'a>(words: &[&'a str], open: &[usize]) -> Option<Argument<'a>> {
     let inner = &words[paren + 1..];
     let labels =
         (1..inner.len()).filter(|&i| inner[i] == "=" && open_brackets(&inner[..i]).is_empty());
-    Some(Argument {
-        callee: words[paren - 1],
-        label,
-        given: labels.map(|i| inner[i - 1]).collect(),
-    })
+    let given = labels.map(|i| inner[i - 1]).collect();
+    Some(Argument { callee: words[paren - 1], label, given })
 }

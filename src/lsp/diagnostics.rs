@@ -17,10 +17,11 @@ use crate::dsl::syntax::{ItemKind, Use};
 use crate::format::text::parse_within;
 
 pub(super) fn of(workspace: &Workspace, buffer: &Buffer) -> PublishDiagnosticsParams {
-    let (analysis, source) = (workspace.analyze(buffer), &buffer.source);
-    let graphs = analysis.pack().tests.iter().map(|test| parse_within(source, test.graph.clone()));
+    let ((set, problems), source) = (workspace.analyze(buffer), &buffer.source);
+    let tests = &set.packs[set.given[0]].tests;
+    let graphs = tests.iter().map(|test| parse_within(source, test.graph.clone()));
     let in_graphs = graphs.filter_map(Result::err).flat_map(|error| error.0).collect_vec();
-    let (own, foreign): (Vec<_>, Vec<_>) = analysis.problems.into_iter().partition(|problem| {
+    let (own, foreign): (Vec<_>, Vec<_>) = problems.into_iter().partition(|problem| {
         problem.labels.first().is_some_and(|label| Arc::ptr_eq(&label.source, source))
     });
     let all = used_packs(workspace, source, &foreign).into_iter().chain(own).chain(in_graphs);
@@ -71,12 +72,9 @@ fn translate(workspace: &Workspace, problem: &Diagnostic) -> protocol::Diagnosti
             Severity::Error => DiagnosticSeverity::Error,
             Severity::Warning => DiagnosticSeverity::Warning,
         }),
-        code: None,
-        code_description: None,
         source: Some("commsat".to_owned()),
         message: Message::String(problem.message.clone() + &notes.chain(help).join("")),
-        tags: None,
         related_information: Some(related.collect()),
-        data: None,
+        ..Default::default()
     }
 }

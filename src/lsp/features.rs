@@ -2,7 +2,7 @@
 
 use gen_lsp_types::{
     CompletionItem, Contents, DocumentFormattingParams, Documentation, Hover, Location,
-    MarkupContent, MarkupKind, TextDocumentPositionParams, TextEdit,
+    MarkupContent, MarkupKind, TextDocumentPositionParams as Cursor, TextEdit,
 };
 
 use super::context::Context;
@@ -14,14 +14,8 @@ use crate::dsl;
 
 type Answer<T> = Result<T, String>;
 
-pub(super) fn completion(
-    workspace: &Workspace,
-    at: TextDocumentPositionParams,
-) -> Answer<Vec<CompletionItem>> {
-    let buffer = workspace.buffer(&at.text_document.uri)?;
-    let context =
-        Context::at(&buffer.source.text, position::offset(&buffer.source.text, at.position));
-    let offered = entries(workspace, &workspace.analyze(buffer), &context);
+pub(super) fn completion(workspace: &Workspace, at: Cursor) -> Answer<Vec<CompletionItem>> {
+    let (_, offered) = names_at(workspace, &at)?;
     let items = offered.into_iter().enumerate().map(|(rank, entry)| CompletionItem {
         label: entry.label,
         kind: Some(entry.kind),
@@ -33,10 +27,7 @@ pub(super) fn completion(
     Ok(items.collect())
 }
 
-pub(super) fn hover(
-    workspace: &Workspace,
-    at: TextDocumentPositionParams,
-) -> Answer<Option<Hover>> {
+pub(super) fn hover(workspace: &Workspace, at: Cursor) -> Answer<Option<Hover>> {
     let text = &workspace.buffer(&at.text_document.uri)?.source.text;
     Ok(entry_at(workspace, &at)?.map(|(Entry { code, about, .. }, span)| Hover {
         contents: Contents::MarkupContent(markdown(format!("```rules\n{code}\n```\n\n{about}"))),
@@ -44,10 +35,7 @@ pub(super) fn hover(
     }))
 }
 
-pub(super) fn definition(
-    workspace: &Workspace,
-    at: TextDocumentPositionParams,
-) -> Answer<Option<Location>> {
+pub(super) fn definition(workspace: &Workspace, at: Cursor) -> Answer<Option<Location>> {
     let place = entry_at(workspace, &at)?.and_then(|(entry, _)| entry.definition);
     Ok(place.and_then(|(source, span)| workspace.location(&source, &span)))
 }
@@ -64,19 +52,21 @@ pub(super) fn formatting(
 }
 
 /// What the word under the cursor stands for, and where the word is.
-fn entry_at(
-    workspace: &Workspace,
-    at: &TextDocumentPositionParams,
-) -> Answer<Option<(Entry, Span)>> {
-    let buffer = workspace.buffer(&at.text_document.uri)?;
-    let context =
-        Context::at(&buffer.source.text, position::offset(&buffer.source.text, at.position));
+fn entry_at(workspace: &Workspace, at: &Cursor) -> Answer<Option<(Entry, Span)>> {
+    let (context, known) = names_at(workspace, at)?;
     let Some(word) = &context.word else { return Ok(None) };
-    let known = entries(workspace, &workspace.analyze(buffer), &context);
     // `size` can be a variable, an attribute and a function in one call.
     let named = known.into_iter().filter(|entry| entry.name() == word.text.trim_matches('"'));
     let best = named.min_by_key(|entry| entry.followed_by() != context.follower);
     Ok(best.map(|entry| (entry, word.span.clone())))
+}
+
+fn names_at<'a>(workspace: &'a Workspace, at: &Cursor) -> Answer<(Context<'a>, Vec<Entry>)> {
+    let buffer = workspace.buffer(&at.text_document.uri)?;
+    let text = &buffer.source.text;
+    let context = Context::at(text, position::offset(text, at.position));
+    let names = entries(workspace, &workspace.analyze(buffer).0, &context);
+    Ok((context, names))
 }
 
 fn markdown(value: String) -> MarkupContent {

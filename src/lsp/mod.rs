@@ -140,7 +140,7 @@ impl Server {
             "workspace/didChangeWatchedFiles" => {}
             _ => return Ok(updates),
         }
-        let buffers = self.workspace.buffers();
+        let buffers = self.workspace.buffers.iter();
         updates.extend(buffers.map(|buffer| diagnostics::of(&self.workspace, buffer)));
         Ok(updates)
     }

@@ -6,12 +6,13 @@ use gen_lsp_types::CompletionItemKind as Kind;
 use itertools::Itertools;
 
 use super::context::{Argument, CHOICES, CONNECTIVES, Context, Expected, clauses};
-use super::workspace::{Analysis, Workspace};
+use super::workspace::Workspace;
 use crate::diagnostic::{Source, Span};
 use crate::dsl::syntax::ItemKind;
 use crate::dsl::{
     BUILT_IN_CLASSES, CONSTANTS, Function, ITEM_KEYWORDS, Numerics, OBJECTIVES, PARAMETER_KINDS,
-    Pack, RuleSet, Sort, Stage, Token, TokenKind, Variable, nameable, parse, signature,
+    Pack, RuleSet, Sort, Stage, Token, TokenKind, Variable, nameable, parse, shared_attrs,
+    signature,
 };
 use crate::ir::{AttrKind, DType, Op, Purity, ReduceOp};
 
@@ -28,13 +29,8 @@ pub(super) struct Entry {
 
 impl Entry {
     fn new(kind: Kind, label: &str, code: impl Into<String>, about: impl Into<String>) -> Self {
-        Self {
-            label: label.to_owned(),
-            kind,
-            code: code.into(),
-            about: about.into(),
-            definition: None,
-        }
+        let (label, code, about) = (label.to_owned(), code.into(), about.into());
+        Self { label, kind, code, about, definition: None }
     }
 
     fn word(kind: Kind, word: &str) -> Self {
@@ -59,9 +55,9 @@ impl Entry {
     }
 }
 
-/// The likeliest first.
-pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Context) -> Vec<Entry> {
-    let names = Names { analysis, context };
+/// The names that fit at the cursor, with the likeliest first.
+pub(super) fn entries(workspace: &Workspace, set: &RuleSet, context: &Context) -> Vec<Entry> {
+    let names = Names { set, pack: &set.packs[set.given[0]], context };
     let words = |kind, words: &[&str]| words.iter().map(|word| Entry::word(kind, word)).collect();
     match &context.expected {
         Expected::Nothing => vec![],
@@ -74,7 +70,7 @@ pub(super) fn entries(workspace: &Workspace, analysis: &Analysis, context: &Cont
         Expected::Choice(_) => Numerics::ALL.map(numerics).into(),
         Expected::OwnName => {
             let own = context.word.as_ref().map(|word| &word.span);
-            let mut items = items(analysis.pack());
+            let mut items = items(names.pack);
             items.retain(|item| item.definition.as_ref().map(|(_, span)| span) == own);
             items
         }
@@ -136,14 +132,16 @@ fn items(pack: &Pack) -> Vec<Entry> {
 }
 
 struct Names<'a> {
-    analysis: &'a Analysis,
+    set: &'a RuleSet,
+    /// The file that is being edited.
+    pack: &'a Pack,
     context: &'a Context<'a>,
 }
 
 impl Names<'_> {
     /// The items of one kind in this file and in the packs that it uses.
     fn defined(&self, kind: Kind) -> impl Iterator<Item = Entry> {
-        self.analysis.set.packs.iter().rev().flat_map(items).filter(move |item| item.kind == kind)
+        self.set.packs.iter().rev().flat_map(items).filter(move |item| item.kind == kind)
     }
 
     /// The built-in packs, and the file that the cursor is on.
@@ -154,7 +152,7 @@ impl Names<'_> {
         };
         let file = self.context.word.iter().filter_map(|word| {
             let name: String = serde_json::from_str(word.text).ok()?;
-            let path = self.analysis.pack().source.beside(&name);
+            let path = self.pack.source.beside(&name);
             Some(entry(word.text, &workspace.read(&path).ok()?))
         });
         file.chain(RuleSet::built_in_sources().map(|(name, source)| entry(name, &source))).collect()
@@ -179,18 +177,12 @@ impl Names<'_> {
     }
 
     fn attributes(&self, callee: &str) -> Vec<(&str, AttrKind)> {
-        if let Some(declared) = self.analysis.set.operators().find(|found| found.name == callee) {
+        if let Some(declared) = self.set.operators().find(|found| found.name == callee) {
             let parameters = declared.parameters.iter();
             return parameters.filter_map(|p| Some((p.name.as_str(), p.kind?))).collect();
         }
         let members = self.generic_members(callee).or_else(|| Some(vec![Op::named(callee)?]));
-        let attrs =
-            |op: Op| op.info().attrs.iter().map(|spec| (spec.name, spec.kind)).collect_vec();
-        let shared = members.into_iter().flatten().map(attrs).reduce(|mut shared, others| {
-            shared.retain(|attr| others.contains(attr));
-            shared
-        });
-        shared.unwrap_or_default()
+        shared_attrs(&members.unwrap_or_default()).map(|spec| (spec.name, spec.kind)).collect()
     }
 
     /// The operators that `name` can stand for, if the rule's header declares it.
@@ -199,7 +191,7 @@ impl Names<'_> {
         let mut rest = header.tuple_windows().skip_while(|&pair| pair != (name, ":")).peekable();
         rest.peek()?;
         let union = rest.map(|(_, next)| next).take_while(|word| !matches!(*word, "," | ")"));
-        let classes = self.analysis.set.packs.iter().flat_map(|pack| &pack.classes);
+        let classes = self.set.packs.iter().flat_map(|pack| &pack.classes);
         let members = union.flat_map(|word| {
             let own = classes.clone().filter(move |class| class.name == word);
             let built_in = BUILT_IN_CLASSES.iter().filter(move |class| class.name == word);
@@ -211,7 +203,7 @@ impl Names<'_> {
 
     /// The `let`s and variables of the item, with their sorts if it passes the checker.
     fn locals(&self) -> Vec<Entry> {
-        let (pack, item) = (self.analysis.pack(), &self.context.item);
+        let (pack, item) = (self.pack, &self.context.item);
         let mut found = vec![];
         for (index, (before, token)) in item.iter().tuple_windows().enumerate().skip(1) {
             let next = item.get(index + 2).map_or("", |next| next.text);
@@ -238,7 +230,7 @@ impl Names<'_> {
 
     /// The variable of the rule, or the parameter of the operator, that the checker accepted.
     fn checked(&self, name: &str) -> Option<Variable> {
-        let (pack, own) = (self.analysis.pack(), &self.context.item.get(1)?.span);
+        let (pack, own) = (self.pack, &self.context.item.get(1)?.span);
         if let Some(operator) = pack.operators.iter().find(|operator| operator.span == *own) {
             let kind = operator.parameters.iter().find(|parameter| parameter.name == name)?.kind;
             let span = self.context.item[2..].iter().find(|token| token.text == name)?.span.clone();

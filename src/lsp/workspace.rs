@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::position;
 use crate::diagnostic::{Diagnostic, Error, Result, Source, Span};
-use crate::dsl::{Pack, RuleSet};
+use crate::dsl::RuleSet;
 
 const ESCAPED_IN_PATHS: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
@@ -29,22 +29,9 @@ pub(super) struct Buffer {
 
 #[derive(Default)]
 pub(super) struct Workspace {
-    buffers: Vec<Buffer>,
+    pub buffers: Vec<Buffer>,
     /// Holds copies of built-in packs, for the editor to show.
     copies: OnceCell<Option<TempDir>>,
-}
-
-/// Holds the result of checking one open file.
-pub(super) struct Analysis {
-    /// The buffer's pack and those that it uses.
-    pub set: RuleSet,
-    pub problems: Vec<Diagnostic>,
-}
-
-impl Analysis {
-    pub fn pack(&self) -> &Pack {
-        &self.set.packs[self.set.given[0]]
-    }
 }
 
 impl Workspace {
@@ -79,26 +66,23 @@ impl Workspace {
         self.buffers.retain(|buffer| buffer.uri != *uri);
     }
 
-    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.buffers.iter()
-    }
-
     pub fn buffer(&self, uri: &Uri) -> Result<&Buffer, String> {
-        self.buffers().find(|open| open.uri == *uri).ok_or_else(|| format!("{} is not open", uri.0))
+        let found = self.buffers.iter().find(|open| open.uri == *uri);
+        found.ok_or_else(|| format!("{} is not open", uri.0))
     }
 
-    pub fn analyze(&self, buffer: &Buffer) -> Analysis {
+    /// Checks an open file. Its own pack is the last of the set, after those that it uses.
+    pub fn analyze(&self, buffer: &Buffer) -> (RuleSet, Vec<Diagnostic>) {
         let own = PathBuf::from(&buffer.source.name);
         let read =
             |path: &Path| if path == own { Ok(buffer.source.clone()) } else { self.read(path) };
-        let (set, problems) = RuleSet::analyze(&read, std::slice::from_ref(&own), false);
-        Analysis { set, problems }
+        RuleSet::analyze(&read, std::slice::from_ref(&own), false)
     }
 
     pub fn read(&self, path: &Path) -> Result<Arc<Source>> {
         let real = |path: &Path| fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let is_this = |buffer: &&Buffer| real(buffer.source.name.as_ref()) == real(path);
-        if let Some(buffer) = self.buffers().find(is_this) {
+        if let Some(buffer) = self.buffers.iter().find(is_this) {
             return Ok(buffer.source.clone());
         }
         match fs::read_to_string(path) {
@@ -110,7 +94,7 @@ impl Workspace {
     /// Where the editor can see `span` of `source`.
     pub fn location(&self, source: &Arc<Source>, span: &Span) -> Option<Location> {
         let range = position::range(&source.text, span);
-        if let Some(buffer) = self.buffers().find(|open| Arc::ptr_eq(&open.source, source)) {
+        if let Some(buffer) = self.buffers.iter().find(|open| Arc::ptr_eq(&open.source, source)) {
             return Some(Location { uri: buffer.uri.clone(), range });
         }
         let mut path = PathBuf::from(&source.name);

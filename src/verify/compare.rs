@@ -28,7 +28,7 @@ pub(crate) struct Distance {
 }
 
 impl Distance {
-    /// Explains any other.
+    /// An allowance so large that every error is within it.
     const BOUNDLESS: Self = Self { gap: f64::INFINITY, scale: 0.0, mismatches: usize::MAX };
 
     pub fn between(value: &Value, reference: &Value) -> Self {
@@ -102,11 +102,8 @@ impl<'a> Reference<'a> {
         let found = self.distances(&other.results);
         let allowed = found.iter().map(|distance| distance.share(1e-11)).collect();
         let perturbations = (0..PERTURBATIONS).cartesian_product([self, other]);
-        first_excess(
-            &found,
-            allowed,
-            perturbations.map(|(seed, side)| side.perturbed(side.precision, seed)),
-        )
+        let moved = perturbations.map(|(seed, side)| side.perturbed(side.precision, seed));
+        first_excess(&found, allowed, moved)
     }
 
     /// The first result of `plan` that breaks the promise of `reassociate`, with this graph's value
@@ -126,9 +123,9 @@ impl<'a> Reference<'a> {
         Ok(index.map(|index| (index, own[index].clone(), candidate[index].clone())))
     }
 
-    /// The first of the `candidate` results, which `plan` gave, whose error is of a higher order than
-    /// the bound on this graph's. That gave `own` when it was run in its dtypes. A relative error up
-    /// to `forgiven` is none.
+    /// Finds a result of `plan` whose error is far above what this graph's own rounding explains.
+    /// `own` and `candidate` are the two graphs' results in their real dtypes. A relative error of
+    /// at most `forgiven` always passes.
     pub fn first_inaccurate(
         &self,
         own: &[Value],
@@ -146,8 +143,8 @@ impl<'a> Reference<'a> {
         first_excess(&self.distances(candidate), allowed.collect(), perturbations)
     }
 
-    /// No bound holds for a result on whose way this graph overflows or underflows. Nor is it held
-    /// against `plan` that it does so where only a sum's cancelling saves this graph.
+    /// Exempts a result if this graph overflows or underflows while computing it. If the graph stays
+    /// in range only because a sum cancels, `plan` may leave the range too.
     fn out_of_range(&self, plan: &Graph) -> Vec<Distance> {
         let leaves = |graph, precision| {
             let results = evaluate(graph, self.inputs, Rounding::in_range(precision));

@@ -14,7 +14,7 @@ pub(crate) enum Precision {
     CastsOnly,
     /// In f64 throughout.
     Wide,
-    /// The same, but a sum in a dtype with the range of f32 adds its terms' magnitudes.
+    /// In f64, but sums add the magnitudes of their terms, except in f16 and the 8-bit floats.
     Uncancelled,
 }
 

@@ -148,18 +148,14 @@ impl Tensor {
             return format!("[{}]", rows.join(", "));
         }
         let (cell, real) = (cells[0], cells[0].real());
-        match self.dtype {
+        let text = match self.dtype {
             DType::Bool => (cell != Cell::default()).to_string(),
             dtype if dtype.is_integer() => cell.whole(dtype).to_string(),
-            _ => {
-                // Nine digits tell any two f32 apart, but two f64 may need all of theirs.
-                let text = match self.dtype {
-                    DType::F64 => format!("{real:?}"),
-                    _ => format!("{:?}", real as f32),
-                };
-                text.trim_end_matches(".0").to_lowercase()
-            }
-        }
+            // Nine digits tell any two f32 apart, but two f64 may need all of theirs.
+            DType::F64 => format!("{real:?}"),
+            _ => format!("{:?}", real as f32),
+        };
+        text.trim_end_matches(".0").to_lowercase()
     }
 }
 

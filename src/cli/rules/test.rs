@@ -85,13 +85,10 @@ fn difference(path: &Path, snapshot: &str) -> Result<Option<Diagnostic>> {
     };
     let stored = stored.split_once("\n---\n").map_or(stored.as_str(), |(_, body)| body);
     Ok((stored.trim_end() != snapshot.trim_end()).then(|| {
-        let diff = TextDiff::from_lines(stored, snapshot)
-            .unified_diff()
-            .header("snapshot", "now")
-            .to_string();
-        Diagnostic::error(message)
-            .note(diff.trim_end())
-            .help("if the plan is right, run again with `--bless`")
+        let diff = TextDiff::from_lines(stored, snapshot);
+        let diff = diff.unified_diff().header("snapshot", "now").to_string();
+        let help = "if the plan is right, run again with `--bless`";
+        Diagnostic::error(message).note(diff.trim_end()).help(help)
     }))
 }
 
@@ -106,8 +103,13 @@ fn bless(path: &Path, pack: &Pack, snapshot: &str) -> Result<()> {
 
 /// Removes the snapshots that belong to no test, or else objects to them.
 fn clear_stale(folder: &Path, pack: &Pack, may_remove: bool) -> Result<Vec<Diagnostic>> {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_stale = |path: &PathBuf| {
+        path.extension() == Some("snap".as_ref())
+            && pack.tests.iter().all(|test| path.file_stem() != Some(test.name.as_ref()))
+    };
     let mut problems = vec![];
-    for path in stale_snapshots(folder, pack) {
+    for path in paths.filter(is_stale).sorted() {
         if may_remove {
             fs::remove_file(&path).map_err(|why| files::failed("remove", &path, &why))?;
         } else {
@@ -116,14 +118,4 @@ fn clear_stale(folder: &Path, pack: &Pack, may_remove: bool) -> Result<Vec<Diagn
         }
     }
     Ok(problems)
-}
-
-fn stale_snapshots(folder: &Path, pack: &Pack) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let snapshots =
-        paths.filter(|path| path.extension().is_some_and(|extension| extension == "snap"));
-    snapshots
-        .filter(|path| pack.tests.iter().all(|test| path.file_stem() != Some(test.name.as_ref())))
-        .sorted()
-        .collect()
 }

@@ -3,14 +3,14 @@
 use itertools::Itertools;
 
 use super::all;
-use super::term::{Place, Scope};
-use crate::diagnostic::{Diagnostic, Span};
-use crate::dsl::class::nameable;
+use super::term::{Checked, Place, Scope};
+use crate::diagnostic::Span;
+use crate::dsl::class::{nameable, shared_attrs};
 use crate::dsl::syntax::{Argument, Name};
-use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Sort, Term, Variable};
-use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Op, Purity, ReduceOp};
+use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Parameter, Sort, Term, Variable};
+use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Purity, ReduceOp};
 
-/// What a head takes.
+/// The operands and attributes that an operator takes.
 struct Signature {
     /// A call must fit one of these.
     arities: Vec<Arity>,
@@ -35,14 +35,14 @@ impl Signature {
 }
 
 impl<'a> Scope<'a, '_, '_> {
-    pub(super) fn call(
+    pub fn call(
         &mut self,
         span: &Span,
         callee: &Name,
         arguments: &'a [Argument],
         hint: Option<Sort>,
         place: Place,
-    ) -> Option<(Term, Sort)> {
+    ) -> Checked {
         let name = callee.text.as_str();
         let head = self.head(name);
         let (binding, function) = (self.binding(name), Function::named(name));
@@ -50,13 +50,9 @@ impl<'a> Scope<'a, '_, '_> {
         let function =
             function.filter(|_| head.is_none() || (name == "not" && hint == Some(Sort::Condition)));
         if binding.is_some() || function.is_some() {
-            if let Some(odd) =
-                arguments.iter().find(|argument| argument.spread || argument.label.is_some())
-            {
-                return self.checker.refuse(
-                    &odd.value.span,
-                    format!("`{name}` takes plain arguments, with no name or `...`"),
-                );
+            if let Some(odd) = arguments.iter().find(|given| !given.is_plain()) {
+                let message = format!("`{name}` takes plain arguments, with no name or `...`");
+                return self.refuse(&odd.value.span, message);
             }
             let values = arguments.iter().map(|argument| &argument.value);
             let Some(binding) = binding else { return self.function(function?, span, values) };
@@ -65,12 +61,9 @@ impl<'a> Scope<'a, '_, '_> {
         }
         let Some(head) = head else { return self.unknown(callee, arguments, place) };
         if matches!(&head, Head::Declared(declaration) if declaration.purity == Purity::Effectful) {
-            let problem = self
-                .checker
-                .error(&callee.span, format!("`{name}` is effectful, so no rule may move it"));
-            return self
-                .checker
-                .report(problem.help("declare it `purity pure` if it has no effect"));
+            let message = format!("`{name}` is effectful, so no rule may move it");
+            let help = "declare it `purity pure` if it has no effect";
+            return self.checker.report(self.checker.error(&callee.span, message).help(help));
         }
         let application = self.application(span, name, head, arguments, place)?;
         Some((Term::Apply(application), Sort::Tensor))
@@ -111,7 +104,7 @@ impl<'a> Scope<'a, '_, '_> {
         let attrs = attrs?;
         let lacking = signature.lacking(&attrs).map(|name| format!("`{name}=`")).join(" and ");
         if !lacking.is_empty() {
-            return self.checker.refuse(span, format!("`{name}` needs {lacking}"));
+            return self.refuse(span, format!("`{name}` needs {lacking}"));
         }
         let attrs = attrs.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
         let attrs = attrs.map(|(name, term)| (name.into(), term)).collect();
@@ -119,7 +112,7 @@ impl<'a> Scope<'a, '_, '_> {
     }
 
     /// A user's names come first, so that a later release's operators cannot break a pack.
-    pub(super) fn head(&self, name: &str) -> Option<Head> {
+    pub fn head(&self, name: &str) -> Option<Head> {
         let variable = self.slot(name).filter(|&slot| self.variables[slot].sort == Sort::Operator);
         let declared = || self.checker.declaration(name).map(Head::Declared);
         let built_in = || nameable().find(|op| op.name() == name).map(Head::Op);
@@ -132,25 +125,16 @@ impl<'a> Scope<'a, '_, '_> {
             Head::Variable(slot) => &self.variables[*slot].members,
             Head::Declared(declaration) => {
                 let all = &declaration.parameters;
-                let attrs = all
-                    .iter()
-                    .filter_map(|p| Some((p.name.clone(), p.kind?, p.default.is_none())))
-                    .collect_vec();
+                let attr = |p: &Parameter| Some((p.name.clone(), p.kind?, p.default.is_none()));
+                let attrs = all.iter().filter_map(attr).collect_vec();
                 return Signature { arities: vec![Arity::Exactly(all.len() - attrs.len())], attrs };
             }
         };
-        let has = |op: &Op, spec: &AttrSpec| {
-            op.info().attrs.iter().any(|s| (s.name, s.kind) == (spec.name, spec.kind))
-        };
-        let shared = ops
-            .iter()
-            .take(1)
-            .flat_map(|op| op.info().attrs)
-            .filter(|spec| ops.iter().all(|op| has(op, spec)));
         let required = |spec: &AttrSpec| matches!(head, Head::Op(_)) && spec.default.is_none();
+        let attrs = shared_attrs(ops).map(|spec| (spec.name.to_owned(), spec.kind, required(spec)));
         Signature {
             arities: ops.iter().map(|op| op.info().arity).collect(),
-            attrs: shared.map(|spec| (spec.name.to_owned(), spec.kind, required(spec))).collect(),
+            attrs: attrs.collect(),
         }
     }
 
@@ -165,9 +149,8 @@ impl<'a> Scope<'a, '_, '_> {
         let Some((name, kind, _)) = signature.attrs.iter().find(|(name, ..)| *name == label.text)
         else {
             let known = signature.attrs.iter().map(|(name, ..)| name.as_str());
-            let problem = self
-                .checker
-                .error(&label.span, format!("`{callee}` has no attribute `{}`", label.text));
+            let message = format!("`{callee}` has no attribute `{}`", label.text);
+            let problem = self.checker.error(&label.span, message);
             let problem = match known.clone().join("`, `") {
                 none if none.is_empty() => problem,
                 some => problem.note(format!("it has `{some}`")),
@@ -175,7 +158,7 @@ impl<'a> Scope<'a, '_, '_> {
             return self.checker.report(problem.suggest(&label.text, known));
         };
         if argument.spread {
-            return self.checker.refuse(&value.span, "`...` cannot follow an attribute");
+            return self.refuse(&value.span, "`...` cannot follow an attribute");
         }
         let term = self.expect(value, Sort::of(*kind), place)?;
         self.fits(*kind, name, &term, &value.span)?;
@@ -183,11 +166,8 @@ impl<'a> Scope<'a, '_, '_> {
             let Variable { name, span, .. } = &self.variables[*slot];
             if ReduceOp::named(name).is_some() {
                 let message = format!("`{name}` is a variable here, and matches every reduction");
-                let warning =
-                    Diagnostic::warning(message).at(&self.checker.pack.source, span.clone());
-                self.checker
-                    .problems
-                    .push(warning.help(format!("write `\"{name}\"` to match one")));
+                let help = format!("write `\"{name}\"` to match one");
+                self.checker.warn(span, message, Some(help));
             }
             self.reductions.push(name.clone());
         }
@@ -195,13 +175,7 @@ impl<'a> Scope<'a, '_, '_> {
     }
 
     /// Refuses a constant that can be no attribute of `kind`, whatever the operands.
-    pub(super) fn fits(
-        &mut self,
-        kind: AttrKind,
-        name: &str,
-        term: &Term,
-        span: &Span,
-    ) -> Option<()> {
+    pub fn fits(&mut self, kind: AttrKind, name: &str, term: &Term, span: &Span) -> Option<()> {
         let Term::Constant(value) = term else { return Some(()) };
         let loose = match kind {
             AttrKind::Dim => AttrKind::Int,
@@ -219,33 +193,19 @@ impl<'a> Scope<'a, '_, '_> {
         self.checker.report(problem)
     }
 
-    fn unknown(
-        &mut self,
-        callee: &Name,
-        arguments: &'a [Argument],
-        place: Place,
-    ) -> Option<(Term, Sort)> {
-        for argument in
-            arguments.iter().filter(|argument| argument.label.is_none() && !argument.spread)
-        {
+    fn unknown(&mut self, callee: &Name, arguments: &'a [Argument], place: Place) -> Checked {
+        for argument in arguments.iter().filter(|argument| argument.is_plain()) {
             self.term(&argument.value, Some(Sort::Tensor), place);
         }
-        let operators = nameable().map(|op| op.name());
-        let declared =
-            self.checker.visible().flat_map(|pack| &pack.operators).map(|d| d.name.as_str());
-        let known = operators
-            .chain(Function::all().iter().map(|f| f.name))
-            .chain(declared)
-            .chain(self.local_names());
-        let problem = self
-            .checker
-            .error(&callee.span, format!("unknown operator or function `{}`", callee.text));
-        let problem = problem.suggest(&callee.text, known);
-        let is_class = BUILT_IN_CLASSES.iter().any(|class| class.name == callee.text)
-            || self.checker.defined.contains_key(&("class", callee.text.clone()));
-        let help =
-            format!("declare `(f: {})` after the name of the rule, and call `f`", callee.text);
-        self.checker
-            .report_unknown(&callee.text, if is_class { problem.help(help) } else { problem })
+        let Name { text: name, span } = callee;
+        let built_in = nameable().map(|op| op.name()).chain(Function::all().iter().map(|f| f.name));
+        let declared = self.checker.visible().flat_map(|pack| &pack.operators);
+        let known = built_in.chain(declared.map(|d| d.name.as_str())).chain(self.local_names());
+        let problem = self.checker.error(span, format!("unknown operator or function `{name}`"));
+        let problem = problem.suggest(name, known);
+        let is_class = BUILT_IN_CLASSES.iter().any(|class| class.name == name)
+            || self.checker.defined.contains_key(&("class", name.clone()));
+        let help = format!("declare `(f: {name})` after the name of the rule, and call `f`");
+        self.checker.report_unknown(name, if is_class { problem.help(help) } else { problem })
     }
 }

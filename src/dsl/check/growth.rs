@@ -55,14 +55,14 @@ fn bind<'a>(pattern: &Term, term: &'a Term, bound: &mut [Option<&'a Term>]) -> b
         (_, Term::Each(..)) => false,
         (Term::Variable(slot), _) => *bound[*slot].get_or_insert(term) == term,
         (Term::Apply(pattern), Term::Apply(made)) => {
-            let attrs = || pattern.attrs.iter().zip(&made.attrs);
-            let mut pairs = attrs().map(|(a, b)| (&a.1, &b.1));
             pattern.head == made.head
                 && pattern.operands.len() == made.operands.len()
-                && pattern.attrs.len() == made.attrs.len()
-                && attrs().all(|(a, b)| a.0 == b.0)
-                && pattern.operands.iter().zip(&made.operands).all(|(a, b)| bind(a, b, bound))
-                && pairs.all(|(a, b)| bind(a, b, bound))
+                && pattern
+                    .attrs
+                    .iter()
+                    .map(|attr| &attr.0)
+                    .eq(made.attrs.iter().map(|attr| &attr.0))
+                && pattern.arguments().zip(made.arguments()).all(|(a, b)| bind(a, b, bound))
         }
         (Term::Constant(_) | Term::World | Term::Nodes, _) => pattern == term,
         _ => false,

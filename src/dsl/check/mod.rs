@@ -18,8 +18,8 @@ use super::{BUILT_IN_CLASSES, Declaration, NamedClass, Numerics, OBJECTIVES, Pac
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Op;
 
-/// Adds the items of `file` to `pack`, whose `uses` index `loaded`. They are `complete` if all
-/// of them loaded with no mistake.
+/// Adds the items of `file` to `pack`. `loaded` holds the packs that it imports, and `complete` says
+/// that none of them had a mistake.
 pub(super) fn fill(
     pack: Pack,
     file: &File,
@@ -77,6 +77,11 @@ impl Checker<'_> {
         self.report(self.error(span, message))
     }
 
+    fn warn(&mut self, span: &Span, message: String, help: Option<String>) {
+        let warning = Diagnostic::warning(message).at(&self.pack.source, span.clone());
+        self.problems.push(Diagnostic { help, ..warning });
+    }
+
     /// Records `problem` of the unknown `name`, unless an earlier mistake may be why it is unknown.
     fn report_unknown<T>(&mut self, name: &str, problem: Diagnostic) -> Option<T> {
         if !self.complete || self.faulty.iter().any(|faulty| faulty == name) {
@@ -99,7 +104,7 @@ impl Checker<'_> {
         })
     }
 
-    /// Refuses what stands at `second` because it stood at `first`.
+    /// Reports a duplicate, and points at both occurrences.
     fn repeated<T>(&mut self, first: &Span, second: &Span, message: String) -> Option<T> {
         let problem = self.error(second, message);
         self.report(problem.label(&self.pack.source, first.clone(), "first here"))
@@ -119,10 +124,8 @@ impl Checker<'_> {
     }
 
     fn declaration(&self, name: &str) -> Option<Arc<Declaration>> {
-        self.visible()
-            .flat_map(|pack| &pack.operators)
-            .find(|operator| operator.name == name)
-            .cloned()
+        let mut operators = self.visible().flat_map(|pack| &pack.operators);
+        operators.find(|operator| operator.name == name).cloned()
     }
 
     fn define(&mut self, kind: &'static str, name: &Name) {
@@ -132,7 +135,7 @@ impl Checker<'_> {
         }
     }
 
-    /// The option that the clause `keyword`, which may be given once, chooses.
+    /// Looks up the word after a clause such as `stage`. A clause that is given twice is reported.
     fn choice<T: Copy>(
         &mut self,
         keyword: &str,
@@ -204,11 +207,9 @@ impl Checker<'_> {
         let known = checked.chain(written).collect_vec();
         for Name { text, span } in test.fires.iter().chain(&test.silent) {
             if !known.contains(text) {
-                let problem = self
-                    .error(span, format!("unknown rule `{text}`"))
-                    .note("a test sees the rules of its own file and of the packs that it uses")
-                    .suggest(text, known.iter().map(String::as_str));
-                self.report_unknown::<()>(text, problem);
+                let note = "a test sees the rules of its own file and of the packs that it uses";
+                let problem = self.error(span, format!("unknown rule `{text}`")).note(note);
+                self.report_unknown::<()>(text, problem.suggest(text, known.iter().map(|k| &**k)));
             }
         }
         for (fires, silent) in test.fires.iter().cartesian_product(&test.silent) {

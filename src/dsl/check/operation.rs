@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::all;
-use super::term::{Place, Scope};
+use super::term::{Checked, Place, Scope};
 use crate::diagnostic::Span;
 use crate::dsl::function::Given;
 use crate::dsl::syntax::{Expr, ExprKind, Name};
@@ -12,7 +12,7 @@ use crate::ir::{Attr, AttrKind};
 
 impl<'a> Scope<'a, '_, '_> {
     /// Where a tensor is wanted, `a + b` is most likely a slip for `add(a, b)`.
-    pub(super) fn refuse_arithmetic_on_tensors(
+    pub fn refuse_arithmetic_on_tensors(
         &mut self,
         symbol: &Name,
         operands: &[Expr],
@@ -39,23 +39,14 @@ impl<'a> Scope<'a, '_, '_> {
         self.checker.report(self.checker.error(&symbol.span, message).help(help))
     }
 
-    pub(super) fn operation(
-        &mut self,
-        symbol: &Name,
-        operands: &'a [Expr],
-    ) -> Option<(Term, Sort)> {
+    pub fn operation(&mut self, symbol: &Name, operands: &'a [Expr]) -> Checked {
         match (symbol.text.as_str(), operands) {
             ("and" | "or", _) => {
-                let sides = all(operands
-                    .iter()
-                    .map(|side| self.expect(side, Sort::Condition, Place::Value)))?;
-                let (first, second) = sides.into_iter().collect_tuple()?;
-                let settled = Term::Constant(Attr::Bool(symbol.text == "or"));
-                let parts = if symbol.text == "or" {
-                    [first, settled, second]
-                } else {
-                    [first, second, settled]
-                };
+                let side = |side| self.expect(side, Sort::Condition, Place::Value);
+                let (a, b) = all(operands.iter().map(side))?.into_iter().collect_tuple()?;
+                let is_or = symbol.text == "or";
+                let settled = Term::Constant(is_or.into());
+                let parts = if is_or { [a, settled, b] } else { [a, b, settled] };
                 Some((Term::If(Box::new(parts)), Sort::Condition))
             }
             ("-", [operand]) => {
@@ -65,14 +56,11 @@ impl<'a> Scope<'a, '_, '_> {
             ("==" | "!=", [first, second]) => {
                 let (left, sort) = self.term(first, None, Place::Value)?;
                 if matches!(sort, Sort::Tensor | Sort::Operator) {
-                    let problem = self
+                    let message = format!("cannot compare {}", sort.describe());
+                    let help = "a variable that stands twice in the pattern matches equal values";
+                    return self
                         .checker
-                        .error(&first.span, format!("cannot compare {}", sort.describe()));
-                    return self.checker.report(
-                        problem.help(
-                            "a variable that stands twice in the pattern matches equal values",
-                        ),
-                    );
+                        .report(self.checker.error(&first.span, message).help(help));
                 }
                 let right = self.expect(second, sort, Place::Value)?;
                 // A misspelt reduction would make the comparison silently false.
@@ -86,14 +74,14 @@ impl<'a> Scope<'a, '_, '_> {
         }
     }
 
-    pub(super) fn function(
+    pub fn function(
         &mut self,
         function: &'static Function,
         span: &Span,
         arguments: impl ExactSizeIterator<Item = &'a Expr>,
-    ) -> Option<(Term, Sort)> {
+    ) -> Checked {
         if arguments.len() != function.parameters.len() {
-            return self.checker.refuse(span, format!("expected `{}`", function.usage));
+            return self.refuse(span, format!("expected `{}`", function.usage));
         }
         let arguments = arguments.zip(function.parameters).map(|(argument, sort)| match sort {
             Some(sort) => self.expect(argument, *sort, Place::Value),
@@ -111,9 +99,8 @@ fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
     (folded.map_or(Term::Function(function, arguments), Term::Constant), function.result)
 }
 
-pub(super) fn constants(terms: &[Term]) -> Option<Vec<&Attr>> {
-    terms
-        .iter()
-        .map(|term| if let Term::Constant(value) = term { Some(value) } else { None })
-        .collect()
+pub(super) fn constants<'a>(terms: &'a [Term]) -> Option<Vec<&'a Attr>> {
+    let constant =
+        |term: &'a Term| if let Term::Constant(value) = term { Some(value) } else { None };
+    terms.iter().map(constant).collect()
 }

@@ -1,7 +1,6 @@
 //! Checks the declaration of a user's operator.
 
 use std::ops::Bound::Unbounded;
-
 use std::sync::Arc;
 
 use super::term::{Place, Scope};
@@ -46,13 +45,7 @@ impl Checker<'_> {
             all(operator.parameters.iter().map(|parameter| scope.parameter(parameter)))?;
         let definition =
             operator.definition.first().map(|expr| scope.expect(expr, Sort::Tensor, Place::Value));
-        let result =
-            operator.result.first().map(|expr| match scope.term(expr, None, Place::Value)? {
-                (term, Sort::Tensor | Sort::Type) => Some(term),
-                _ => {
-                    scope.checker.refuse(&expr.span, "expected a tensor, or `tensor(dtype, shape)`")
-                }
-            });
+        let result = operator.result.first().map(|expr| scope.result_type(expr));
         let (variables, _) = scope.finish();
         let definition = definition.map_or(Some(None), |term| term.map(Some))?;
         let Some(result) = result.or(definition.clone().map(Some)) else {
@@ -61,7 +54,7 @@ impl Checker<'_> {
         if purity.is_none() && !operator.purity.is_empty() {
             return None;
         }
-        // What equals an expression is pure; of anything else the least is assumed.
+        // An operator with an `equals` is pure by default. Any other is assumed to have effects.
         let purity =
             purity.unwrap_or(if definition.is_some() { Purity::Pure } else { Purity::Effectful });
         if purity == Purity::Effectful && definition.is_some() {
@@ -93,26 +86,22 @@ impl Checker<'_> {
             let problem = self.error(&name.span, "this PyTorch name has no namespace");
             return self.report(problem.help(example));
         }
-        let earlier = self
-            .loaded
-            .iter()
-            .chain([&self.pack])
-            .flat_map(|pack| &pack.operators)
-            .find(|other| other.target == target)
-            .cloned();
-        match earlier {
-            None => Some(target),
-            Some(other) => {
-                let problem = self.error(&name.span, format!("`{target}` is declared twice"));
-                let problem =
-                    problem.label(&other.source, other.span.clone(), "first declared here");
-                self.report(problem)
-            }
-        }
+        let packs = self.loaded.iter().chain([&self.pack]);
+        let earlier = packs.flat_map(|pack| &pack.operators).find(|other| other.target == target);
+        let Some(other) = earlier.cloned() else { return Some(target) };
+        let problem = self.error(&name.span, format!("`{target}` is declared twice"));
+        self.report(problem.label(&other.source, other.span.clone(), "first declared here"))
     }
 }
 
 impl<'a> Scope<'a, '_, '_> {
+    fn result_type(&mut self, expr: &'a syntax::Expr) -> Option<Term> {
+        match self.term(expr, None, Place::Value)? {
+            (term, Sort::Tensor | Sort::Type) => Some(term),
+            _ => self.refuse(&expr.span, "expected a tensor, or `tensor(dtype, shape)`"),
+        }
+    }
+
     fn parameter(&mut self, parameter: &'a syntax::Parameter) -> Option<Parameter> {
         let kind = match &parameter.kind {
             Some(kind) => {
@@ -123,17 +112,17 @@ impl<'a> Scope<'a, '_, '_> {
         let mut default = None;
         if let Some((expr, kind)) = parameter.default.as_ref().zip(kind) {
             let Term::Constant(value) = self.expect(expr, Sort::of(kind), Place::Value)? else {
-                return self.checker.refuse(&expr.span, "a default must be a constant");
+                return self.refuse(&expr.span, "a default must be a constant");
             };
             let value = kind.canonical("the default", value, 0, None);
-            default = Some(value.map_or_else(|why| self.checker.refuse(&expr.span, why), Some)?);
+            default = Some(value.map_or_else(|why| self.refuse(&expr.span, why), Some)?);
         }
         self.declare(&parameter.name, kind.map_or(Sort::Tensor, Sort::of), vec![])?;
         Some(Parameter { name: parameter.name.text.clone(), kind, default })
     }
 }
 
-/// The rule that opens a call, so that other rules see what it equals.
+/// The rule that rewrites a call to its `equals`, so that other rules can match inside it.
 fn definition_rule(
     declaration: &Arc<Declaration>,
     variables: Vec<Variable>,
@@ -146,17 +135,14 @@ fn definition_rule(
             Some(_) => attrs.push((parameter.name.as_str().into(), Term::Variable(slot))),
         }
     }
+    let head = Head::Declared(declaration.clone());
     Some(Rule {
         name: format!("{}_definition", declaration.name),
         doc: declaration.doc.clone(),
         source: declaration.source.clone(),
         span: declaration.span.clone(),
         variables,
-        left: vec![Term::Apply(Application {
-            head: Head::Declared(declaration.clone()),
-            operands,
-            attrs,
-        })],
+        left: vec![Term::Apply(Application { head, operands, attrs })],
         right: vec![declaration.definition.clone()?],
         guards: vec![],
         numerics,

@@ -7,7 +7,6 @@ use itertools::Itertools;
 use super::growth::growing_variable;
 use super::term::{Place, Scope};
 use super::{Checker, all};
-use crate::diagnostic::Diagnostic;
 use crate::dsl::syntax::{self, Expr};
 use crate::dsl::{Guard, Numerics, Rule, Sort, Stage, Term};
 
@@ -84,10 +83,7 @@ impl Checker<'_> {
             is_definition: false,
         };
         for name in unused_bindings {
-            self.problems.push(
-                Diagnostic::warning(format!("`{}` is never used", name.text))
-                    .at(&self.pack.source, name.span),
-            );
+            self.warn(&name.span, format!("`{}` is never used", name.text), None);
         }
         self.variables(&checked)?;
         self.connected(&checked, from)?;
@@ -114,15 +110,12 @@ impl Checker<'_> {
         let checked = rule.variables.iter().enumerate().map(|(slot, variable)| {
             let name = &variable.name;
             if !bound.contains(&slot) {
-                return self.refuse(
-                    &variable.span,
-                    format!("`{name}` does not occur on the side that is matched"),
-                );
+                let message = format!("`{name}` does not occur on the side that is matched");
+                return self.refuse(&variable.span, message);
             }
             if uses[&slot] == 1 && variable.sort != Sort::Operator && !name.starts_with('_') {
-                let warning = Diagnostic::warning(format!("`{name}` is never used"))
-                    .at(&rule.source, variable.span.clone());
-                self.problems.push(warning.help("write `_` for a value that does not matter"));
+                let help = "write `_` for a value that does not matter".to_owned();
+                self.warn(&variable.span, format!("`{name}` is never used"), Some(help));
             }
             Some(())
         });
@@ -135,15 +128,14 @@ impl Checker<'_> {
             let slots = root.bound_slots().into_iter();
             slots.filter(|&slot| rule.variables[slot].sort == Sort::Tensor).collect_vec()
         };
-        let apart = (1..rule.left.len()).find(|&i| {
-            !rule.left[..i]
-                .iter()
-                .flat_map(tensors)
-                .any(|slot| tensors(&rule.left[i]).contains(&slot))
-        });
-        apart.map_or(Some(()), |i| {
-            self.refuse(&written[i].span, "this root shares no tensor with those before it")
-        })
+        let mut seen = tensors(rule.left.first()?);
+        for (root, Expr { span, .. }) in rule.left.iter().zip(written).skip(1) {
+            if !tensors(root).iter().any(|slot| seen.contains(slot)) {
+                return self.refuse(span, "this root shares no tensor with those before it");
+            }
+            seen.extend(tensors(root));
+        }
+        Some(())
     }
 }
 
@@ -151,9 +143,7 @@ impl<'a> Scope<'a, '_, '_> {
     fn root(&mut self, root: &'a Expr) -> Option<Term> {
         match self.expect(root, Sort::Tensor, Place::Pattern)? {
             term @ Term::Apply(_) => Some(term),
-            _ => self
-                .checker
-                .refuse(&root.span, "the side that is matched must start with an operator"),
+            _ => self.refuse(&root.span, "the side that is matched must start with an operator"),
         }
     }
 }

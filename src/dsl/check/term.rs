@@ -9,15 +9,18 @@ use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
 use crate::dsl::{CONSTANTS, Slot, Sort, Term, Variable};
 use crate::ir::{Attr, DType, Op, ReduceOp};
 
-/// `let`s that use each other twice grow exponentially.
+/// A rule is refused beyond this size, since nested `let`s can expand exponentially.
 const MAX_TERMS: usize = 10_000;
 const MAX_DEPTH: usize = 200;
 
+/// A term with its sort, or `None` once the mistake in it has been reported.
+pub(super) type Checked = Option<(Term, Sort)>;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Place {
-    /// Is matched, so a new name declares a variable.
+    /// The expression is matched, so a new name in it declares a variable.
     Pattern,
-    /// Is computed.
+    /// The expression is computed from variables that are already bound.
     Value,
 }
 
@@ -51,16 +54,14 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
                 checker.repeated::<()>(&first.span, &again.span, message);
             }
         }
-        let used_bindings = vec![false; bindings.len()];
-        let (variables, expanding) = (vec![], vec![]);
         Self {
             checker,
-            variables,
+            variables: vec![],
             lenient: false,
             reductions: vec![],
             bindings,
-            used_bindings,
-            expanding,
+            used_bindings: vec![false; bindings.len()],
+            expanding: vec![],
             unpacking: None,
             terms: 0,
             depth: 0,
@@ -88,15 +89,15 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             return self.checker.repeated(&self.variables[slot].span, &name.span, message);
         }
         if constant(&name.text).is_some() {
-            return self.checker.refuse(&name.span, format!("`{}` is a constant", name.text));
+            return self.refuse(&name.span, format!("`{}` is a constant", name.text));
         }
-        self.variables.push(Variable {
-            name: name.text.clone(),
-            span: name.span.clone(),
-            sort,
-            members,
-        });
+        let Name { text, span } = name.clone();
+        self.variables.push(Variable { name: text, span, sort, members });
         Some(self.variables.len() - 1)
+    }
+
+    pub fn refuse<T>(&mut self, span: &Span, message: impl Into<String>) -> Option<T> {
+        self.checker.refuse(span, message)
     }
 
     pub fn slot(&self, name: &str) -> Option<Slot> {
@@ -126,21 +127,15 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         if found == wanted {
             return Some(term);
         }
-        let problem = self.checker.error(
-            &expr.span,
-            format!("expected {}, found {}", wanted.describe(), found.describe()),
-        );
+        let message = format!("expected {}, found {}", wanted.describe(), found.describe());
+        let problem = self.checker.error(&expr.span, message);
         let problem = match (&term, wanted, found) {
             (_, Sort::Number, Sort::Tensor) => {
                 problem.help("`value(x)` is the number that the operand `x` is")
             }
             (Term::Variable(slot), ..) if self.variables[*slot].span != expr.span => {
-                let first = self.variables[*slot].span.clone();
-                problem.label(
-                    &self.checker.pack.source,
-                    first,
-                    format!("{} here", found.describe()),
-                )
+                let (first, sort) = (self.variables[*slot].span.clone(), found.describe());
+                problem.label(&self.checker.pack.source, first, format!("{sort} here"))
             }
             _ => problem,
         };
@@ -162,9 +157,9 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         wanted: Option<Sort>,
         place: Place,
     ) -> Option<Term> {
-        let Argument { label, value, spread } = argument;
+        let Argument { label, value: value @ Expr { span, .. }, spread } = argument;
         if let Some(label) = label {
-            return self.checker.refuse(&label.span, "no attribute can stand here; `==` compares");
+            return self.refuse(&label.span, "no attribute can stand here; `==` compares");
         }
         let single = |scope: &mut Self| match wanted {
             Some(Sort::Tensor) => scope.operand(value, place),
@@ -181,41 +176,30 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             (term, Ok(slot)) if place == Place::Value || term == Term::Variable(slot) => {
                 Some(Term::Each(slot, term.into()))
             }
-            (_, Ok(_)) => self
-                .checker
-                .refuse(&value.span, "in a pattern only a variable can stand before `...`"),
-            (_, Err(_)) => self
-                .checker
-                .refuse(&value.span, "`...` needs exactly one variadic variable before it"),
+            (_, Ok(_)) => self.refuse(span, "in a pattern only a variable can stand before `...`"),
+            (_, Err(_)) => self.refuse(span, "`...` needs exactly one variadic variable before it"),
         }
     }
 
     /// An attribute of any sort.
     pub fn attribute(&mut self, expr: &'a Expr, place: Place) -> Option<Term> {
         match self.term(expr, Some(Sort::Number), place)? {
-            (_, sort @ (Sort::Tensor | Sort::Operator)) => self
-                .checker
-                .refuse(&expr.span, format!("expected an attribute, found {}", sort.describe())),
+            (_, sort @ (Sort::Tensor | Sort::Operator)) => {
+                self.refuse(&expr.span, format!("expected an attribute, found {}", sort.describe()))
+            }
             (term, _) => Some(term),
         }
     }
 
     /// `hint` is the sort that a new variable gets.
-    pub fn term(
-        &mut self,
-        expr: &'a Expr,
-        hint: Option<Sort>,
-        place: Place,
-    ) -> Option<(Term, Sort)> {
+    pub fn term(&mut self, expr: &'a Expr, hint: Option<Sort>, place: Place) -> Checked {
         self.terms += 1;
         if self.too_large {
             return None;
         }
         if self.terms > MAX_TERMS || self.depth > MAX_DEPTH {
             self.too_large = true;
-            return self
-                .checker
-                .refuse(&expr.span, "this rule is too large once its `let`s are expanded");
+            return self.refuse(&expr.span, "this rule is too large once its `let`s are expanded");
         }
         self.depth += 1;
         let result = self.term_within_limits(expr, hint, place);
@@ -223,20 +207,15 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         result
     }
 
-    fn term_within_limits(
-        &mut self,
-        expr: &'a Expr,
-        hint: Option<Sort>,
-        place: Place,
-    ) -> Option<(Term, Sort)> {
+    fn term_within_limits(&mut self, expr: &'a Expr, hint: Option<Sort>, place: Place) -> Checked {
         match &expr.kind {
             ExprKind::Name(text) => {
                 self.name(&Name { text: text.clone(), span: expr.span.clone() }, hint, place)
             }
-            ExprKind::Constant(text @ Attr::Text(_)) => {
-                Some((Term::Constant(text.clone()), Sort::Text))
+            ExprKind::Constant(value) => {
+                let sort = if value.as_text().is_some() { Sort::Text } else { Sort::Number };
+                Some((Term::Constant(value.clone()), sort))
             }
-            ExprKind::Constant(number) => Some((Term::Constant(number.clone()), Sort::Number)),
             ExprKind::Call(callee, arguments) => {
                 self.call(&expr.span, callee, arguments, hint, place)
             }
@@ -256,9 +235,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
                 let condition = self.expect(&parts[0], Sort::Condition, Place::Value);
                 let (then, sort) = self.term(&parts[1], hint, Place::Value)?;
                 if place == Place::Pattern && sort == Sort::Tensor {
-                    return self
-                        .checker
-                        .refuse(&expr.span, "a choice between tensors cannot be matched");
+                    return self.refuse(&expr.span, "a choice between tensors cannot be matched");
                 }
                 let otherwise = self.expect(&parts[2], sort, Place::Value)?;
                 Some((Term::If(Box::new([condition?, then, otherwise])), sort))
@@ -266,7 +243,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         }
     }
 
-    fn name(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Option<(Term, Sort)> {
+    fn name(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Checked {
         let text = name.text.as_str();
         if let Some((binding, values)) = self.expanding.last()
             && let Some(index) =
@@ -303,7 +280,6 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             (Sort::Tensors, Some(slots)) => slots.push(slot),
             (Sort::Tensors, None) => {
                 return self
-                    .checker
                     .refuse(&name.span, format!("`{text}` is variadic, so `...` must follow"));
             }
             (sort, _) => return Some((Term::Variable(slot), sort)),
@@ -319,20 +295,18 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         values: Vec<(Term, Sort)>,
         hint: Option<Sort>,
         place: Place,
-    ) -> Option<(Term, Sort)> {
+    ) -> Checked {
         let Binding { name, parameters, value } = &self.bindings[binding];
         self.used_bindings[binding] = true;
         if self.expanding.iter().any(|(open, _)| *open == binding) {
-            return self.checker.refuse(span, format!("`{}` is defined by itself", name.text));
+            return self.refuse(span, format!("`{}` is defined by itself", name.text));
         }
         if values.len() != parameters.len() {
-            let usage =
-                format!("{}({})", name.text, parameters.iter().map(|p| &p.text).format(", "));
-            return self
-                .checker
-                .refuse(span, format!("expected `{}`", usage.trim_end_matches("()")));
+            let parameters = parameters.iter().map(|p| &p.text).join(", ");
+            let usage = format!("{}({parameters})", name.text);
+            return self.refuse(span, format!("expected `{}`", usage.trim_end_matches("()")));
         }
-        values.iter().for_each(|(term, _)| term.walk(&mut |_| self.terms += 1));
+        self.terms += values.iter().flat_map(|(term, _)| term.subterms()).count();
         self.expanding.push((binding, values));
         let expanded = self.term(value, hint, place);
         self.expanding.pop();
@@ -340,7 +314,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     }
 }
 
-fn constant(name: &str) -> Option<(Term, Sort)> {
+fn constant(name: &str) -> Checked {
     let (value, sort) = match name {
         "world" => return Some((Term::World, Sort::Group)),
         "nodes" => return Some((Term::Nodes, Sort::Group)),

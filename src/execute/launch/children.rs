@@ -13,14 +13,14 @@ use std::{env, iter, thread};
 use commsat_runtime::{Error, Result};
 use itertools::Itertools;
 
-use super::environment::{LOOPBACK, RENDEZVOUS, job_key};
+use super::environment::{LOOPBACK, RENDEZVOUS};
 use super::frame::Frame;
 use super::hub::Hub;
 use super::launcher::OWN;
 use super::link::GRACE;
 use super::listener::Listener;
 use super::secret::{SECRET, Secret};
-use super::streams;
+use super::{fingerprint, streams};
 
 /// The Python that runs the command, if one does. The system would name one outside its environment.
 pub(crate) static INTERPRETER: OnceLock<PathBuf> = OnceLock::new();
@@ -38,7 +38,7 @@ pub(super) fn run(world_size: usize, timeout: Duration) -> Result<()> {
         .env(SECRET, secret.text())
         .env(OWN.world_size, world_size.to_string())
         .env(OWN.identity[0], &job);
-    let listener = Listener::new(socket, job_key(vec![job]), world_size, secret)?;
+    let listener = Listener::new(socket, fingerprint(vec![job]), world_size, secret)?;
 
     let (mut children, contents) = (Children(Vec::new()), streams::take());
     for rank in 0..world_size {

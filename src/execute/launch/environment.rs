@@ -60,22 +60,21 @@ impl Membership {
         }
         if started != world_size {
             let name = launcher.name;
-            return Err(Error::Input(format!(
-                "{name} started {started} ranks, but the graph has {world_size}"
-            )));
+            let why = format!("{name} started {started} ranks, but the graph has {world_size}");
+            return Err(Error::Input(why));
         }
         let mut identity = Vec::from_iter(launcher.identity.iter().filter_map(|name| get(name)));
         if identity.is_empty() && get(RENDEZVOUS).is_none() {
             identity.push(command.to_string());
         }
-        let key = job_key(identity);
+        let key = fingerprint(identity);
         let one_machine = get(launcher.local_size) == Some(started.to_string());
         let (host, port) = match get(RENDEZVOUS) {
             Some(address) => split_address(&address)?,
             None if one_machine => (LOOPBACK.to_owned(), port_for(key)),
             None => (first_host(launcher, &get)?, port_for(key)),
         };
-        // The name stands for two addresses, of which rank 0 would hold only one.
+        // `localhost` resolves to an IPv4 and an IPv6 address, but rank 0 listens on only one.
         let host = if host == "localhost" { LOOPBACK.to_owned() } else { host };
         Ok(Some(Self {
             rank: number(launcher.rank, started)?,
@@ -93,10 +92,6 @@ impl Membership {
 
 pub(super) const LOOPBACK: &str = "127.0.0.1";
 
-pub(super) fn job_key(identity: Vec<String>) -> u64 {
-    fingerprint(identity)
-}
-
 /// MASTER_PORT belongs to torchrun's own store, and its neighbours often to other jobs'. This
 /// range lies below both those and the ports that Linux hands out.
 fn port_for(key: u64) -> u16 {
@@ -112,13 +107,9 @@ fn split_address(address: &str) -> Result<(String, u16)> {
 /// The machine of rank 0. The list of an outer `srun` is no guide: it may hold only the machines
 /// on which `mpirun` needed a daemon.
 fn first_host(launcher: &Launcher, get: impl Fn(&str) -> Option<String>) -> Result<String> {
-    get("MASTER_ADDR")
-        .or_else(|| launcher.hosts.and_then(&get).map(|list| first_node(&list)))
-        .ok_or_else(|| {
-            Error::Input(
-                "the ranks may be on several machines: set MASTER_ADDR to that of rank 0".into(),
-            )
-        })
+    let listed = || launcher.hosts.and_then(&get).map(|list| first_node(&list));
+    let why = "the ranks may be on several machines: set MASTER_ADDR to that of rank 0";
+    get("MASTER_ADDR").or_else(listed).ok_or_else(|| Error::Input(why.into()))
 }
 
 /// The first name of a Slurm host list, such as `gpu[03-05,9],login`.

@@ -32,10 +32,8 @@ impl Frame {
             Self::Share(message) => send(SHARE, message),
             Self::Beat => send(BEAT, &[]),
             Self::Done => send(DONE, &[]),
-            Self::Fail(error) => send(
-                if error.is_bad_input() { REFUSED } else { FAILED },
-                error.to_string().as_bytes(),
-            ),
+            Self::Fail(why) if why.is_bad_input() => send(REFUSED, why.to_string().as_bytes()),
+            Self::Fail(why) => send(FAILED, why.to_string().as_bytes()),
         }
     }
 

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 
 use commsat_runtime::{Error, Result};
 
-use super::secret::{Proof, Secret};
+use super::secret::{Proof, SECRET, Secret};
 
 /// Each side signs its role too, so that no proof can be sent back to its author.
 const RANK: &[u8] = b"commsat rank";
@@ -58,10 +58,8 @@ impl Challenge {
         if secret.has_signed(&self.transcript(HUB, &answer[..size_of::<Proof>()]), proof) {
             return Ok(());
         }
-        let variable = super::secret::SECRET;
-        Err(Error::Input(format!(
-            "rank 0 holds another secret. Give all ranks the same {variable}"
-        )))
+        let why = format!("rank 0 holds another secret. Give all ranks the same {SECRET}");
+        Err(Error::Input(why))
     }
 
     fn transcript(&self, role: &[u8], claim: &[u8]) -> Vec<u8> {

@@ -15,10 +15,8 @@ use super::listener::Listener;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-enum Event {
-    Sent(Frame),
-    Lost,
-}
+/// A rank's number with a frame that it sent, or with `None` once its connection has closed.
+type Event = (usize, Option<Frame>);
 
 #[derive(Default)]
 struct Seat {
@@ -58,7 +56,7 @@ impl Hub {
         while !self.seats.iter().all(|seat| seat.done) {
             self.admit(&sender)?;
             match events.recv_timeout(POLL_INTERVAL) {
-                Ok((rank, event)) => self.handle(rank, event)?,
+                Ok((rank, frame)) => self.handle(rank, frame)?,
                 Err(_) => watch()?,
             }
             if self.seats.iter().all(|seat| seat.message.is_some()) {
@@ -72,7 +70,7 @@ impl Hub {
     }
 
     /// Seats the ranks that have arrived, and stops listening after the last.
-    fn admit(&mut self, events: &Sender<(usize, Event)>) -> Result<()> {
+    fn admit(&mut self, events: &Sender<Event>) -> Result<()> {
         let Some(listener) = &mut self.listener else { return Ok(()) };
         for (rank, stream) in listener.admit()? {
             let failure = |what: &str| Error::Failed(what.into()).on_rank(rank);
@@ -91,16 +89,16 @@ impl Hub {
         Ok(())
     }
 
-    fn handle(&mut self, rank: usize, event: Event) -> Result<()> {
+    fn handle(&mut self, rank: usize, frame: Option<Frame>) -> Result<()> {
         let failure = |what: &str| Err(Error::Failed(what.into()).on_rank(rank));
         let seat = &mut self.seats[rank];
         seat.heard = Some(Instant::now());
-        match event {
-            Event::Sent(Frame::Share(message)) => seat.message = Some(message),
-            Event::Sent(Frame::Done) => seat.done = true,
-            Event::Sent(Frame::Fail(error)) => return Err(error),
-            Event::Lost if !seat.done => return failure("its process ended unexpectedly"),
-            Event::Sent(Frame::Beat) | Event::Lost => {}
+        match frame {
+            Some(Frame::Share(message)) => seat.message = Some(message),
+            Some(Frame::Done) => seat.done = true,
+            Some(Frame::Fail(error)) => return Err(error),
+            None if !seat.done => return failure("its process ended unexpectedly"),
+            Some(Frame::Beat) | None => {}
         }
         Ok(())
     }
@@ -108,9 +106,8 @@ impl Hub {
     fn finish_round(&mut self) -> Result<()> {
         let messages = self.seats.iter_mut().filter_map(|seat| seat.message.take());
         let frames = messages.map(Frame::Share).collect_vec();
-        for (rank, stream) in
-            self.seats.iter().filter_map(|seat| seat.stream.as_deref()).enumerate()
-        {
+        let streams = self.seats.iter().filter_map(|seat| seat.stream.as_deref());
+        for (rank, stream) in streams.enumerate() {
             let sent = frames.iter().try_for_each(|frame| frame.write(stream));
             sent.map_err(|e| Error::Failed(format!("cannot be reached: {e}")).on_rank(rank))?;
         }
@@ -141,9 +138,9 @@ impl Hub {
 }
 
 /// Turns a rank's connection into events.
-fn forward(rank: usize, stream: &TcpStream, events: &Sender<(usize, Event)>) -> Option<()> {
+fn forward(rank: usize, stream: &TcpStream, events: &Sender<Event>) -> Option<()> {
     while let Ok(frame) = Frame::read(stream) {
-        events.send((rank, Event::Sent(frame))).ok()?;
+        events.send((rank, Some(frame))).ok()?;
     }
-    events.send((rank, Event::Lost)).ok()
+    events.send((rank, None)).ok()
 }

@@ -40,12 +40,7 @@ struct Pending {
 }
 
 impl Listener {
-    pub(super) fn new(
-        socket: TcpListener,
-        job: u64,
-        world_size: usize,
-        secret: Secret,
-    ) -> Result<Self> {
+    pub fn new(socket: TcpListener, job: u64, world_size: usize, secret: Secret) -> Result<Self> {
         socket.set_nonblocking(true).map_err(|e| Error::Failed(format!("cannot listen: {e}")))?;
         allow_more_files(2 * world_size + SPARE);
         let pending = VecDeque::new();
@@ -53,14 +48,14 @@ impl Listener {
     }
 
     /// Leaves the secret in a file for as long as this listens.
-    pub(super) fn leave_secret(&mut self, one_machine: bool) -> Result<()> {
+    pub fn leave_secret(&mut self, one_machine: bool) -> Result<()> {
         let name = nonce()?;
         self.file = Some((name, self.secret.leave(name, one_machine)?));
         Ok(())
     }
 
     /// The ranks that have proved themselves since the last call.
-    pub(super) fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>> {
+    pub fn admit(&mut self) -> Result<Vec<(usize, TcpStream)>> {
         self.accept()?;
         let mut admitted = Vec::new();
         for pending in std::mem::take(&mut self.pending) {

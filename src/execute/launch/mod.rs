@@ -66,7 +66,7 @@ pub(crate) struct Rank<'a> {
 pub(crate) struct Job {
     pub options: Options,
     pub world_size: usize,
-    /// Of all that the ranks must agree on. They compare it before they start.
+    /// A hash of everything that the ranks must agree on. They compare it before they start.
     pub fingerprint: u64,
     /// Whether CUDA ranks run through a captured graph. NCCL needs all or none to.
     pub replay: bool,
@@ -105,11 +105,9 @@ impl Job {
         let options = Options { timeout: 0, ..self.options };
         let own = fingerprint((self.fingerprint, options, self.replay, env!("CARGO_PKG_VERSION")));
         let all = peers.share(own.to_le_bytes().into())?;
-        let differs =
-            Error::Input("its graph, options or version differ from those of rank 0".into());
-        all.iter()
-            .position(|theirs| *theirs != all[0])
-            .map_or(Ok(()), |rank| Err(differs.on_rank(rank)))
+        let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
+        let why = "its graph, options or version differ from those of rank 0";
+        Err(Error::Input(why.into()).on_rank(rank))
     }
 
     fn run_rank(

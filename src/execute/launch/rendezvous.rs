@@ -41,7 +41,7 @@ fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
     };
     let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
     for interface in interfaces {
-        // Whoever holds the port on one interface would stand between the ranks and the next.
+        // If the port is taken on one interface, give up: the ranks could reach its owner instead.
         result = result.or_else(|why: io::Error| match why.kind() {
             io::ErrorKind::AddrInUse => Err(why),
             _ => TcpListener::bind((interface, port)),

@@ -75,7 +75,7 @@ impl Secret {
         })
     }
 
-    /// Reads what rank 0 has left. A name that is new to this machine cannot be cached as absent.
+    /// Reads the file that rank 0 wrote. Its name is random, so NFS cannot have cached it as missing.
     pub(super) fn fetch(name: u128) -> Result<Self> {
         let folders = [folders::temporary()].into_iter().chain(folders::cache());
         let paths: Vec<PathBuf> = folders.map(|folder| folder.join(file_name(name))).collect();

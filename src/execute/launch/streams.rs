@@ -12,7 +12,7 @@ pub(crate) type Contents = BTreeMap<PathBuf, Arc<Vec<u8>>>;
 /// `None` in a process that has no use for a copy.
 static KEPT: Mutex<Option<Contents>> = Mutex::new(None);
 
-/// Has streams be answered from `contents`, and those that it lacks be added when they are read.
+/// From now on, serves reads from `contents`, and keeps a copy of any other stream that is read.
 pub(crate) fn keep(contents: Contents) {
     *lock() = Some(contents);
 }

@@ -35,7 +35,7 @@ struct Draft<'a> {
     rule: &'a Rule,
     generator: &'a mut Generator,
     graph: Graph,
-    /// By slot, what each operator variable stands for.
+    /// The operator that was drawn for each variable that stands for a class.
     members: Vec<Option<Op>>,
     numbers: Vec<Slot>,
     bound: Vec<Option<Bound<NodeId>>>,
@@ -117,9 +117,8 @@ impl Draft<'_> {
         for (name, kind) in specs {
             let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
             let drawn = self.generator.attr(op, (name, kind), &types, &attrs);
-            let written = application.attrs.iter().find(|(known, _)| **known == *name);
-            let value = match (written, slot.map(|slot| &self.bound[slot])) {
-                (Some((_, term)), _) => self.attr(term, drawn),
+            let value = match (application.attr(name), slot.map(|slot| &self.bound[slot])) {
+                (Some(term), _) => self.attr(term, drawn),
                 (None, Some(Some(Bound::Operator(earlier)))) => earlier.attr(name).clone(),
                 (None, Some(_)) => drawn,
                 (None, None) => continue,
@@ -135,7 +134,7 @@ impl Draft<'_> {
         };
         let operator = self.graph[id].operator.clone();
         for (name, given) in &attrs {
-            if let Some((_, term)) = application.attrs.iter().find(|(known, _)| **known == **name) {
+            if let Some(term) = application.attr(name) {
                 self.bind(term, if op == Op::Call { given } else { operator.attr(name) });
             }
         }

@@ -42,9 +42,8 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
         }
     };
     let ranks = (0..graph.world_size().min(MOST_RANKS)).map(|rank| {
-        let inputs = graph
-            .inputs()
-            .map(|(_, x)| format!("{} = {}", x.name, shown(&found.inputs[&x.name][rank])));
+        let input = |name| format!("{name} = {}", shown(&found.inputs[name][rank]));
+        let inputs = graph.inputs().map(|(_, x)| input(&x.name));
         let items = inputs.chain(results_on(&results, rank)).collect_vec();
         let fits_a_line = items.iter().map(String::len).sum::<usize>() < 80;
         format!("rank {rank}: {}", items.join(if fits_a_line { ", " } else { "\n        " }))
@@ -53,10 +52,7 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
     let diagnostic = Diagnostic::error(format!("{} is unsound", rule.title()))
         .label(&rule.source, rule.span.clone(), label)
         .note(lines.into_iter().chain(ranks).chain(hidden_difference(&results)).join("\n"));
-    match remedy {
-        Some(clause) => diagnostic.help(format!("it holds with `{clause}`")),
-        None => diagnostic,
-    }
+    Diagnostic { help: remedy.map(|clause| format!("it holds with `{clause}`")), ..diagnostic }
 }
 
 pub(super) fn irreversible(rule: &Rule) -> Diagnostic {
@@ -70,28 +66,19 @@ pub(super) fn untested(rule: &Rule, obstacle: &Obstacle) -> Diagnostic {
     let diagnostic = Diagnostic::error(format!("{} was never exercised", rule.title()));
     let note = match obstacle {
         Obstacle::Guard(index) => {
-            return diagnostic
-                .label(
-                    &rule.source,
-                    rule.guards[*index].span.clone(),
-                    "no instance passed this guard",
-                )
-                .help(USE_LIMIT);
+            let (span, label) = (rule.guards[*index].span.clone(), "no instance passed this guard");
+            return diagnostic.label(&rule.source, span, label).help(USE_LIMIT);
         }
         Obstacle::IllTyped(why) => {
-            format!("its left side was never well typed; for example, {why}")
+            &format!("its left side was never well typed; for example, {why}")
         }
-        Obstacle::NoMatch => "no graph was found that its left side matches".to_owned(),
-        Obstacle::Unfit(why) => format!("its right side never fitted; for example, {why}"),
-        Obstacle::TooLarge => {
-            return diagnostic
-                .at(&rule.source, rule.span.clone())
-                .note("it applies only to tensors that are too large to try")
-                .help(USE_LIMIT);
-        }
-        Obstacle::Trivial => "it applied only to empty tensors, NaNs or groups of one".to_owned(),
+        Obstacle::NoMatch => "no graph was found that its left side matches",
+        Obstacle::Unfit(why) => &format!("its right side never fitted; for example, {why}"),
+        Obstacle::TooLarge => "it applies only to tensors that are too large to try",
+        Obstacle::Trivial => "it applied only to empty tensors, NaNs or groups of one",
     };
-    diagnostic.at(&rule.source, rule.span.clone()).note(note)
+    let help = (*obstacle == Obstacle::TooLarge).then(|| USE_LIMIT.to_owned());
+    Diagnostic { help, ..diagnostic.at(&rule.source, rule.span.clone()).note(note) }
 }
 
 /// What each variable stands for: a type for a tensor, else a value.
@@ -127,10 +114,8 @@ fn bindings(rule: &Rule, found: &Counterexample) -> String {
 /// Results computed in f64 are shown with all their digits if fewer would hide the difference.
 fn results_on(results: &[(&str, &Value)], rank: usize) -> Vec<String> {
     let tensors = results.iter().map(|(_, value)| &*value[rank]).collect_vec();
-    let hidden = tensors
-        .iter()
-        .tuple_windows()
-        .any(|(a, b)| !a.is_identical(b) && a.to_string() == b.to_string());
+    let mut pairs = tensors.iter().tuple_windows();
+    let hidden = pairs.any(|(a, b)| !a.is_identical(b) && a.to_string() == b.to_string());
     let spell = |x: &Tensor| {
         shown(&Tensor { dtype: if hidden { DType::F64 } else { x.dtype }, ..x.clone() })
     };

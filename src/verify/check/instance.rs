@@ -26,7 +26,7 @@ pub(super) enum Obstacle {
 }
 
 impl Obstacle {
-    /// The later of the two. Of two alike it is `earlier`, which came from a smaller draw.
+    /// Keeps the obstacle of the draw that got further. A tie keeps the first, whose example is smaller.
     pub fn or_later(self, earlier: Option<Self>) -> Self {
         let stage = |obstacle: &Self| match obstacle {
             Self::IllTyped(_) => Self::IllTyped(String::new()),
@@ -42,9 +42,9 @@ pub(super) struct Instance {
     /// Both sides, with every node as an output, and a user's operators as calls.
     pub whole: Graph,
     pub found: Match<NodeId>,
-    /// The nodes of `whole` before this one are the left side's.
+    /// The graph lists the left side's nodes first. This is the index of the right side's first.
     pub first_right: usize,
-    /// These three have a user's operators replaced by their definitions.
+    /// Both sides together and each alone, with a user's operators replaced by their definitions.
     pub expanded: Graph,
     pub left: Graph,
     pub right: Graph,
@@ -66,14 +66,8 @@ impl Instance {
             side.outputs = roots.iter().map(|root| expanded.outputs[root.0]).collect();
             side
         };
-        Ok(Self {
-            left: side(&found.roots),
-            right: side(&roots),
-            whole,
-            found,
-            first_right,
-            expanded,
-        })
+        let (left, right) = (side(&found.roots), side(&roots));
+        Ok(Self { whole, found, first_right, expanded, left, right })
     }
 
     pub fn floats(&self) -> Floats {

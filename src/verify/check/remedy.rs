@@ -7,7 +7,7 @@ use super::trial::Trial;
 use crate::dsl::{
     Application, Floats, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
 };
-use crate::ir::{Attr, AttrKind, Class, ReduceOp};
+use crate::ir::{Attr, AttrKind, Class, Op, ReduceOp};
 
 /// How many amended rules are checked at most.
 const MAX_ATTEMPTS: usize = 40;
@@ -62,12 +62,9 @@ pub(super) fn remedy(
 }
 
 fn with_guards(rule: &Rule, guards: &[&Expression]) -> Rule {
-    let guard = |guard: &&Expression| Guard {
-        condition: guard.term.clone(),
-        span: 0..0,
-        only_limits: false,
-    };
-    let guards = rule.guards.iter().cloned().chain(guards.iter().map(guard)).collect();
+    let conditions = guards.iter().map(|guard| guard.term.clone());
+    let added = conditions.map(|condition| Guard { condition, span: 0..0, only_limits: false });
+    let guards = rule.guards.iter().cloned().chain(added).collect();
     Rule { guards, ..rule.clone() }
 }
 
@@ -91,23 +88,15 @@ impl Expression {
             [a] if name == "not" => format!("not {}", a.text),
             _ => format!("{name}({})", arguments.iter().map(|a| &a.text).format(", ")),
         };
-        Self {
-            text,
-            term: Term::Function(function, arguments.iter().map(|a| a.term.clone()).collect()),
-        }
+        let terms = arguments.iter().map(|a| a.term.clone()).collect();
+        Self { text, term: Term::Function(function, terms) }
     }
 }
 
 /// The guards that rules most often lack, the likeliest first.
 fn candidates(rule: &Rule) -> Vec<Expression> {
-    let mut applications = vec![];
-    for root in &rule.left {
-        root.walk(&mut |term| {
-            if let Term::Apply(application) = term {
-                applications.push(application)
-            }
-        });
-    }
+    let applications = rule.left.iter().flat_map(Term::subterms).filter_map(Term::application);
+    let applications = applications.collect_vec();
     let spell = |term: &Term| match term {
         Term::Variable(slot) if rule.variables[*slot].name != "_" => {
             Some(Expression { text: rule.variables[*slot].name.clone(), term: term.clone() })
@@ -117,7 +106,9 @@ fn candidates(rule: &Rule) -> Vec<Expression> {
         _ => None,
     };
     let attrs = |kind| {
-        let terms = applications.iter().flat_map(|application| attrs_of(rule, application, kind));
+        let built_in = applications.iter().filter(|call| !matches!(call.head, Head::Declared(_)));
+        let written = built_in.flat_map(|call| &call.attrs);
+        let terms = written.filter(|(name, _)| has_kind(name, kind)).map(|(_, term)| term);
         terms.filter_map(spell).unique_by(|found| found.text.clone()).collect_vec()
     };
     let variables = |sort| {
@@ -158,14 +149,7 @@ fn candidates(rule: &Rule) -> Vec<Expression> {
     guards
 }
 
-/// The attributes of one kind that an application writes.
-fn attrs_of<'a>(rule: &Rule, application: &'a Application, kind: AttrKind) -> Vec<&'a Term> {
-    let op = match application.head {
-        Head::Op(op) => Some(op),
-        Head::Variable(slot) => rule.variables[slot].members.first().copied(),
-        Head::Declared(_) => None,
-    };
-    let specs = op.map_or(&[][..], |op| op.info().attrs);
-    let of_kind = |name: &str| specs.iter().any(|spec| spec.name == name && spec.kind == kind);
-    application.attrs.iter().filter(|(name, _)| of_kind(name)).map(|(_, term)| term).collect()
+/// An attribute has the same kind in every built-in operator that has it.
+fn has_kind(name: &str, kind: AttrKind) -> bool {
+    Op::ALL.iter().flat_map(|op| op.info().attrs).any(|spec| (spec.name, spec.kind) == (name, kind))
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 
 use super::instance::{Instance, Obstacle, elements};
-use super::trial::{Fault, Trial, TrialResult};
+use super::trial::{Fault, Trial};
 use crate::dsl::{Floats, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
 use crate::verify::{Cell, Data, Generator, Inputs, Scale, Tensor, seed_of};
@@ -36,7 +36,7 @@ const DRAWS_PER_INSTANCE: usize = 20;
 const DRAWS_TO_SHRINK: usize = 4000;
 /// Large instances count for more, so that a rule that needs them is checked in bounded time.
 const ELEMENTS_PER_INSTANCE: i64 = 1000;
-/// So do those that are hard to draw, once the least number have passed.
+/// This many ill-typed draws also count as one instance, once `LEAST_INSTANCES` have passed.
 const MISFITS_PER_INSTANCE: usize = 60;
 const LEAST_INSTANCES: usize = 40;
 
@@ -49,10 +49,10 @@ pub(super) struct Counterexample {
 }
 
 pub(super) enum Finding {
-    /// On this many instances, of which those tried for accuracy had at most these floats.
+    /// Holds the number of instances that passed, and the floats in which rounding was checked.
     Holds(usize, Floats),
     Refuted(Box<Counterexample>),
-    /// The furthest that any draw came.
+    /// No instance tested the rule. Holds what stopped the most promising one.
     Untested(Obstacle),
 }
 
@@ -60,6 +60,7 @@ pub(super) enum Finding {
 pub(super) struct Search<'a> {
     set: &'a RuleSet,
     rule: &'a Rule,
+    trials: &'static [Trial],
     mentioned: Vec<Attr>,
     random: Rng,
     misfits: usize,
@@ -78,8 +79,9 @@ impl<'a> Search<'a> {
             }
         }
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
-        let is_irreversible = rule.is_irreversible;
-        Self { set, rule, mentioned, random, misfits: 0, floats: Floats::All, is_irreversible }
+        let (trials, is_irreversible) = (Trial::all(rule.numerics), rule.is_irreversible);
+        let floats = Floats::All;
+        Self { set, rule, trials, mentioned, random, misfits: 0, floats, is_irreversible }
     }
 
     pub fn run(&mut self) -> Finding {
@@ -95,7 +97,7 @@ impl<'a> Search<'a> {
                     continue;
                 }
             };
-            match self.test(&instance) {
+            match self.test(&instance, self.trials) {
                 Err(counterexample) => return Finding::Refuted(counterexample),
                 Ok(true) if !instance.is_trivial() => passed += 1,
                 Ok(_) => furthest = Obstacle::Trivial.or_later(furthest).into(),
@@ -122,7 +124,7 @@ impl<'a> Search<'a> {
 
     fn on_long_rings(&mut self) -> Option<Box<Counterexample>> {
         let trial = Trial::Accuracy(Data::Scales);
-        if !Trial::all(self.rule.numerics).contains(&trial) {
+        if !self.trials.contains(&trial) {
             return None;
         }
         (0..LONG_RING_DRAWS).find_map(|_| {
@@ -130,7 +132,7 @@ impl<'a> Search<'a> {
             generator.dtype = DType::BF16;
             let instance = Instance::draw(self.set, self.rule, &mut generator).ok()?;
             let is_small = elements(&instance.whole) <= LONG_RING_ELEMENTS;
-            is_small.then(|| self.test_by(&instance, &[trial]).err())?
+            is_small.then(|| self.test(&instance, &[trial]).err())?
         })
     }
 
@@ -146,8 +148,8 @@ impl<'a> Search<'a> {
         for &scale in SHRUNK_SCALES.iter().cycle().take(DRAWS_TO_SHRINK) {
             let Ok(instance) = self.draw(scale) else { continue };
             let bound = self.complexity(&best.instance, best.trial);
-            if self.complexity(&instance, Trial::all(self.rule.numerics)[0]) < bound
-                && let Err(found) = self.test(&instance)
+            if self.complexity(&instance, self.trials[0]) < bound
+                && let Err(found) = self.test(&instance, self.trials)
                 && self.complexity(&found.instance, found.trial) < bound
             {
                 best = *found;
@@ -166,16 +168,8 @@ impl<'a> Search<'a> {
         instance
     }
 
-    /// Whether any trial had something to compare.
-    fn test(&mut self, instance: &Instance) -> Result<bool, Box<Counterexample>> {
-        self.test_by(instance, Trial::all(self.rule.numerics))
-    }
-
-    fn test_by(
-        &mut self,
-        instance: &Instance,
-        trials: &[Trial],
-    ) -> Result<bool, Box<Counterexample>> {
+    /// Runs `trials` until one fails. Otherwise says whether any had something to compare.
+    fn test(&mut self, instance: &Instance, trials: &[Trial]) -> Result<bool, Box<Counterexample>> {
         let (mut compared, rule, floats) = (false, self.rule, self.floats);
         let trials = trials.iter().filter(|trial| trial.suits(rule, instance, floats));
         for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
@@ -184,9 +178,9 @@ impl<'a> Search<'a> {
                 self.is_irreversible = trial.fails_backwards(instance, &inputs);
             }
             match trial.run(instance, &inputs) {
-                TrialResult::Void => {}
-                TrialResult::Passed => compared = true,
-                TrialResult::Failed(fault) => {
+                None => {}
+                Some(Ok(())) => compared = true,
+                Some(Err(fault)) => {
                     let instance = instance.clone();
                     return Err(Box::new(Counterexample { instance, trial, inputs, fault }));
                 }
@@ -209,7 +203,7 @@ impl<'a> Search<'a> {
         let odd_groups = attrs.filter_map(Attr::as_group).filter(|group| !group.is_world()).count();
         (
             has_empty || instance.is_trivial(),
-            Trial::all(self.rule.numerics).iter().position(|&other| other == trial),
+            self.trials.iter().position(|&other| other == trial),
             (graph.world_size(), odd_sizes, odd_dtypes),
             (elements(graph), sizes.len(), odd_groups, replicas),
         )
@@ -251,7 +245,7 @@ impl Counterexample {
         let (new, mut inputs) = (Arc::new(new), self.inputs.clone());
         let replace = |x: &Arc<Tensor>| if Arc::ptr_eq(x, old) { &new } else { x }.clone();
         inputs.insert(name.clone(), self.inputs[name].iter().map(replace).collect());
-        let TrialResult::Failed(fault) = self.trial.run(&self.instance, &inputs) else {
+        let Some(Err(fault)) = self.trial.run(&self.instance, &inputs) else {
             return false;
         };
         (self.inputs, self.fault) = (inputs, fault);

@@ -24,12 +24,8 @@ pub(super) enum Trial {
     Facts,
 }
 
-pub(super) enum TrialResult {
-    /// The data says nothing of the rule.
-    Void,
-    Passed,
-    Failed(Fault),
-}
+/// Whether the rule passed a trial, or `None` if the data says nothing of the rule.
+type Verdict = Option<Result<(), Fault>>;
 
 #[derive(Clone)]
 pub(super) enum Fault {
@@ -75,11 +71,10 @@ impl Trial {
     }
 
     fn data(self) -> Data {
+        use Trial::*;
         match self {
-            Self::Bits(data) | Self::Values(data) | Self::Reals(data) | Self::Accuracy(data) => {
-                data
-            }
-            Self::Facts => Data::Signed,
+            Bits(data) | Values(data) | Reals(data) | Accuracy(data) => data,
+            Facts => Data::Signed,
         }
     }
 
@@ -113,42 +108,35 @@ impl Trial {
         }
     }
 
-    /// Rare instances get more data, since only a few numbers show what they can.
+    /// How many sets of inputs to try. Some faults show only on a small share of random inputs.
     pub fn repeats(self, instance: &Instance) -> usize {
+        let is_narrow = || instance.floats() > Floats::Wide;
         match self {
-            Self::Accuracy(Data::Cancelling | Data::Scales) if instance.floats() > Floats::Wide => {
-                6
-            }
+            Self::Accuracy(Data::Cancelling | Data::Scales) if is_narrow() => 6,
             Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
     }
 
-    pub fn run(self, instance: &Instance, inputs: &Inputs) -> TrialResult {
-        let outcome = match self {
+    pub fn run(self, instance: &Instance, inputs: &Inputs) -> Verdict {
+        match self {
             Self::Bits(_) => bits(instance, inputs),
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
             Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
             Self::Accuracy(_) => accuracy(instance, inputs),
             Self::Facts => facts(instance, inputs),
-        };
-        outcome.unwrap_or(TrialResult::Void)
+        }
     }
 
-    fn values(
-        self,
-        instance: &Instance,
-        inputs: &Inputs,
-        precision: Precision,
-    ) -> Option<TrialResult> {
+    fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Verdict {
         let left = Reference::new(&instance.left, inputs, precision).ok()?;
         let right = instance.right_before_rounding();
         let right = match Reference::new(&right, inputs, precision) {
             Ok(right) => right,
-            Err(why) => return Some(fails(&why)),
+            Err(why) => return fails(&why),
         };
-        let Some(root) = left.first_unequal(&right) else { return Some(passed(&left.results)) };
+        let Some(root) = left.first_unequal(&right) else { return passed(&left.results) };
         // The reals have no infinity, and f64 overflows and underflows where they do not.
         let values = evaluate(&instance.expanded, inputs, precision).ok()?;
         let excused = match self {
@@ -156,7 +144,7 @@ impl Trial {
             Self::Reals(_) => any(&values[..instance.first_right], |x| !x.is_finite()),
             _ => any(&values[..instance.first_right], |x| x.is_infinite() || x.is_subnormal()),
         };
-        (!excused).then(|| differ(&left.results, &right.results, root))
+        if excused { None } else { differ(&left.results, &right.results, root) }
     }
 }
 
@@ -167,36 +155,32 @@ fn defines_a_collective(rule: &Rule) -> bool {
         && matches!(root, Term::Apply(Application { head: Head::Declared(d), .. }) if d.communicates())
 }
 
-fn bits(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
+fn bits(instance: &Instance, inputs: &Inputs) -> Verdict {
     let left = evaluate(&instance.left, inputs, Precision::Faithful).ok()?;
     let right = match evaluate(&instance.right, inputs, Precision::Faithful) {
         Ok(right) => right,
-        Err(why) => return Some(fails(&why)),
+        Err(why) => return fails(&why),
     };
     let root = izip!(&left, &right).position(|(a, b)| izip!(a, b).any(|(a, b)| !a.is_identical(b)));
-    Some(root.map_or_else(|| passed(&left), |root| differ(&left, &right, root)))
+    root.map_or_else(|| passed(&left), |root| differ(&left, &right, root))
 }
 
-fn accuracy(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
+fn accuracy(instance: &Instance, inputs: &Inputs) -> Verdict {
     let truth = Reference::new(&instance.left, inputs, Precision::Wide).ok()?;
-    Some(match truth.first_beyond_bound(&instance.right).ok()? {
-        Some((root, left, right)) => TrialResult::Failed(Fault::Inaccurate {
-            left,
-            right,
-            truth: truth.results[root].clone(),
-        }),
-        None => passed(&truth.results),
-    })
+    let Some((root, left, right)) = truth.first_beyond_bound(&instance.right).ok()? else {
+        return passed(&truth.results);
+    };
+    Some(Err(Fault::Inaccurate { left, right, truth: truth.results[root].clone() }))
 }
 
-fn facts(instance: &Instance, inputs: &Inputs) -> Option<TrialResult> {
+fn facts(instance: &Instance, inputs: &Inputs) -> Verdict {
     let values = evaluate(&instance.expanded, inputs, Precision::Faithful).ok()?;
     let (id, _) = instance.whole.nodes().find(|(id, node)| {
         let value = &values[id.0];
         (0..value.len())
             .any(|rank| !value[rank].is_identical(&value[node.replication.leader(rank)]))
     })?;
-    Some(TrialResult::Failed(Fault::FalseFact(id, values[id.0].clone())))
+    Some(Err(Fault::FalseFact(id, values[id.0].clone())))
 }
 
 /// Whether a product of a few such numbers leaves the range of f64.
@@ -209,14 +193,14 @@ fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
 }
 
 /// Results that hold only NaN agree whatever the rule does.
-fn passed(results: &[Value]) -> TrialResult {
-    if any(results, |x| !x.is_nan()) { TrialResult::Passed } else { TrialResult::Void }
+fn passed(results: &[Value]) -> Verdict {
+    any(results, |x| !x.is_nan()).then_some(Ok(()))
 }
 
-fn differ(left: &[Value], right: &[Value], root: usize) -> TrialResult {
-    TrialResult::Failed(Fault::Differ { left: left[root].clone(), right: right[root].clone() })
+fn differ(left: &[Value], right: &[Value], root: usize) -> Verdict {
+    Some(Err(Fault::Differ { left: left[root].clone(), right: right[root].clone() }))
 }
 
-fn fails(why: &crate::Error) -> TrialResult {
-    TrialResult::Failed(Fault::Fails(why.0[0].message.clone()))
+fn fails(why: &crate::Error) -> Verdict {
+    Some(Err(Fault::Fails(why.0[0].message.clone())))
 }

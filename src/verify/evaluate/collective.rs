@@ -2,15 +2,11 @@
 
 use itertools::Itertools;
 
-use super::{Site, Value, fold};
+use super::{Computed, Site, Value, fold};
 use crate::ir::{CollectiveOp, Operator, ReduceOp};
 use crate::verify::{Cell, Tensor};
 
-pub(super) fn apply(
-    site: &Site,
-    op: CollectiveOp,
-    operands: &[&Value],
-) -> Result<Vec<Cell>, String> {
+pub(super) fn apply(site: &Site, op: CollectiveOp, operands: &[&Value]) -> Computed<Vec<Cell>> {
     use CollectiveOp::*;
     let (operator, operand) = (&site.node.operator, operands[0]);
     let (peers, own) = (operator.group().peers(site.rank), operator.group().position(site.rank));
@@ -39,7 +35,7 @@ pub(super) fn apply(
 }
 
 /// An `all_to_all_vdev` of a tensor by its two tables, unless they are wrong.
-fn exchange_rows(site: &Site, operands: &[&Value]) -> Result<Vec<Cell>, String> {
+fn exchange_rows(site: &Site, operands: &[&Value]) -> Computed<Vec<Cell>> {
     let (operator, rank) = (&site.node.operator, site.rank);
     let table = |x: &Tensor| x.cells.iter().map(|cell| cell.whole(x.dtype)).collect_vec();
     let (own, mut cells) = (operator.group().position(rank), vec![]);

@@ -32,11 +32,8 @@ pub(super) fn combine(site: &Site, op: Op, a: Cell, b: Cell) -> Cell {
         return if op == Op::Mul { extent(a) * extent(b) } else { a + b }.into();
     }
     let cell = pointwise::binary(op, site.dtype, a, b, |x| x);
-    if site.dtype.is_float() {
-        site.rounding.while_computing(site.dtype, cell.real()).into()
-    } else {
-        cell
-    }
+    let rounded = || site.rounding.while_computing(site.dtype, cell.real()).into();
+    if site.dtype.is_float() { rounded() } else { cell }
 }
 
 pub(super) fn combiner(how: ReduceOp) -> Op {

@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 
-use super::{Site, fold};
+use super::{Computed, Site, fold};
 use crate::ir::{Op, Operator};
 use crate::verify::{Cell, Tensor};
 
-pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, String> {
+pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Computed<Vec<Cell>> {
     let filled = |shape| Tensor::filled(site.dtype, shape, site.number(Operator::value));
     Ok(match (site.op(), operands) {
         (Op::Input, &[x]) if (x.dtype, &x.shape) == (site.dtype, &site.shape) => x.cells.clone(),
@@ -53,7 +53,7 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Result<Vec<Cell>, Stri
 }
 
 /// The places in `x` that `index` names.
-fn positions(site: &Site, x: &Tensor, index: &Tensor) -> Result<Vec<usize>, String> {
+fn positions(site: &Site, x: &Tensor, index: &Tensor) -> Computed<Vec<usize>> {
     let size = x.shape[site.dim()] as i128;
     let position = |cell: &Cell| match cell.whole(index.dtype) {
         n if (-size..size).contains(&n) => Ok(n.rem_euclid(size) as usize),
@@ -62,7 +62,7 @@ fn positions(site: &Site, x: &Tensor, index: &Tensor) -> Result<Vec<usize>, Stri
     index.cells.iter().map(position).try_collect()
 }
 
-fn scatter(site: &Site, x: &Tensor, index: &Tensor, source: &Tensor) -> Result<Vec<Cell>, String> {
+fn scatter(site: &Site, x: &Tensor, index: &Tensor, source: &Tensor) -> Computed<Vec<Cell>> {
     let ((outer, size, inner), positions) = (x.around(site.dim()), positions(site, x, index)?);
     let adds = site.op() == Op::IndexAdd;
     let order =

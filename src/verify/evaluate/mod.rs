@@ -25,6 +25,9 @@ pub(crate) type Value = Vec<Arc<Tensor>>;
 /// A graph's inputs, by name.
 pub(crate) type Inputs = BTreeMap<Arc<str>, Value>;
 
+/// An error says why a node cannot be evaluated.
+type Computed<T> = Result<T, String>;
+
 /// The values of [`Graph::results`]. Fails on a size that no `item` gives or an index out of range.
 pub(crate) fn evaluate(
     graph: &Graph,
@@ -35,20 +38,18 @@ pub(crate) fn evaluate(
     if graph.host_syncs().is_empty() {
         return evaluate_static(graph, inputs, rounding);
     }
-    let whole = graph;
-    let (mut stages, mut inputs, mut results) = (Stages::new(whole), inputs.clone(), vec![]);
+    let (mut stages, mut inputs, mut results) = (Stages::new(graph), inputs.clone(), vec![]);
     while let Some(stage) = stages.next() {
-        let Stage { graph, reads, keeps, .. } = stage.map_err(Error::new)?;
-        results = evaluate_static(&graph, &inputs, rounding)?;
+        let Stage { graph: part, reads, keeps, .. } = stage.map_err(Error::new)?;
+        results = evaluate_static(&part, &inputs, rounding)?;
         if results.iter().any(Value::is_empty) {
-            return Ok(vec![Value::new(); whole.results().count()]);
+            return Ok(vec![Value::new(); graph.results().count()]);
         }
         let numbers =
             |value: &Value| value.iter().map(|x| x.cells[0].whole(x.dtype) as i64).collect_vec();
         inputs.extend(keeps.into_iter().zip(results[reads.len()..].iter().cloned()));
-        stages
-            .symbols
-            .extend(reads.into_iter().zip(results.iter().map(numbers).map(Int::per_rank)));
+        let sizes = results.iter().map(numbers).map(Int::per_rank);
+        stages.symbols.extend(reads.into_iter().zip(sizes));
     }
     Ok(results)
 }
@@ -88,7 +89,7 @@ fn on_all_ranks(
     node: &Node,
     operands: &[&Value],
     rounding: Rounding,
-) -> Result<Value, String> {
+) -> Computed<Value> {
     let mut value = Value::with_capacity(graph.world_size());
     if operands.iter().any(|operand| operand.is_empty()) {
         return Ok(value);
@@ -120,7 +121,7 @@ fn on_all_ranks(
 }
 
 /// Not yet rounded. `own` has this rank's part of each of `operands`.
-fn compute(site: &Site, operands: &[&Value], own: &[&Tensor]) -> Result<Vec<Cell>, String> {
+fn compute(site: &Site, operands: &[&Value], own: &[&Tensor]) -> Computed<Vec<Cell>> {
     Ok(match site.op() {
         op if let Some(op) = op.collective() => collective::apply(site, op, operands)?,
         op if op.is(Class::Pointwise) => pointwise::apply(site, own),
@@ -169,7 +170,7 @@ struct Site<'a> {
     node: &'a Node,
     rank: usize,
     rounding: Rounding,
-    /// Of the result.
+    /// The result's dtype and its shape on this rank.
     dtype: DType,
     shape: Vec<usize>,
     /// Whether it accumulates the magnitudes of its terms, so that nothing cancels.
@@ -177,12 +178,7 @@ struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    fn new(
-        graph: &'a Graph,
-        node: &'a Node,
-        rank: usize,
-        rounding: Rounding,
-    ) -> Result<Self, String> {
+    fn new(graph: &'a Graph, node: &'a Node, rank: usize, rounding: Rounding) -> Computed<Self> {
         let (dtype, shape) = match &node.ty {
             Type::Tensor(tensor) => (tensor.dtype, tensor.shape_at(rank)),
             Type::Integer => (DType::I64, Some(vec![])),

@@ -4,16 +4,14 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::Translator;
 use super::build::ZERO;
+use super::formula::formula;
 use super::pointwise::{clamp, fused, scaled};
 use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{NodeId, Op};
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
-        "silu" => fused(t, &call.bind(["self"])?, |t, [x]| {
-            let gate = t.b.unary(Op::Sigmoid, x)?;
-            t.b.binary(Op::Mul, x, gate)
-        })?,
+        "silu" => fused(t, &call.bind(["self"])?, |t, [x]| formula!(t.b, Mul(x, Sigmoid(x))))?,
         "gelu" => {
             let [x, approximation] = call.bind(["self", "approximate"])?;
             let by_tanh = matches!(approximation.text(), Ok("tanh"));
@@ -40,8 +38,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             fused(t, &[x], |t, [x]| {
                 let sharpened = scaled(t, x, &beta.or(1))?;
                 let linear = t.b.with(Op::Gt, sharpened, threshold.or(20).float()?)?;
-                let exp = t.b.unary(Op::Exp, sharpened)?;
-                let curve = t.b.unary(Op::Log1p, exp)?;
+                let curve = formula!(t.b, Log1p(Exp(sharpened)))?;
                 let curve = match beta.or(1).float()? {
                     1.0 => curve,
                     beta => t.b.with(Op::Div, curve, beta)?,
@@ -50,15 +47,12 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             })?
         }
         "log_sigmoid" => fused(t, &call.bind(["self"])?, |t, [x]| {
-            let (floor, excess) = (t.b.with(Op::Minimum, x, 0i64)?, soft_excess(t, x)?);
-            t.b.binary(Op::Sub, floor, excess)
+            formula!(t.b, Sub(Minimum(x, 0i64), Log1p(Exp(Neg(Abs(x))))))
         })?,
         "logaddexp" => fused(t, &call.bind(["self", "other"])?, |t, [a, b]| {
             // The gap between equal infinities is 0.
-            let (differ, gap) = (t.b.binary(Op::Ne, a, b)?, t.b.binary(Op::Sub, a, b)?);
-            let gap = t.b.keep(differ, gap, 0i64)?;
-            let (peak, excess) = (t.b.binary(Op::Maximum, a, b)?, soft_excess(t, gap)?);
-            t.b.binary(Op::Add, peak, excess)
+            let gap = formula!(t.b, Where(Ne(a, b), Sub(a, b), 0i64))?;
+            formula!(t.b, Add(Maximum(a, b), Log1p(Exp(Neg(Abs(gap))))))
         })?,
         "glu" => {
             let [x, dim] = call.bind(["self", "dim"])?;
@@ -69,8 +63,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
                 supported(!end.differs_from(&t.b.size(x, dim)?))?;
                 let (value, gate) =
                     (t.b.slice(x, dim, &ZERO, &half)?, t.b.slice(x, dim, &half, &end)?);
-                let gate = t.b.unary(Op::Sigmoid, gate)?;
-                t.b.binary(Op::Mul, value, gate)
+                formula!(t.b, Mul(value, Sigmoid(gate)))
             })?
         }
         "hardtanh" => {
@@ -82,18 +75,16 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             let [grad, x, threshold] = call.bind(["grad_output", "self", "threshold"])?;
             let (grad, x) = (t.read(&grad)?, t.read(&x)?);
             let threshold = t.rounded_operand(&threshold, t.b.dtype(x)?)?;
-            let (blocked, zero) = (t.b.binary(Op::Le, x, threshold)?, t.b.literal(0i64)?);
-            t.b.add(Op::Where, &[blocked, zero, grad], &[])?
+            formula!(t.b, Where(Le(x, threshold), 0i64, grad))?
         }
         "tanh_backward" | "sigmoid_backward" => {
             fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
                 // The slope is a product, since a difference with `y * y` would cancel near 1.
                 let one = t.b.literal(1i64)?;
-                let to_top = t.b.binary(Op::Sub, one, y)?;
-                let from_bottom =
-                    if call.name == "tanh_backward" { t.b.binary(Op::Add, y, one)? } else { y };
-                let slope = t.b.binary(Op::Mul, to_top, from_bottom)?;
-                t.b.binary(Op::Mul, grad, slope)
+                match call.name {
+                    "tanh_backward" => formula!(t.b, Mul(grad, Mul(Sub(one, y), Add(y, one)))),
+                    _ => formula!(t.b, Mul(grad, Mul(Sub(one, y), y))),
+                }
             })?
         }
         _ => return Err(Stop::Unknown),
@@ -101,24 +92,11 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     Ok(t.fresh(result))
 }
 
-/// `log(1 + exp(-|x|))`, which cannot overflow.
-fn soft_excess(t: &mut Translator, x: NodeId) -> Translated<NodeId> {
-    [Op::Abs, Op::Neg, Op::Exp, Op::Log1p].into_iter().try_fold(x, |x, op| t.b.unary(op, x))
-}
-
 fn gelu(t: &mut Translator, x: NodeId, by_tanh: bool) -> Translated<NodeId> {
-    let half = t.b.with(Op::Mul, x, 0.5)?;
-    let curve = if by_tanh {
-        let square = t.b.binary(Op::Mul, x, x)?;
-        let cube = t.b.binary(Op::Mul, square, x)?;
-        let correction = t.b.with(Op::Mul, cube, 0.044715)?;
-        let corrected = t.b.binary(Op::Add, x, correction)?;
-        let inner = t.b.with(Op::Mul, corrected, FRAC_2_SQRT_PI * FRAC_1_SQRT_2)?;
-        t.b.unary(Op::Tanh, inner)?
-    } else {
-        let inner = t.b.with(Op::Mul, x, FRAC_1_SQRT_2)?;
-        t.b.unary(Op::Erf, inner)?
-    };
-    let gate = t.b.with(Op::Add, curve, 1i64)?;
-    t.b.binary(Op::Mul, half, gate)
+    if !by_tanh {
+        return formula!(t.b, Mul(Mul(x, 0.5), Add(Erf(Mul(x, FRAC_1_SQRT_2)), 1i64)));
+    }
+    let (half, scale) = (formula!(t.b, Mul(x, 0.5))?, FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+    let cubic = formula!(t.b, Add(x, Mul(Mul(Mul(x, x), x), 0.044715)))?;
+    formula!(t.b, Mul(half, Add(Tanh(Mul(cubic, scale)), 1i64)))
 }

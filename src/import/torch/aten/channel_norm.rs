@@ -4,17 +4,18 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, computed_in, same_shape};
+use super::formula::formula;
 use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op, TensorType};
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
-    let arguments = match (call.name, call.overload) {
-        ("group_norm", _) => {
+    let arguments = match call.name {
+        "group_norm" => {
             let [x, groups, weight, bias, epsilon, _] =
                 call.bind(["input", "num_groups", "weight", "bias", "eps", "cudnn_enabled"])?;
             return group_norm(t, call, [x, weight, bias, groups, epsilon]);
         }
-        ("native_group_norm", _) => {
+        "native_group_norm" => {
             let [x, weight, bias, batch, channels, area, groups, epsilon] =
                 call.bind(["input", "weight", "bias", "N", "C", "HxW", "group", "eps"])?;
             let shape = t.type_of(&x)?.shape;
@@ -25,31 +26,22 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             supported(same_shape(&own, &[batch.int()?, channels.int()?, area.int()?]))?;
             return group_norm(t, call, [x, weight, bias, groups, epsilon]);
         }
-        ("_native_batch_norm_legit", "no_stats") => {
+        "_native_batch_norm_legit" if call.overload == "no_stats" => {
             let [x, weight, bias, training, momentum, epsilon] =
                 call.bind(["input", "weight", "bias", "training", "momentum", "eps"])?;
             [x, weight, bias, Value::None, Value::None, training, momentum, epsilon, Value::None]
         }
-        ("_native_batch_norm_legit_no_training", _) => {
-            let [x, weight, bias, mean, variance, momentum, epsilon] = call.bind([
-                "input",
-                "weight",
-                "bias",
-                "running_mean",
-                "running_var",
-                "momentum",
-                "eps",
-            ])?;
+        "_native_batch_norm_legit_no_training" => {
+            let names =
+                ["input", "weight", "bias", "running_mean", "running_var", "momentum", "eps"];
+            let [x, weight, bias, mean, variance, momentum, epsilon] = call.bind(names)?;
             [x, weight, bias, mean, variance, Value::Bool(false), momentum, epsilon, Value::None]
         }
-        (
-            "batch_norm"
-            | "instance_norm"
-            | "native_batch_norm"
-            | "_native_batch_norm_legit"
-            | "_native_batch_norm_legit_functional",
-            _,
-        ) => call.bind([
+        "batch_norm"
+        | "instance_norm"
+        | "native_batch_norm"
+        | "_native_batch_norm_legit"
+        | "_native_batch_norm_legit_functional" => call.bind([
             "input",
             "weight",
             "bias",
@@ -92,13 +84,8 @@ fn batch_norm(t: &mut Translator, call: &Call, arguments: [Value; 9]) -> Transla
     let result = affine(t, normal, [weight, bias], ty.dtype)?;
     let mut results = vec![result];
     if call.name.contains("native") {
-        results.extend(saved(
-            t,
-            call,
-            [mean, factor],
-            &ty.shape[1..2],
-            training && ty.dtype.bytes() > 2,
-        )?);
+        let alike = training && ty.dtype.bytes() > 2;
+        results.extend(saved(t, call, [mean, factor], &ty.shape[1..2], alike)?);
     }
     if call.name.ends_with("_functional") {
         for statistic in &mut running {
@@ -106,7 +93,7 @@ fn batch_norm(t: &mut Translator, call: &Call, arguments: [Value; 9]) -> Transla
         }
         results.extend(running.clone());
     }
-    // Last, since a call that has written cannot become opaque.
+    // The writes come last, because a call cannot fall back to being opaque after a write.
     for (statistic, update) in running.iter().zip(updates) {
         if let Some(update) = update {
             t.store(statistic, &update)?;
@@ -156,14 +143,14 @@ fn moments(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<(NodeId,
 }
 
 /// The deviations at unit variance, and the factor that brought them there.
-fn standardize(
+pub(super) fn standardize(
     t: &mut Translator,
     deviation: NodeId,
     variance: NodeId,
     epsilon: &Value,
 ) -> Translated<(NodeId, NodeId)> {
-    let variance = t.b.with(Op::Add, variance, epsilon.or(1e-5).float()?)?;
-    let factor = t.b.unary(Op::Rsqrt, variance)?;
+    let epsilon = epsilon.or(1e-5).float()?;
+    let factor = formula!(t.b, Rsqrt(Add(variance, epsilon)))?;
     Ok((t.b.binary(Op::Mul, deviation, factor)?, factor))
 }
 
@@ -192,14 +179,12 @@ fn blend(
     count: &Int,
 ) -> Translated<Value> {
     let (ty, old) = (t.type_of(running)?, per_channel(t, running, observed)?);
-    let (fresh, kept) =
-        (t.b.with(Op::Mul, observed, momentum)?, t.b.with(Op::Mul, old, 1.0 - momentum)?);
-    let mut new = t.b.binary(Op::Add, fresh, kept)?;
+    let decay = 1.0 - momentum;
+    let mut new = formula!(t.b, Add(Mul(observed, momentum), Mul(old, decay)))?;
     // An empty input leaves it as it is.
     if count.as_const().is_none_or(|count| count == 0) {
         let count = t.b.full(count.clone(), &[], DType::I64)?;
-        let is_filled = t.b.with(Op::Gt, count, 0i64)?;
-        new = t.b.add(Op::Where, &[is_filled, new, old], &[])?;
+        new = formula!(t.b, Where(Gt(count, 0i64), new, old))?;
     }
     // Instance norm rounds each instance's value, and takes their mean.
     if t.b.size(new, 0)? != ONE {

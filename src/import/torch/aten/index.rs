@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{Builder, ONE, ZERO, inverse};
+use super::formula::formula;
 use super::memory::View;
 use super::pointwise::{choose, scaled};
 use super::value::{Call, Stop, Translated, Value, supported};
@@ -81,10 +82,8 @@ pub(super) fn without_wrapping(b: &mut Builder, index: NodeId, size: &Int) -> Tr
     if is_position(b, index) {
         return Ok(index);
     }
-    let index = b.cast(index, DType::I64)?;
-    let is_negative = b.with(Op::Lt, index, 0i64)?;
-    let outside = b.with(Op::Sub, index, size.clone())?;
-    b.add(Op::Where, &[is_negative, outside, index], &[])
+    let (index, size) = (b.cast(index, DType::I64)?, size.clone());
+    formula!(*b, Where(Lt(index, 0i64), Sub(index, size), index))
 }
 
 /// Whether the operator that made `index` gives no negative numbers.
@@ -140,8 +139,7 @@ impl Lookup {
                 next = positions(&mut t.b, next, &size)?;
             }
             if let Some(outer) = index {
-                let offset = t.b.with(Op::Mul, outer, size)?;
-                next = t.b.binary(Op::Add, offset, next)?;
+                next = formula!(t.b, Add(Mul(outer, size), next))?;
             }
             index = Some(next);
         }

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, same_shape, without};
+use super::formula::formula;
 use super::index::without_wrapping;
 use super::network::softmax;
 use super::pointwise::{fused, scaled};
@@ -51,18 +52,15 @@ fn huber(t: &mut Translator, call: &Call) -> Translated<NodeId> {
         call.bind(["self", "target", "reduction", if is_huber { "delta" } else { "beta" }])?;
     let bound = bound.or(1).float()?;
     fused(t, &[x, target], |t, [x, target]| {
-        let error = t.b.binary(Op::Sub, x, target)?;
-        let error = t.b.unary(Op::Abs, error)?;
-        let half = t.b.with(Op::Mul, error, 0.5)?;
-        let mut near = t.b.binary(Op::Mul, half, error)?;
+        let error = formula!(t.b, Abs(Sub(x, target)))?;
+        let mut near = formula!(t.b, Mul(Mul(error, 0.5), error))?;
         let mut far = t.b.with(Op::Sub, error, 0.5 * bound)?;
         if is_huber {
             far = scaled(t, far, &bound.into())?;
         } else {
             near = t.b.with(Op::Div, near, bound)?;
         }
-        let is_near = t.b.with(Op::Lt, error, bound)?;
-        let losses = t.b.add(Op::Where, &[is_near, near, far], &[])?;
+        let losses = formula!(t.b, Where(Lt(error, bound), near, far))?;
         let count = t.b.literal(t.b.ty(losses)?.numel())?;
         reduce_losses(t, losses, &reduction, count)
     })
@@ -179,8 +177,7 @@ fn class_loss(t: &mut Translator, call: &Call) -> Translated<NodeId> {
             weights = t.b.keep(counted, chosen, 0i64)?;
             likelihood = t.b.binary(Op::Mul, likelihood, chosen)?;
         }
-        let losses = t.b.unary(Op::Neg, likelihood)?;
-        let losses = t.b.keep(counted, losses, 0i64)?;
+        let losses = formula!(t.b, Where(counted, Neg(likelihood), 0i64))?;
         let (losses, count) = (t.b.squeeze(losses, &[dim])?, total(t, weights)?);
         reduce_losses(t, losses, &reduction, count)
     })

@@ -14,6 +14,7 @@ mod composite;
 mod dispatch;
 mod einsum;
 mod factory;
+mod formula;
 mod host;
 mod index;
 mod layout;

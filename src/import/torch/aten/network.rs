@@ -4,10 +4,15 @@ use itertools::Itertools;
 
 use super::Translator;
 use super::build::{ONE, ZERO, computed_in};
+use super::channel_norm::standardize;
+use super::formula::formula;
 use super::layout::{replicate, triangle};
 use super::reduction::{finite_peak, widened};
 use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, NodeId, Op};
+
+const ATTENTION_PARAMETERS: [&str; 8] =
+    ["query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"];
 
 pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
     let result = match call.name {
@@ -23,30 +28,14 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
         }
         "rms_norm" | "layer_norm" | "native_layer_norm" => return normalize(t, call),
         "_scaled_dot_product_flash_attention_for_cpu" => {
-            let [q, k, v, dropout, causal, mask, scale] = call.bind([
-                "query",
-                "key",
-                "value",
-                "dropout_p",
-                "is_causal",
-                "attn_mask",
-                "scale",
-            ])?;
+            let names = ["query", "key", "value", "dropout_p", "is_causal", "attn_mask", "scale"];
+            let [q, k, v, dropout, causal, mask, scale] = call.bind(names)?;
             supported(dropout.or(0).equals(0.0))?;
             let results = attention(t, [q, k, v], &mask, causal.flag()?, &scale)?;
             return Ok(Value::list(results.map(|result| t.fresh(result))));
         }
         "scaled_dot_product_attention" => {
-            let [q, k, v, mask, dropout, causal, scale, _] = call.bind([
-                "query",
-                "key",
-                "value",
-                "attn_mask",
-                "dropout_p",
-                "is_causal",
-                "scale",
-                "enable_gqa",
-            ])?;
+            let [q, k, v, mask, dropout, causal, scale, _] = call.bind(ATTENTION_PARAMETERS)?;
             // On a GPU this is one kernel that never stores the scores.
             let on_cpu = call.recorded.layout().is_some_and(|l| l.device.as_deref() == Some("cpu"));
             supported(on_cpu && dropout.or(0).equals(0.0))?;
@@ -68,12 +57,7 @@ pub(super) fn softmax(
         let shifted = t.b.binary(Op::Sub, x, peak)?;
         let exp = t.b.unary(Op::Exp, shifted)?;
         let sum = t.b.reduce(Op::Sum, exp, dims)?;
-        if logarithm {
-            let log = t.b.unary(Op::Log, sum)?;
-            t.b.binary(Op::Sub, shifted, log)
-        } else {
-            t.b.binary(Op::Div, exp, sum)
-        }
+        if logarithm { formula!(t.b, Sub(shifted, Log(sum))) } else { formula!(t.b, Div(exp, sum)) }
     })
 }
 
@@ -99,9 +83,7 @@ fn normalize(t: &mut Translator, call: &Call) -> Translated<Value> {
     let x = if centered { t.b.binary(Op::Sub, x, mean)? } else { x };
     let square = t.b.binary(Op::Mul, x, x)?;
     let variance = t.b.mean(square, &dims)?;
-    let variance = t.b.with(Op::Add, variance, epsilon.or(default).float()?)?;
-    let factor = t.b.unary(Op::Rsqrt, variance)?;
-    let mut result = t.b.binary(Op::Mul, x, factor)?;
+    let (mut result, factor) = standardize(t, x, variance, &epsilon.or(default))?;
     for (op, parameter) in [(Op::Mul, weight), (Op::Add, bias)] {
         if !parameter.is_none() {
             let parameter = t.read_as(&parameter, wide)?;
@@ -132,8 +114,7 @@ fn attention(
     let depth = || Value::Int(t.b.size(q, last)?).float();
     let scale = if scale.is_none() { depth()?.sqrt().recip() } else { scale.float()? };
     let k = t.b.transpose_matrix(k)?;
-    let scores = t.b.binary(Op::Matmul, q, k)?;
-    let mut scores = t.b.with(Op::Mul, scores, scale)?;
+    let mut scores = formula!(t.b, Mul(Matmul(q, k), scale))?;
     if causal {
         let shape = t.b.shape(scores);
         let visible = triangle(&mut t.b, Op::Le, &shape, ZERO)?;
@@ -153,17 +134,13 @@ fn attention(
     } else {
         finite_peak(t, scores, &dims)?
     };
-    let shifted = t.b.binary(Op::Sub, scores, peak)?;
-    let exp = t.b.unary(Op::Exp, shifted)?;
+    let exp = formula!(t.b, Exp(Sub(scores, peak)))?;
     let mut sum = t.b.reduce(Op::Sum, exp, &dims)?;
     if !mask.is_none() {
-        let attends = t.b.with(Op::Ne, sum, 0i64)?;
-        sum = t.b.keep(attends, sum, 1i64)?;
+        sum = formula!(t.b, Where(Ne(sum, 0i64), sum, 1i64))?;
     }
-    let weights = t.b.binary(Op::Div, exp, sum)?;
-    let mixed = t.b.binary(Op::Matmul, weights, v)?;
-    let log = t.b.unary(Op::Log, sum)?;
-    let logsumexp = t.b.binary(Op::Add, log, peak)?;
+    let mixed = formula!(t.b, Matmul(Div(exp, sum), v))?;
+    let logsumexp = formula!(t.b, Add(Log(sum), peak))?;
     Ok([t.b.cast(mixed, ty.dtype)?, t.b.squeeze(logsumexp, &dims)?])
 }
 

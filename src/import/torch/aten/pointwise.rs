@@ -2,6 +2,7 @@
 
 use super::Translator;
 use super::build::computed_in;
+use super::formula::formula;
 use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, NodeId, Op};
 
@@ -24,10 +25,7 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
         }
         "xlogy" if call.values().all(|value| value.tensor().is_ok()) => {
             fused(t, &call.bind(["self", "other"])?, |t, [x, y]| {
-                let (nonzero, is_nan) = (t.b.with(Op::Ne, x, 0i64)?, t.b.binary(Op::Ne, y, y)?);
-                let (counts, log) = (t.b.binary(Op::Or, nonzero, is_nan)?, t.b.unary(Op::Log, y)?);
-                let product = t.b.binary(Op::Mul, x, log)?;
-                t.b.keep(counts, product, 0i64)
+                formula!(t.b, Where(Or(Ne(x, 0i64), Ne(y, y)), Mul(x, Log(y)), 0i64))
             })?
         }
         "add" | "sub" | "subtract" | "rsub" => {
@@ -60,9 +58,8 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             let (op, dtype) = match rounding.text() {
                 Ok("floor") => (Op::FloorDiv, t.promoted(&[&a, &b])?),
                 Ok("trunc") => (Op::TruncDiv, t.promoted(&[&a, &b])?),
-                _ => supported(rounding.is_none())
-                    .and(t.promoted_float(&[&a, &b]))
-                    .map(|d| (Op::Div, d))?,
+                _ if rounding.is_none() => (Op::Div, t.promoted_float(&[&a, &b])?),
+                _ => return Err(Stop::Unsupported),
             };
             combine(t, op, &a, &b, dtype)?
         }
@@ -98,10 +95,9 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
                 t.b.binary(Op::Add, x, term)
             })?
         }
-        "fma" => fused(t, &call.bind(["a", "b", "c"])?, |t, [a, b, c]| {
-            let product = t.b.binary(Op::Mul, a, b)?;
-            t.b.binary(Op::Add, product, c)
-        })?,
+        "fma" => {
+            fused(t, &call.bind(["a", "b", "c"])?, |t, [a, b, c]| formula!(t.b, Add(Mul(a, b), c)))?
+        }
         _ => return Err(Stop::Unknown),
     };
     Ok(t.fresh(result))
@@ -162,10 +158,8 @@ fn combine(t: &mut Translator, op: Op, a: &Value, b: &Value, dtype: DType) -> Tr
         let result = t.b.binary(op, a, b)?;
         return t.b.cast(result, dtype);
     }
-    let rounds = matches!(
-        op,
-        Op::Eq | Op::Ne | Op::Lt | Op::Le | Op::Gt | Op::Ge | Op::Remainder | Op::Fmod
-    );
+    let rounding = [Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge, Op::Remainder, Op::Fmod];
+    let rounds = rounding.contains(&op);
     let operand = if rounds { Translator::rounded_operand } else { Translator::operand };
     let a = if b.tensor().is_ok() { operand(t, a, dtype)? } else { t.materialize(a, dtype)? };
     let b = operand(t, b, dtype)?;
@@ -280,20 +274,13 @@ fn lerp(t: &mut Translator, [start, end, weight]: [Value; 3]) -> Translated<Node
         return fused(t, &[start, end], |t, [start, end]| {
             let (base, factor) =
                 if weight.abs() < 0.5 { (start, weight) } else { (end, weight - 1.0) };
-            let gap = t.b.binary(Op::Sub, end, start)?;
-            let step = t.b.with(Op::Mul, gap, factor)?;
-            t.b.binary(Op::Add, base, step)
+            formula!(t.b, Add(base, Mul(Sub(end, start), factor)))
         });
     }
     t.type_of(&weight)?;
     fused(t, &[start, end, weight], |t, [start, end, weight]| {
-        let magnitude = t.b.unary(Op::Abs, weight)?;
-        let near_start = t.b.with(Op::Lt, magnitude, 0.5)?;
-        let from_end = t.b.with(Op::Sub, weight, 1i64)?;
-        let factor = t.b.add(Op::Where, &[near_start, weight, from_end], &[])?;
-        let base = t.b.add(Op::Where, &[near_start, start, end], &[])?;
-        let gap = t.b.binary(Op::Sub, end, start)?;
-        let step = t.b.binary(Op::Mul, gap, factor)?;
-        t.b.binary(Op::Add, base, step)
+        let near_start = formula!(t.b, Lt(Abs(weight), 0.5))?;
+        let factor = formula!(t.b, Where(near_start, weight, Sub(weight, 1i64)))?;
+        formula!(t.b, Add(Where(near_start, start, end), Mul(Sub(end, start), factor)))
     })
 }

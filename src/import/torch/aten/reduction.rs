@@ -2,6 +2,7 @@
 
 use super::Translator;
 use super::build::{ONE, ZERO};
+use super::formula::formula;
 use super::pointwise::raise;
 use super::value::{Call, Stop, Translated, Value, supported};
 use crate::ir::{DType, Int, NodeId, Op};
@@ -183,18 +184,14 @@ fn norm(t: &mut Translator, call: &Call) -> Translated<Value> {
 /// The maximum of `x`, or 0 where subtracting it would give NaN.
 pub(super) fn finite_peak(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
     let peak = t.b.reduce(Op::Amax, x, dims)?;
-    let magnitude = t.b.unary(Op::Abs, peak)?;
-    let finite = t.b.with(Op::Ne, magnitude, f64::INFINITY)?;
-    t.b.keep(finite, peak, 0i64)
+    formula!(t.b, Where(Ne(Abs(peak), f64::INFINITY), peak, 0i64))
 }
 
 fn logsumexp(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
     let peak = finite_peak(t, x, dims)?;
-    let shifted = t.b.binary(Op::Sub, x, peak)?;
-    let exp = t.b.unary(Op::Exp, shifted)?;
+    let exp = formula!(t.b, Exp(Sub(x, peak)))?;
     let sum = t.b.reduce(Op::Sum, exp, dims)?;
-    let log = t.b.unary(Op::Log, sum)?;
-    t.b.binary(Op::Add, log, peak)
+    formula!(t.b, Add(Log(sum), peak))
 }
 
 /// The sorted values and their indices, or only the `first` few of them.

@@ -160,10 +160,8 @@ pub(super) fn piece_sizes(
 pub(super) fn is_contiguous(layout: &Layout) -> Option<bool> {
     let innermost =
         layout.strides.as_ref()?.iter().zip(&*layout.ty.shape).rfind(|(_, n)| **n != ONE);
-    Some(
-        innermost.is_none_or(|(stride, _)| *stride == ONE)
-            && can_view(layout, &[layout.ty.numel()])?,
-    )
+    let has_unit_stride = innermost.is_none_or(|(stride, _)| *stride == ONE);
+    Some(has_unit_stride && can_view(layout, &[layout.ty.numel()])?)
 }
 
 /// Whether `reshape` returns a view: it does unless a new dimension would span a gap in memory.

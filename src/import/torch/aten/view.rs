@@ -64,11 +64,8 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             view_or_copy(t, call, x, View::Reshape(shape), shares)
         }
         "expand" | "expand_as" | "broadcast_to" => {
-            let [_, size, _] = call.bind([
-                "self",
-                if call.name == "expand_as" { "other" } else { "size" },
-                "implicit",
-            ])?;
+            let parameter = if call.name == "expand_as" { "other" } else { "size" };
+            let [_, size, _] = call.bind(["self", parameter, "implicit"])?;
             let mut shape = sizes_of(t, &size)?;
             for (size, own) in shape.iter_mut().rev().zip(ty.shape.iter().rev()) {
                 if *size == Int::Const(-1) {

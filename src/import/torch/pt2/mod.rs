@@ -15,6 +15,7 @@ use super::program::{
     source_line,
 };
 use crate::diagnostic::{Error, Result};
+use crate::format::limits::check_nodes;
 use crate::format::text::is_name;
 use crate::import::sizes::{Sizes, Values};
 use crate::ir::{Int, TensorType};
@@ -25,9 +26,7 @@ pub(crate) fn read(file: &str, bytes: &[u8], selection: &Selection) -> Result<To
 
 fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<TorchGraph, String> {
     let (mut archive, json) = Archive::open(bytes)?;
-    crate::format::limits::check_nodes(
-        String::from_utf8_lossy(&json).matches("\"target\":").count(),
-    )?;
+    check_nodes(String::from_utf8_lossy(&json).matches("\"target\":").count())?;
     let major = archive::parse::<schema::Versioned>("model.json", &json)?.schema_version.major;
     if major != schema::MAJOR_VERSION {
         let known = schema::MAJOR_VERSION;
@@ -44,26 +43,16 @@ fn program(file: &str, bytes: &[u8], selection: &Selection) -> Result<TorchGraph
     };
     let mut inputs = HashMap::new();
     for (input, spec) in module.graph.inputs.iter().zip(&module.signature.input_specs) {
-        let (Argument::Variable(name), Some((kind, spec))) =
-            (argument(input, sizes)?, spec.iter().next())
-        else {
-            continue;
-        };
+        let Argument::Variable(name) = argument(input, sizes)? else { continue };
+        let Some((kind, spec)) = spec.iter().next() else { continue };
         inputs.insert(spec.owner.clone().unwrap_or(name.clone()), name.clone());
-        let (Some(owner), Recorded::Tensor(layout)) =
-            (&spec.owner, recorded(&module.graph, &name, sizes))
-        else {
-            continue;
-        };
-        match archive.tensor(owner, &layout.ty)? {
-            Some(bytes) => {
-                program
-                    .stored
-                    .insert(name, Stored { bytes, is_constant: kind == "tensor_constant" });
-            }
-            None => program
-                .assumptions
-                .push("tensors that an archive holds without plain data are inputs".to_owned()),
+        let Some(owner) = &spec.owner else { continue };
+        let Recorded::Tensor(layout) = recorded(&module.graph, &name, sizes) else { continue };
+        if let Some(bytes) = archive.tensor(owner, &layout.ty)? {
+            program.stored.insert(name, Stored { bytes, is_constant: kind == "tensor_constant" });
+        } else {
+            let assumption = "tensors that an archive holds without plain data are inputs";
+            program.assumptions.push(assumption.to_owned());
         }
     }
     write_back(&mut program.body, &module.signature, &inputs)?;
@@ -131,22 +120,17 @@ fn body(graph: &schema::Graph, sizes: &Sizes) -> Result<Body, String> {
     }
     for (index, node) in graph.nodes.iter().enumerate() {
         let name = node.name.clone().unwrap_or_else(|| format!("node{index}").into());
-        statements(graph, node, &name, sizes, &mut body.statements)
-            .map_err(|why| format!("node `{name}`: {why}"))?;
+        let (call, result) =
+            call(node, &name, sizes).map_err(|why| format!("node `{name}`: {why}"))?;
+        bind(graph, call, &result, sizes, &mut body.statements);
     }
     body.outputs = graph.outputs.iter().map(|given| argument(given, sizes)).try_collect()?;
     body.measured()
 }
 
-/// Appends the call, and a `getitem` for each result if it has several.
-fn statements(
-    graph: &schema::Graph,
-    node: &schema::Node,
-    name: &Arc<str>,
-    sizes: &Sizes,
-    statements: &mut Vec<Statement>,
-) -> Result<(), String> {
-    let mut call = Statement::new(name.clone(), &node.target, vec![]);
+/// The statement of a node, and the variables that its results are assigned to.
+fn call(node: &schema::Node, name: &str, sizes: &Sizes) -> Result<(Statement, Argument), String> {
+    let mut call = Statement::new(name.into(), &node.target, vec![]);
     call.source = node.metadata.stack_trace.as_deref().and_then(traced_from);
     for input in &node.inputs {
         match argument(&input.arg, sizes)? {
@@ -164,10 +148,10 @@ fn statements(
         Ok(only) => only,
         Err(all) => Argument::List(all.collect()),
     };
-    bind(graph, call, &result, sizes, statements);
-    Ok(())
+    Ok((call, result))
 }
 
+/// Appends the call, and a `getitem` for each result if it has several.
 fn bind(
     graph: &schema::Graph,
     mut call: Statement,
@@ -212,45 +196,43 @@ fn recorded(graph: &schema::Graph, name: &str, sizes: &Sizes) -> Recorded {
 }
 
 fn argument(given: &schema::Argument, sizes: &Sizes) -> Result<Argument, String> {
-    use schema::Argument as Given;
+    use schema::Argument::*;
     let global = |what: &str, number: &u8, name: Option<&str>| {
         name.map(|name| Argument::Global(name.into())).ok_or(format!("unknown {what} {number}"))
     };
     Ok(match given {
-        Given::None(_) => Argument::None,
-        Given::Bool(value) => Argument::Bool(*value),
-        Given::Int(value) => Argument::Int(*value),
-        Given::Float(value) => float(value)?,
-        Given::Text(text) => Argument::Text(text.clone()),
-        Given::Name(name) | Given::Named(schema::Named { name }) => {
-            Argument::Variable(name.clone())
-        }
-        Given::Union(inner) => argument(inner, sizes)?,
-        Given::Unions(items) => {
+        AsNone(_) => Argument::None,
+        AsBool(value) => Argument::Bool(*value),
+        AsInt(value) => Argument::Int(*value),
+        AsFloat(value) => float(value)?,
+        AsString(text) => Argument::Text(text.clone()),
+        AsName(name) | AsTensor(schema::Named { name }) => Argument::Variable(name.clone()),
+        AsSymInt(inner) => argument(inner, sizes)?,
+        AsSymInts(items) => {
             Argument::List(items.iter().map(|given| argument(given, sizes)).try_collect()?)
         }
-        Given::Items(items) => Argument::List(items.iter().map(item).collect()),
-        Given::Floats(values) => Argument::List(values.iter().map(float).try_collect()?),
-        Given::FloatLists(lists) => {
+        AsTensors(items) => Argument::List(items.iter().map(item).collect()),
+        AsFloats(values) => Argument::List(values.iter().map(float).try_collect()?),
+        AsFloatLists(lists) => {
             let list = |values: &Vec<_>| values.iter().map(float).try_collect().map(Argument::List);
             Argument::List(lists.iter().map(list).try_collect()?)
         }
-        Given::Complex(_) => return Err("graphs have no complex numbers".to_owned()),
-        Given::Dict(entries) => {
+        AsComplex(_) => return Err("graphs have no complex numbers".to_owned()),
+        AsStringToArgument(entries) => {
             let entry = |(key, value): (&Arc<str>, _)| {
                 argument(value, sizes).map(|value| (Argument::Text(key.clone()), value))
             };
             Argument::Dict(entries.iter().map(entry).try_collect()?)
         }
-        Given::ScalarType(number) => match schema::dtype(*number) {
+        AsScalarType(number) => match schema::dtype(*number) {
             Some(dtype) => Argument::DType(dtype),
             None => global("dtype", number, schema::foreign_dtype(*number))?,
         },
-        Given::MemoryFormat(n) => global("memory format", n, schema::memory_format(*n))?,
-        Given::Layout(number) => global("layout", number, schema::layout(*number))?,
-        Given::Device(device) => Argument::Device(device.kind.clone()),
-        Given::Operator(name) => Argument::Global(name.clone()),
-        Given::Subgraph { graph } => Argument::Subgraph(Arc::new(body(graph, sizes)?)),
+        AsMemoryFormat(n) => global("memory format", n, schema::memory_format(*n))?,
+        AsLayout(number) => global("layout", number, schema::layout(*number))?,
+        AsDevice(device) => Argument::Device(device.kind.clone()),
+        AsOperator(name) => Argument::Global(name.clone()),
+        AsGraph { graph } => Argument::Subgraph(Arc::new(body(graph, sizes)?)),
     })
 }
 

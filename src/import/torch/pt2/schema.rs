@@ -45,12 +45,8 @@ pub(super) struct Signature {
 #[derive(Deserialize)]
 pub(super) struct Spec {
     /// The name in the module's state, or of the input, that the value belongs to.
-    #[serde(
-        alias = "parameter_name",
-        alias = "buffer_name",
-        alias = "tensor_constant_name",
-        alias = "user_input_name"
-    )]
+    #[serde(alias = "parameter_name", alias = "buffer_name")]
+    #[serde(alias = "tensor_constant_name", alias = "user_input_name")]
     pub owner: Option<Arc<str>>,
 }
 
@@ -93,64 +89,36 @@ impl NamedArgument {
 
 /// The schema's unions of optional tensors and of symbolic numbers are subsets of this one.
 #[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(clippy::enum_variant_names, reason = "these are the schema's own names")]
 pub(super) enum Argument {
-    #[serde(rename = "as_none")]
-    None(IgnoredAny),
-    #[serde(rename = "as_bool")]
-    Bool(bool),
-    #[serde(rename = "as_int")]
-    Int(i64),
-    #[serde(rename = "as_float")]
-    Float(Float),
-    #[serde(rename = "as_string")]
-    Text(Arc<str>),
-    #[serde(rename = "as_name")]
-    Name(Arc<str>),
-    #[serde(rename = "as_tensor", alias = "as_custom_obj")]
-    Named(Named),
-    #[serde(
-        rename = "as_sym_int",
-        alias = "as_sym_bool",
-        alias = "as_sym_float",
-        alias = "as_optional_tensor"
-    )]
-    Union(Box<Argument>),
-    #[serde(
-        rename = "as_sym_ints",
-        alias = "as_sym_bools",
-        alias = "as_sym_floats",
-        alias = "as_optional_tensors"
-    )]
-    Unions(Vec<Argument>),
-    #[serde(
-        rename = "as_tensors",
-        alias = "as_nested_tensors",
-        alias = "as_bools",
-        alias = "as_ints",
-        alias = "as_int_lists",
-        alias = "as_strings"
-    )]
-    Items(Vec<Item>),
-    #[serde(rename = "as_floats")]
-    Floats(Vec<Float>),
-    #[serde(rename = "as_float_lists")]
-    FloatLists(Vec<Vec<Float>>),
-    #[serde(rename = "as_complex")]
-    Complex(IgnoredAny),
-    #[serde(rename = "as_string_to_argument")]
-    Dict(BTreeMap<Arc<str>, Argument>),
-    #[serde(rename = "as_scalar_type")]
-    ScalarType(u8),
-    #[serde(rename = "as_memory_format")]
-    MemoryFormat(u8),
-    #[serde(rename = "as_layout")]
-    Layout(u8),
-    #[serde(rename = "as_device")]
-    Device(Device),
-    #[serde(rename = "as_operator")]
-    Operator(Arc<str>),
-    #[serde(rename = "as_graph")]
-    Subgraph { graph: Box<Graph> },
+    AsNone(IgnoredAny),
+    AsBool(bool),
+    AsInt(i64),
+    AsFloat(Float),
+    AsString(Arc<str>),
+    AsName(Arc<str>),
+    #[serde(alias = "as_custom_obj")]
+    AsTensor(Named),
+    #[serde(alias = "as_sym_bool", alias = "as_sym_float", alias = "as_optional_tensor")]
+    AsSymInt(Box<Argument>),
+    #[serde(alias = "as_sym_bools", alias = "as_sym_floats", alias = "as_optional_tensors")]
+    AsSymInts(Vec<Argument>),
+    #[serde(alias = "as_nested_tensors", alias = "as_bools", alias = "as_strings")]
+    #[serde(alias = "as_ints", alias = "as_int_lists")]
+    AsTensors(Vec<Item>),
+    AsFloats(Vec<Float>),
+    AsFloatLists(Vec<Vec<Float>>),
+    AsComplex(IgnoredAny),
+    AsStringToArgument(BTreeMap<Arc<str>, Argument>),
+    AsScalarType(u8),
+    AsMemoryFormat(u8),
+    AsLayout(u8),
+    AsDevice(Device),
+    AsOperator(Arc<str>),
+    AsGraph {
+        graph: Box<Graph>,
+    },
 }
 
 #[derive(Deserialize)]
