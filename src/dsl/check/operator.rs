@@ -51,6 +51,10 @@ impl Checker<'_> {
         let Some(result) = result.or(definition.clone().map(Some)) else {
             return self.refuse(span, format!("operator `{name}` needs a `type` or an `equals`"));
         };
+        // A definition is expanded on import, before the cluster is known.
+        if definition.iter().flat_map(Term::subterms).any(|term| *term == Term::Nodes) {
+            return self.refuse(&operator.definition[0].span, "a declaration cannot use `nodes`");
+        }
         if purity.is_none() && !operator.purity.is_empty() {
             return None;
         }
