@@ -2,6 +2,7 @@
 //! `test.sh` runs those that the machine can, and finds the ones that need only NVRTC by their names.
 
 use commsat_runtime::{DType, Number, Tensor};
+use itertools::Itertools;
 
 use crate::jobs::{Job, finish, mismatch};
 use crate::peer_kernels::every_row_length;
@@ -105,6 +106,32 @@ fn the_sweep_has_every_operator_and_runs_on_the_cpu() {
     }
     for text in sweeps {
         with_random_inputs(&text).run(&[]).succeeded();
+    }
+}
+
+#[test]
+fn every_collective_agrees_with_the_evaluator_and_has_its_python_helper() {
+    let sweep = every_operator(DType::F64);
+    let mut lines =
+        sweep.lines().filter(|line| !line.starts_with("output") || line.contains("group="));
+    let job = with_random_inputs(&lines.join("\n"));
+    let command = "optimize job.graph --no-default-rules --verify --report report.json -o plan.py";
+    job.commsat(&command.split(' ').collect_vec()).succeeded();
+    let read = |name| std::fs::read_to_string(job.path(name)).unwrap();
+
+    let report: serde_json::Value = serde_json::from_str(&read("report.json")).unwrap();
+    let error = report["verification"]["original_error"].as_f64().unwrap();
+    assert!(error < 1e-12, "src/lower and src/verify/evaluate disagree on a collective");
+
+    let plan = read("plan.py");
+    let words = plan.split_inclusive(|c: char| !c.is_alphanumeric() && !"_.".contains(c));
+    let helpers = words.filter(|word| word.starts_with('_') && word.ends_with('('));
+    let helpers = helpers.filter(|word| !word.contains('.')).collect_vec();
+    assert!(helpers.contains(&"_broadcast("));
+    for helper in helpers {
+        let is_defined =
+            ["def", "class"].iter().any(|how| plan.contains(&format!("{how} {helper}")));
+        assert!(is_defined, "define `{helper}...)` in src/emit/torch/helpers.py");
     }
 }
 
