@@ -30,7 +30,7 @@ pub(crate) struct Validity {
     pub is_irreversible: bool,
 }
 
-/// Nested sets of dtypes, from no floats to all floats. A rule's numerics class can depend on them.
+/// Nested sets of dtypes, from no floats to all. A rule's numerics class can depend on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Floats {
     /// Only integers and bools.

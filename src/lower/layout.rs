@@ -16,7 +16,7 @@ pub(super) type Order = Vec<usize>;
 
 pub(super) struct Layouts {
     orders: Vec<Order>,
-    /// The bytes of an element, or 0 if it is not stored. A kernel takes its widest operand's layout.
+    /// An element's bytes, or 0 if it is not stored. A kernel takes its widest operand's layout.
     weights: Vec<usize>,
 }
 

@@ -26,7 +26,7 @@ pub(super) enum Obstacle {
 }
 
 impl Obstacle {
-    /// Keeps the obstacle of the draw that got further. A tie keeps the first, whose example is smaller.
+    /// Keeps the obstacle of the draw that got further. A tie keeps the earlier, smaller draw.
     pub fn or_later(self, earlier: Option<Self>) -> Self {
         let stage = |obstacle: &Self| match obstacle {
             Self::IllTyped(_) => Self::IllTyped(String::new()),
