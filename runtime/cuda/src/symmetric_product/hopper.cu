@@ -73,7 +73,7 @@ INLINE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + thread
 // Orders this thread's accesses to shared memory before later tensor copies.
 INLINE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Tensor copies. Loads read zeros outside the matrix, and stores end with the 16 bytes in which a row does.
+// TMA copies. A load reads zeros outside the matrix. A store may overrun a row up to the next 16 bytes.
 
 struct Corner {
     int matrix, row, column;
