@@ -158,6 +158,12 @@ functions! {
     /// The first dimension of `x` that divides among `n` ranks, and leaves each something.
     "divisible_dim" "divisible_dim(x, n)" (x: Facts, n: &Int) -> Number =
         shape(x)?.iter().position(|size| size.modulo(n) == Int::Const(0) && *size != Int::Const(0))?;
+    /// Whether transposing `x` by `perm` moves only dimensions of size 1, and so no element.
+    "keeps_order" "keeps_order(x, perm)" (x: Facts, perm: &[Attr]) -> Condition = {
+        let (sizes, dims) = (shape(x)?, ints(perm)?);
+        let dims = dims.iter().map(Int::as_const).collect::<Option<Vec<_>>>()?;
+        dims.into_iter().filter(|&dim| item(sizes, dim) != Some(&Int::Const(1))).is_sorted()
+    };
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
     /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators, views, reductions and collectives.
@@ -186,6 +192,11 @@ functions! {
     "position" "position(g)" (g: &Group) -> Number = g.positions();
     /// The sum of `n` over the ranks before this one in its part of `g`.
     "offset" "offset(n, g)" (n: &Int, g: &Group) -> Number = n.is_static().then(|| g.offsets(n))?;
+    /// The value of `n` on the rank at position `i` in this rank's part of `g`.
+    "at_position" "at_position(n, i, g)" (n: &Int, i: i64, g: &Group) -> Number = {
+        let values = (0..g.world_size()).map(|rank| n.at(*item(g.peers(rank), i)?));
+        Int::per_rank(values.collect::<Option<Vec<_>>>()?)
+    };
     /// The group that a gather on `inner` and then on `outer` spans, in the order of its result.
     "nested" "nested(inner, outer)" (inner: &Group, outer: &Group) -> Group = inner.nested_in(outer)?;
     /// `g` with each part in the order of its ranks.
@@ -219,6 +230,13 @@ functions! {
     "inserted" "inserted(list, i, item)" (list: &[Attr], i: i64, new: &Attr) -> List = {
         let (before, after) = list.split_at(index_in(list.len(), i)?);
         Attr::list(before.iter().chain([new]).chain(after).cloned())
+    };
+    /// `list` with the item at index `i` moved to index `j`.
+    "moved" "moved(list, i, j)" (list: &[Attr], i: i64, j: i64) -> List = {
+        let mut items = list.to_vec();
+        let moving = items.remove(index_in(list.len(), i)?);
+        items.insert(index_in(list.len(), j)?, moving);
+        Attr::list(items)
     };
     /// The items of `list` at `indices`.
     "permuted" "permuted(list, indices)" (list: &[Attr], indices: &[Attr]) -> List = {

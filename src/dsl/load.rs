@@ -30,6 +30,8 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "joined",
     "sequence",
     "norms",
+    "recovery",
+    "owners",
     "levels",
     "gram_space",
     "fusion"
@@ -91,7 +93,7 @@ impl RuleSet {
     }
 
     pub fn of_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Rule>> {
-        self.rules().filter(move |rule| rule.stage == stage)
+        self.rules().filter(move |rule| rule.stages.contains(&stage))
     }
 
     pub fn operators(&self) -> impl Iterator<Item = &Arc<Declaration>> {

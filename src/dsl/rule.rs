@@ -68,10 +68,11 @@ impl Floats {
 }
 
 /// When a rule runs. Each stage starts from the plan of the one before, with only its own rules.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
+    /// What sharded code computes, written on whole tensors.
+    Recovery,
     /// What is computed, and on which ranks.
-    #[default]
     Algebra,
     /// How a collective crosses machines. Among the algebra, such rules would multiply the forms of
     /// all that follows the collective.
@@ -81,10 +82,10 @@ pub(crate) enum Stage {
 }
 
 impl Stage {
-    pub const ALL: [Self; 3] = [Self::Algebra, Self::Routing, Self::Kernels];
+    pub const ALL: [Self; 4] = [Self::Recovery, Self::Algebra, Self::Routing, Self::Kernels];
 
     pub fn name(self) -> &'static str {
-        ["algebra", "routing", "kernels"][self as usize]
+        ["recovery", "algebra", "routing", "kernels"][self as usize]
     }
 }
 
@@ -271,7 +272,7 @@ pub(crate) struct Rule {
     pub floats: (Bound<Floats>, Bound<Floats>),
     /// Whether computing the right side as the left one would break the promise of `reassociate`.
     pub is_irreversible: bool,
-    pub stage: Stage,
+    pub stages: Vec<Stage>,
     /// The right-to-left direction of a two-way rule.
     pub reversed: bool,
     /// Made from an operator's `equals`, so true by declaration.

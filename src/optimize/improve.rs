@@ -1,18 +1,20 @@
 //! Rewrites a whole graph, stage by stage and region by region, on all cores.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::Options;
-use super::regions::{self, Region, Windows};
+use super::recover::{is_worth_recovering, recover};
+use super::regions::{self, Region, Structure, Windows};
 use super::solve::{Rules, Solution, solve};
 use crate::dsl::{RuleSet, Stage};
 use crate::ir::{Graph, NodeId};
-use crate::saturate::Step;
+use crate::saturate::{Rewrites, Step};
 
 /// A graph that equals the input.
 pub(super) struct Rewritten {
@@ -21,7 +23,7 @@ pub(super) struct Rewritten {
     pub steps: Vec<Step>,
     /// For each node, the one of the input that it stands for.
     origins: Vec<NodeId>,
-    /// Those that the latest pass solved it in.
+    /// The windows in which the latest pass solved this graph.
     windows: Windows,
     is_new: bool,
 }
@@ -60,10 +62,13 @@ pub(super) struct Improved {
 
 /// `input` has no waits and no dead nodes.
 pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improved {
-    let mut search = Improver { options, fired: BTreeSet::new(), unfinished_regions: 0 };
+    let mut search =
+        Improver { options, solved: HashMap::new(), fired: BTreeSet::new(), unfinished_regions: 0 };
     let mut candidates = vec![Rewritten::unchanged(input)];
     for stage in Stage::ALL {
         match stage {
+            // Only the algebra's results show where recovery pays, so the two run together.
+            Stage::Recovery => continue,
             Stage::Routing if input.world_size() <= options.cluster.gpus_per_node => continue,
             // The algebra cannot see that work is nearly free within a kernel, and may have moved
             // it away. So the input gets its kernels too.
@@ -74,12 +79,14 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
         }
         let rules = Rules::new(set, stage, options);
         let first_pass = |found| match stage {
-            Stage::Algebra => search.with_batches(found, &rules),
+            Stage::Algebra => search.with_recovery(found, &Rules::for_recovery(set, options), &rules),
             _ => vec![search.by_windows(found, &rules)],
         };
         let solved = candidates.into_iter().flat_map(first_pass).collect_vec();
         let bounded = rules.without_aggressive();
+        search.solved.clear();
         candidates = solved.into_iter().map(|found| search.across_cuts(found, &bounded)).collect();
+        search.solved.clear();
     }
     candidates.retain(|candidate| candidate.is_new);
     Improved { candidates, fired: search.fired, unfinished_regions: search.unfinished_regions }
@@ -87,34 +94,78 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
 
 struct Improver<'a> {
     options: &'a Options,
+    /// What the current rules have made of each kind of region.
+    solved: HashMap<Structure, Arc<Solution>>,
     fired: BTreeSet<String>,
     unfinished_regions: usize,
 }
 
 impl Improver<'_> {
-    /// As [`Self::by_windows`], once with the batches that pay, if any do, and once with none.
-    fn with_batches(&mut self, found: Rewritten, rules: &Rules) -> Vec<Rewritten> {
+    /// As [`Self::with_batches`], and also from the whole-tensor form of the regions that gain by it.
+    fn with_recovery(&mut self, input: Rewritten, back: &Rewrites, rules: &Rules) -> Vec<Rewritten> {
+        let regions = regions::split(&input.graph, &Windows::default());
+        let kinds = regions::kinds(&regions);
+        let firsts = regions.iter().zip(&kinds).unique_by(|(_, kind)| **kind).collect_vec();
+        let recovered = firsts.par_iter().map(|(region, _)| {
+            let is_open = back.may_apply(&region.graph) && is_worth_recovering(&region.graph);
+            is_open.then(|| recover(&region.graph, back, self.options))
+        });
+        let recovered: Vec<_> = recovered.collect();
+        self.fired.extend(recovered.iter().flatten().flat_map(|found| found.fired.iter().cloned()));
+        let with_kinds = |is_wanted: &dyn Fn(usize) -> bool| {
+            let plans = regions.iter().zip(&kinds).filter_map(|(region, &kind)| {
+                Some((region, recovered[kind].as_ref().filter(|s| s.is_new && is_wanted(kind))?))
+            });
+            let plans = plans.collect_vec();
+            (!plans.is_empty()).then(|| input.with(&plans))
+        };
+        let Some(whole) = with_kinds(&|_| true) else { return self.with_batches(input, rules).0 };
+
+        let members = regions.iter().zip(&kinds);
+        let kind_of: HashMap<NodeId, usize> =
+            members.flat_map(|(region, &kind)| region.members.iter().map(move |&id| (id, kind))).collect();
+        let by_kind = |scores: Vec<(NodeId, i128)>| {
+            let scores = scores.into_iter().map(|(id, score)| (kind_of.get(&id).copied(), score));
+            scores.into_grouping_map().sum()
+        };
+        let (as_given, before) = self.with_batches(input.with(&[]), rules);
+        let (before, after) = (by_kind(before), by_kind(self.with_batches(whole, rules).1));
+        let best = with_kinds(&|kind| after.get(&Some(kind)) < before.get(&Some(kind)));
+        best.into_iter().flat_map(|best| self.with_batches(best, rules).0).chain(as_given).collect()
+    }
+
+    /// As [`Self::by_windows`], once with the batches that pay, if any do, and once with none. Also
+    /// gives each region's best score, beside a node of the input that the region stands for.
+    fn with_batches(
+        &mut self,
+        found: Rewritten,
+        rules: &Rules,
+    ) -> (Vec<Rewritten>, Vec<(NodeId, i128)>) {
         let (singles, windows) = regions::cut(&found.graph, &Windows::default());
         let found = Rewritten { windows, ..found };
         let batches = regions::batches(&singles);
         let all = singles.iter().chain(batches.iter().map(|batch| &batch.region)).collect_vec();
-        let (solutions, kinds) = self.solve_all(&all, rules);
-        let solved = |index: usize| (all[index], &solutions[kinds[index]]);
+        let solutions = self.solve_all(&all, rules);
+        let mut scores = solutions.iter().map(|solution| solution.score).collect_vec();
 
         let mut is_chosen = (0..all.len()).map(|index| index < singles.len()).collect_vec();
         let mut choices = vec![is_chosen.clone()];
         for (index, batch) in (singles.len()..).zip(&batches) {
-            let apart: i128 = batch.members.iter().map(|&member| solved(member).1.score).sum();
-            if solved(index).1.score < apart {
+            if scores[index] < batch.members.iter().map(|&member| scores[member]).sum() {
                 is_chosen[index] = true;
-                batch.members.iter().for_each(|&member| is_chosen[member] = false);
+                for &member in &batch.members {
+                    is_chosen[member] = false;
+                    scores[member] = scores[index] / batch.members.len() as i128;
+                }
             }
         }
         choices.extend((is_chosen != choices[0]).then_some(is_chosen));
         let joined = choices.into_par_iter().rev().map(|is_chosen| {
-            found.with(&is_chosen.iter().positions(|&chosen| chosen).map(solved).collect_vec())
+            let chosen = is_chosen.iter().positions(|&chosen| chosen);
+            found.with(&chosen.map(|index| (all[index], &*solutions[index])).collect_vec())
         });
-        joined.collect()
+        let origins = singles.iter().map(|region| found.origins[region.members[0].0]);
+        (joined.collect(), origins.zip(scores).collect())
     }
 
     /// Solves each region, and a long one window by window.
@@ -141,29 +192,30 @@ impl Improver<'_> {
     fn rewrite(&mut self, found: Rewritten, regions: &[Region], rules: &Rules) -> Rewritten {
         let open =
             regions.iter().filter(|region| rules.all().may_apply(&region.graph)).collect_vec();
-        let (solutions, kinds) = self.solve_all(&open, rules);
-        let plans = open.into_iter().zip(kinds).map(|(region, kind)| (region, &solutions[kind]));
+        let solutions = self.solve_all(&open, rules);
+        let plans = open.into_iter().zip(solutions.iter().map(Arc::as_ref));
         let changed = plans.filter(|(_, solution)| solution.is_new).collect_vec();
         if changed.is_empty() { found } else { found.with(&changed) }
     }
 
-    /// A solution for each kind of region, and each region's kind.
-    fn solve_all(&mut self, regions: &[&Region], rules: &Rules) -> (Vec<Solution>, Vec<usize>) {
-        let (kinds, options) = (regions::kinds(regions.iter().copied()), self.options);
-        let distinct = kinds.iter().zip(regions).unique_by(|(kind, _)| **kind);
+    /// A solution for each region. Like regions are solved once.
+    fn solve_all(&mut self, regions: &[&Region], rules: &Rules) -> Vec<Arc<Solution>> {
+        let (structures, options) = (regions.iter().map(|r| r.structure()).collect_vec(), self.options);
+        let new = structures.iter().zip(regions).filter(|(key, _)| !self.solved.contains_key(key));
+        let new = new.collect_vec();
         // The largest go first, so that no core is left with one at the end.
-        let jobs = distinct.sorted_by_key(|(_, region)| Reverse(region.graph.len()));
+        let jobs = new.iter().unique_by(|(key, _)| key).sorted_by_key(|(_, r)| Reverse(r.graph.len()));
         let (total, done) = (jobs.len(), AtomicUsize::new(0));
         options.progress.report(0, total);
-        let solved = jobs.par_bridge().map(|(&kind, region)| {
+        let solved = jobs.par_bridge().map(|&(key, region)| {
             let solution = solve(&region.graph, rules, options);
             options.progress.report(done.fetch_add(1, Ordering::Relaxed) + 1, total);
-            (kind, solution)
+            (key.clone(), Arc::new(solution))
         });
-        let solved = solved.collect::<Vec<_>>().into_iter().sorted_by_key(|(kind, _)| *kind);
-        let solutions = solved.map(|(_, solution)| solution).collect_vec();
-        self.fired.extend(solutions.iter().flat_map(|solution| solution.fired.iter().cloned()));
-        self.unfinished_regions += kinds.iter().filter(|&&kind| !solutions[kind].complete).count();
-        (solutions, kinds)
+        let solved: Vec<_> = solved.collect();
+        self.fired.extend(solved.iter().flat_map(|(_, solution)| solution.fired.iter().cloned()));
+        self.solved.extend(solved);
+        self.unfinished_regions += new.iter().filter(|(key, _)| !self.solved[key].complete).count();
+        structures.iter().map(|key| self.solved[key].clone()).collect()
     }
 }

@@ -4,6 +4,7 @@ mod capacity;
 mod check;
 mod explain;
 mod improve;
+mod recover;
 pub(crate) mod regions;
 mod rule_tests;
 mod search;

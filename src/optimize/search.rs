@@ -59,7 +59,7 @@ impl Options {
 
     pub(super) fn choices<'a>(&self, saturated: &'a Saturated, graph: &'a Graph) -> Choices<'a> {
         saturated.choices(graph, |operator, operands, result| {
-            self.objective.score(self.cluster.price_in_context(operator, operands, result))
+            self.objective.score(self.cluster.price_in_context(operator, operands, result.ty))
         })
     }
 }

@@ -21,6 +21,17 @@ pub(super) struct Solution {
     pub complete: bool,
 }
 
+impl Solution {
+    /// The same solution, if it was found for a graph whose nodes stand for `origins`.
+    pub fn with_origins(mut self, origins: &[NodeId]) -> Self {
+        for origin in &mut self.chosen.origins {
+            (origin.node, origin.place) = (origins[origin.node.0], origins[origin.place.0]);
+        }
+        self.steps.iter_mut().for_each(|step| step.at = origins[step.at.0]);
+        self
+    }
+}
+
 /// The rules of one stage, as far as their numerics are allowed.
 pub(super) struct Rules {
     /// None of these is aggressive.
@@ -43,29 +54,32 @@ impl Rules {
         self.aggressive.as_ref().unwrap_or(&self.bounded)
     }
 
+    /// Recovery has no fences, since it only returns to what the program would be on one device.
+    pub fn for_recovery(set: &RuleSet, options: &Options) -> Rewrites {
+        let Self { bounded, aggressive } = Self::new(set, Stage::Recovery, options);
+        aggressive.unwrap_or(bounded).inverting_gathers()
+    }
+
     pub fn without_aggressive(self) -> Self {
         Self { aggressive: None, ..self }
     }
 }
 
 pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution {
-    let mut saturated = saturate(graph, &rules.bounded, Budget::for_graph(graph));
-    let restarts = rules
-        .aggressive
-        .as_ref()
-        .map(|aggressive| (aggressive, saturated.restarts(graph, aggressive)));
-    let first = cheapest(graph, &mut saturated, options);
-    let bounded = within_bound(first, graph, &rules.bounded, options);
+    let mut restarts = None;
+    let bounded = within_bound(&rules.bounded, Numerics::Reassociate, |bounded| {
+        let mut saturated = saturate(graph, bounded, Budget::for_graph(graph));
+        if let (None, Some(aggressive)) = (&restarts, &rules.aggressive) {
+            restarts = Some((aggressive, saturated.restarts(graph, aggressive)));
+        }
+        cheapest(graph, &mut saturated, options)
+    });
     let Some((aggressive, restarts)) = restarts else { return bounded };
 
     // Fences may hide something from the bounded rules, so their own plan stays in the race.
     let (fenced, origins) = with_fences(graph, &restarts);
     let mut saturated = saturate(&fenced, aggressive, Budget::for_graph(&fenced));
-    let mut aggressive = cheapest(&fenced, &mut saturated, options);
-    for origin in &mut aggressive.chosen.origins {
-        (origin.node, origin.place) = (origins[origin.node.0], origins[origin.place.0]);
-    }
-    aggressive.steps.iter_mut().for_each(|step| step.at = origins[step.at.0]);
+    let aggressive = cheapest(&fenced, &mut saturated, options).with_origins(&origins);
     let (fired, complete) =
         (&aggressive.fired | &bounded.fired, aggressive.complete && bounded.complete);
     Solution {
@@ -75,19 +89,23 @@ pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution
     }
 }
 
-/// `found`, or a solution without the irreversible rules that its proof uses backwards.
+/// What `search` finds, repeated without each irreversible rule that its proof uses backwards.
 ///
 /// An e-graph holds only equalities. R(a - b) may stand for R(a) - R(b), and where a graph needs
 /// both, extraction could as well put the second for the first, which loses digits.
-fn within_bound(found: Solution, graph: &Graph, rules: &Rewrites, options: &Options) -> Solution {
-    let reversed = found.steps.iter().filter(|step| step.numerics() == Numerics::Aggressive);
+pub(super) fn within_bound(
+    rules: &Rewrites,
+    numerics: Numerics,
+    mut search: impl FnMut(&Rewrites) -> Solution,
+) -> Solution {
+    let found = search(rules);
+    let reversed = found.steps.iter().filter(|step| step.numerics() > numerics);
     let reversed = reversed.filter_map(|step| step.rule.as_ref()).collect_vec();
     if reversed.is_empty() {
         return found;
     }
     let rules = rules.without(|rule| reversed.iter().any(|other| other.name == rule.name));
-    let mut saturated = saturate(graph, &rules, Budget::for_graph(graph));
-    within_bound(cheapest(graph, &mut saturated, options), graph, &rules, options)
+    within_bound(&rules, numerics, search)
 }
 
 fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solution {

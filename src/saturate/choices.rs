@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::Saturated;
 use super::language::ENode;
+use crate::dsl::{Facts, Values};
 use crate::extract::{Choice, Cost, Problem, Selection};
 use crate::ir::{Class, Graph, NodeId, Op, Operator, Type};
 
@@ -47,11 +48,11 @@ pub(crate) struct Origin {
 }
 
 impl Saturated {
-    /// `price` is given an operator, its operands' types and its result's.
+    /// `price` is given an operator, its operands' types and the facts of its result.
     pub fn choices<'a>(
         &'a self,
         input: &'a Graph,
-        price: impl Fn(&Operator, &[&Type], &Type) -> Cost,
+        price: impl Fn(&Operator, &[&Type], Facts) -> Cost,
     ) -> Choices<'a> {
         let egraph = &self.egraph;
         let classes = egraph.classes().map(|class| class.id).sorted().collect_vec();
@@ -61,7 +62,7 @@ impl Saturated {
             Choice {
                 children: node.children.iter().map(|&child| number(child)).unique().collect(),
                 // One more than the input's own nodes get below, so that a tie changes nothing.
-                cost: price(&node.operator, &operands, &egraph[class].data.ty) + 1,
+                cost: price(&node.operator, &operands, egraph.facts(class)) + 1,
                 pivotal: node.operator.op().is(Class::Collective),
             }
         };

@@ -15,7 +15,7 @@ pub(crate) use proof::Step;
 pub(crate) use rewrite::Rewrites;
 
 use crate::dsl::{Refusal, Rule};
-use crate::ir::{Graph, NodeId, Op};
+use crate::ir::{Cost, Graph, NodeId, Op};
 use language::{EGraph, ENode, FactAnalysis};
 
 /// Limits on the work. They never count time, since ranks that optimize apart must agree.
@@ -30,6 +30,13 @@ impl Budget {
     /// A collective may move one operator in each iteration, so both limits follow the size.
     pub fn for_graph(graph: &Graph) -> Self {
         Self { iterations: 100 + 2 * graph.len(), nodes: 10_000 + 20 * graph.len() }
+    }
+
+    /// Recovery repeats an owner's work once for each matrix, so it may need a copy for each input.
+    pub fn for_recovery(graph: &Graph) -> Self {
+        let usual = Self::for_graph(graph);
+        let products = graph.nodes().filter(|(_, node)| node.op().info().cost == Cost::Gemm);
+        Self { nodes: usual.nodes + 20 * graph.inputs().count() * products.count().min(100), ..usual }
     }
 }
 
@@ -82,7 +89,7 @@ fn run(
     is_due: impl Fn(usize, &Rule) -> bool,
 ) -> bool {
     for iteration in 0..iterations {
-        rewrite::begin_iteration(egraph, rewrites.reach);
+        rewrite::begin_iteration(egraph, rewrites);
         rewrites.apply(egraph, |rule| is_due(iteration, rule));
         egraph.rebuild();
         if egraph.analysis.touched.is_empty() || egraph.total_size() > egraph.analysis.node_limit {

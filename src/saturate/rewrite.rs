@@ -23,9 +23,11 @@ pub(crate) struct Rewrites {
     rules: Vec<Arc<Rule>>,
     outlines: Vec<Outline>,
     /// How far above a change a new match can be rooted.
-    pub(super) reach: usize,
+    reach: usize,
     /// What the rules' `nodes` stands for.
     pub(super) ranks_per_node: usize,
+    /// Whether the operand of every gather is also written as a shard of its result.
+    inverts_gathers: bool,
 }
 
 impl Rewrites {
@@ -33,7 +35,12 @@ impl Rewrites {
         let rules = rules.into_iter().cloned().collect_vec();
         let outlines = rules.iter().map(|rule| Outline::of(rule)).collect_vec();
         let reach = outlines.iter().map(|outline| outline.reach).max().unwrap_or(0);
-        Self { rules, outlines, reach, ranks_per_node }
+        Self { rules, outlines, reach, ranks_per_node, inverts_gathers: false }
+    }
+
+    /// Lets a sharded value be taken from the whole one, which rules that work backwards need.
+    pub fn inverting_gathers(self) -> Self {
+        Self { inverts_gathers: true, ..self }
     }
 
     /// Whether `graph` has all the operators that one of the rules looks for.
@@ -43,7 +50,8 @@ impl Rewrites {
     }
 
     pub fn without(&self, is_dropped: impl Fn(&Rule) -> bool) -> Self {
-        Self::new(self.rules().filter(|rule| !is_dropped(rule)), self.ranks_per_node)
+        let kept = Self::new(self.rules().filter(|rule| !is_dropped(rule)), self.ranks_per_node);
+        Self { inverts_gathers: self.inverts_gathers, ..kept }
     }
 
     pub(super) fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -159,41 +167,41 @@ fn unite(egraph: &mut EGraph, left: Id, right: Id, rule: Option<Arc<Rule>>) -> b
 }
 
 /// Applies what the engine itself knows, then finds the classes that rules must look at again.
-pub(super) fn begin_iteration(egraph: &mut EGraph, reach: usize) {
+pub(super) fn begin_iteration(egraph: &mut EGraph, rewrites: &Rewrites) {
     for class in egraph.analysis.touched.iter().map(|&id| egraph.find(id)).unique().collect_vec() {
-        cancel_equal_gathers(egraph, class);
+        invert_gathers(egraph, class, rewrites.inverts_gathers);
     }
     egraph.rebuild();
     egraph.analysis.first_new = Id::from(egraph.nodes().len());
     let touched = std::mem::take(&mut egraph.analysis.touched);
-    egraph.analysis.frontier = Frontier::around(egraph, touched, reach);
+    egraph.analysis.frontier = Frontier::around(egraph, touched, rewrites.reach);
 }
 
 /// Equal gathers have equal operands. Saying that each operand is a shard of the one result lets
 /// congruence conclude it, and so keeps the proof whole.
-fn cancel_equal_gathers(egraph: &mut EGraph, class: Id) {
-    let gathers = egraph[class]
-        .iter()
-        .filter(|node| node.operator.op() == Op::AllGather)
-        .cloned()
-        .collect_vec();
-    for (a, b) in gathers.into_iter().tuple_combinations() {
-        if a.operator != b.operator || egraph.same(a.children[0], b.children[0]) {
+fn invert_gathers(egraph: &mut EGraph, class: Id, even_alone: bool) {
+    let gathers = egraph[class].iter().filter(|node| node.operator.op() == Op::AllGather);
+    let gathers = gathers.cloned().collect_vec();
+    for gather in &gathers {
+        let operand = gather.children[0];
+        let has_twin = gathers.iter().any(|other| {
+            other.operator == gather.operator && !egraph.same(other.children[0], operand)
+        });
+        if !has_twin && !even_alone {
             continue;
         }
-        let attrs =
-            a.operator.named_attrs().map(|(name, value)| (name, value.clone())).collect_vec();
-        let Ok((shard, ty)) = Operator::new(Op::Shard, &attrs, &[&egraph[class].data.ty]) else {
+        let attrs = gather.operator.named_attrs().map(|(name, value)| (name, value.clone()));
+        let whole = &egraph[class].data.ty;
+        let Ok((shard, ty)) = Operator::new(Op::Shard, &attrs.collect_vec(), &[whole]) else {
             continue;
         };
-        for gather in [a, b] {
-            let operand = gather.children[0];
-            if ty.same_as(&egraph[operand].data.ty) {
-                egraph.analysis.origin = egraph[class].data.origin;
-                let children = vec![egraph.add_uncanonical(gather)];
-                let own = egraph.add_uncanonical(ENode { operator: shard.clone(), children });
-                unite(egraph, own, operand, None);
-            }
+        let known = egraph.lookup(ENode { operator: shard.clone(), children: vec![class] });
+        let is_known = known.is_some_and(|own| egraph.same(own, operand));
+        if ty.same_as(&egraph[operand].data.ty) && !is_known {
+            egraph.analysis.origin = egraph[class].data.origin;
+            let children = vec![egraph.add_uncanonical(gather.clone())];
+            let own = egraph.add_uncanonical(ENode { operator: shard, children });
+            unite(egraph, own, operand, None);
         }
     }
 }

@@ -75,7 +75,7 @@ fn meaning(set: &RuleSet) -> Vec<impl PartialEq> {
     let rules = set.rules().map(|rule| {
         let guards = rule.guards.iter().map(|g| (g.condition.clone(), g.only_limits)).collect_vec();
         let sides = (rule.left.clone(), rule.right.clone());
-        (rule.name.clone(), sides, guards, rule.numerics, rule.stage)
+        (rule.name.clone(), sides, guards, rule.numerics, rule.stages.clone())
     });
     rules.collect()
 }

@@ -235,7 +235,8 @@ impl Checker<'_> {
 
 /// Whether two rules differ only in their names, those of their variables, and their numerics.
 fn is_same_rewrite(a: &Rule, b: &Rule) -> bool {
-    (a.stage, &a.left, &a.right) == (b.stage, &b.left, &b.right)
+    a.stages.iter().any(|stage| b.stages.contains(stage))
+        && (&a.left, &a.right) == (&b.left, &b.right)
         && a.guards.iter().map(|g| &g.condition).eq(b.guards.iter().map(|g| &g.condition))
         && a.variables.iter().map(|v| &v.members).eq(b.variables.iter().map(|v| &v.members))
 }

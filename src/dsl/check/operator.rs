@@ -152,7 +152,7 @@ fn definition_rule(
         numerics,
         floats: (Unbounded, Unbounded),
         is_irreversible: false,
-        stage: Stage::Algebra,
+        stages: vec![Stage::Algebra],
         reversed: false,
         is_definition: true,
     })

@@ -14,8 +14,9 @@ impl Checker<'_> {
     pub(super) fn rule(&mut self, rule: &syntax::Rule, doc: &str) {
         self.define("rule", &rule.name);
         let numerics = self.numerics(&rule.numerics);
-        let stages = Stage::ALL.map(|stage| (stage.name(), stage));
-        let stage = self.choice("stage", &rule.stage, &stages).unwrap_or_default();
+        let known = Stage::ALL.map(|stage| (stage.name(), stage));
+        let named = rule.stage.chunks(1).filter_map(|name| self.choice("stage", name, &known));
+        let stages = Vec::from_iter(named.chain(rule.stage.is_empty().then_some(Stage::Algebra)));
         if rule.left.len() != rule.right.len() {
             let (left, right) = (rule.left.len(), rule.right.len());
             let message = format!("the sides must have as many roots, but have {left} and {right}");
@@ -23,7 +24,7 @@ impl Checker<'_> {
         }
         for reversed in [false, true].into_iter().take(if rule.two_way { 2 } else { 1 }) {
             let known = self.problems.len();
-            let checked = self.direction(rule, doc, numerics, stage, reversed);
+            let checked = self.direction(rule, doc, numerics, &stages, reversed);
             for problem in self.problems[known..].iter_mut().filter(|_| reversed) {
                 problem.notes.push("`<=>` also rewrites from right to left".to_owned());
             }
@@ -38,7 +39,7 @@ impl Checker<'_> {
         rule: &syntax::Rule,
         doc: &str,
         numerics: Numerics,
-        stage: Stage,
+        stages: &[Stage],
         reversed: bool,
     ) -> Option<Rule> {
         let (from, to) =
@@ -78,7 +79,7 @@ impl Checker<'_> {
             numerics,
             floats: (Unbounded, Unbounded),
             is_irreversible: rule.is_irreversible,
-            stage,
+            stages: stages.to_vec(),
             reversed,
             is_definition: false,
         };

@@ -32,12 +32,12 @@ pub(crate) struct Region {
 }
 
 /// Equal for regions that differ only in their names.
-pub(crate) type Structure<'a> = (Vec<(&'a Operator, &'a [NodeId])>, &'a [NodeId]);
+pub(crate) type Structure = (Vec<(Operator, Vec<NodeId>)>, Vec<NodeId>);
 
 impl Region {
-    pub fn structure(&self) -> Structure<'_> {
-        let nodes = self.graph.nodes().map(|(_, node)| (&node.operator, node.operands.as_slice()));
-        (nodes.collect(), &self.graph.outputs)
+    pub fn structure(&self) -> Structure {
+        let nodes = self.graph.nodes().map(|(_, node)| (node.operator.clone(), node.operands.clone()));
+        (nodes.collect(), self.graph.outputs.clone())
     }
 }
 
@@ -61,7 +61,6 @@ pub(crate) fn cut(graph: &Graph, earlier: &Windows) -> (Vec<Region>, Windows) {
 }
 
 /// The regions of `graph` within the given windows.
-#[cfg(test)]
 pub(crate) fn split(graph: &Graph, windows: &Windows) -> Vec<Region> {
     regions(graph, connected(graph, windows))
 }
