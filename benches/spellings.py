@@ -153,12 +153,16 @@ def by_broadcast(optimizer: Optimizer, grads: list[DTensor]) -> list[Tensor]:
     """The ranks take turns to own a gathered matrix, and the owner broadcasts its update."""
     wholes, world = [g.full_tensor() for g in grads], dist.get_world_size()
     own = [optimizer.whole(x) if i % world == dist.get_rank() else x for i, x in enumerate(wholes)]
-    updates = [funcol.broadcast(x.contiguous(), i % world, dist.group.WORLD) for i, x in enumerate(own)]
+    updates = [
+        funcol.broadcast(x.contiguous(), i % world, dist.group.WORLD) for i, x in enumerate(own)
+    ]
     return [own_part(update, g) for update, g in zip(updates, grads, strict=True)]
 
 
 def own_part(whole: Tensor, like: DTensor) -> Tensor:
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
+    return distribute_tensor(
+        whole, like.device_mesh, like.placements, src_data_rank=None
+    ).to_local()
 
 
 OPTIMIZERS = {

@@ -69,16 +69,19 @@ fn can_stack(node: &Node) -> bool {
         && node.ty.tensor().is_some_and(|tensor| tensor.shape.iter().all(Int::is_static))
 }
 
-/// The size of the largest group that does the same work, if that work has a product in it.
+/// The size of the largest group or mesh that does the same work, if that work has a product in it.
 /// Anything lighter is shared out as well by rows, with no stack.
 fn layers(model: &Graph, stacked: &[bool]) -> Option<usize> {
     let nodes = || model.nodes().filter(|(id, _)| stacked[id.0]).map(|(_, node)| node);
     nodes().find(|node| matches!(node.op(), Op::Matmul | Op::Addmm))?;
-    let sizes = |op: Op| {
-        let collectives = nodes().filter(move |node| node.op() == op);
-        collectives.filter_map(|node| node.operator.group().size().as_const()).max()
+    let size = |op: Op| {
+        let groups = nodes().filter(|node| node.op() == op).map(|node| node.operator.group());
+        let groups = groups.unique().collect_vec();
+        let meshes = groups.iter().tuple_combinations().filter_map(|(a, b)| a.nested_in(b));
+        let all = groups.iter().copied().cloned().chain(meshes);
+        all.filter_map(|group| group.size().as_const()).max()
     };
-    sizes(Op::AllGather).or_else(|| sizes(Op::AllReduce)).map(|size| size as usize)
+    size(Op::AllGather).or_else(|| size(Op::AllReduce)).map(|size| size as usize)
 }
 
 type Built<T> = Result<T, String>;

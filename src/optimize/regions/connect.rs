@@ -8,9 +8,10 @@ use petgraph::graphmap::DiGraphMap;
 use petgraph::unionfind::UnionFind;
 
 use super::{Windows, is_computed};
-use crate::ir::{Class, Graph, Int, Node, NodeId};
+use crate::ir::{Class, Graph, Int, Node, NodeId, Op};
 
-/// A computed scalar with this many users is taken for a setting, such as a scheduled learning rate.
+/// A computed scalar or constant with this many users is taken for a setting, such as a scheduled
+/// learning rate or an identity matrix.
 const MANY_USERS: usize = 3;
 
 pub(super) struct Part {
@@ -25,6 +26,14 @@ pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
     let mut users = vec![0; graph.len()];
     graph.nodes().flat_map(|(_, node)| &node.operands).for_each(|id| users[id.0] += 1);
     let is_scalar = |id: NodeId| Int::product(graph[id].ty.shape()) == Int::Const(1);
+    let mut is_constant = Vec::<bool>::with_capacity(graph.len());
+    for (_, node) in graph.nodes() {
+        let is_local = node.op() != Op::Input && !node.operator.communicates();
+        is_constant.push(is_local && node.operands.iter().all(|id| is_constant[id.0]));
+    }
+    // A tensor that is read before a setting and again after it, as a gradient is by a global clip
+    // and then by the step, must not tie its two readers together.
+    let mut settings_before = vec![0; graph.len()];
 
     let (mut place_of, mut barriers) = (vec![None; graph.len()], 0);
     let (mut sets, mut first_user) = (UnionFind::new(graph.len()), HashMap::new());
@@ -35,15 +44,22 @@ pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
         }
         let place = (barriers, windows.of(id));
         place_of[id.0] = Some(place);
+        let mut shared = vec![];
         for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
-            let is_loose = || !node.op().is(Class::Collective) && is_scalar(operand);
-            if place_of[operand.0] == Some(place) {
-                if users[operand.0] < MANY_USERS || !is_loose() || is_scalar(id) {
-                    sets.union(id.0, operand.0);
-                }
-            } else if !is_loose() {
-                sets.union(id.0, *first_user.entry((place, operand)).or_insert(id.0));
+            let is_loose = || !node.op().is(Class::Collective) && (is_scalar(operand) || is_constant[operand.0]);
+            let mut before = settings_before[operand.0];
+            if place_of[operand.0] != Some(place) {
+                shared.extend((!is_loose()).then_some(operand));
+            } else if users[operand.0] < MANY_USERS || !is_loose() || is_scalar(id) {
+                sets.union(id.0, operand.0);
+            } else {
+                before += usize::from(!is_constant[operand.0]);
             }
+            settings_before[id.0] = settings_before[id.0].max(before);
+        }
+        for operand in shared {
+            let key = (place, operand, settings_before[id.0]);
+            sets.union(id.0, *first_user.entry(key).or_insert(id.0));
         }
     }
 
