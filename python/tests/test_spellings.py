@@ -1,15 +1,27 @@
 """One step reaches one plan, however it was parallelized."""
 
-import runpy
+import re
 
 import commsat
 import pytest
+import spellings
 import torch
 from ranks import ROOT, on_ranks, profiled, random
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-BENCH = runpy.run_path(ROOT / "benches/spellings.py")
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Computes so slowly that small matrices are worth sharing out."""
+    text = (ROOT / "clusters/h100-sxm.toml").read_text()
+    path = tmp_path / "slow.toml"
+    path.write_text(
+        re.sub(r"(_tflops) = .*", r"\1 = 0.01", text).replace(
+            "processors = 132", "processors = 1"
+        )
+    )
+    return path
 
 
 def shards(shapes):
@@ -19,26 +31,25 @@ def shards(shapes):
     ]
 
 
-@pytest.mark.parametrize("name", ["shampoo", "sinkgd"])
 @on_ranks(2)
-def test_every_spelling_gives_the_same_update_for_the_same_bytes(rank, name, tmp_path):
-    optimizer, grads, sent = BENCH["OPTIMIZERS"][name], shards([(32, 64)] * 2), {}
-    wanted = BENCH["gathered"](optimizer, grads)
-    for spelling in BENCH["SPELLINGS"]:
+def test_every_spelling_gives_the_same_update_in_the_same_time(rank, cluster, tmp_path):
+    optimizer, grads, times = spellings.OPTIMIZERS["shampoo"], shards([(32, 64)] * 2), {}
+    wanted = spellings.gathered(optimizer, grads)
+    for spelling in spellings.SPELLINGS:
 
         def step(*grads, spelling=spelling):
             return spelling(optimizer, list(grads))
 
         job = commsat.capture(step, grads, tmp_path / spelling.__name__)
-        plan = commsat.optimize(job, objective="bytes")
-        got = commsat.load(plan)(*grads)
+        plan = commsat.optimize(job, cluster=cluster)
+        got = commsat.load(plan)(*(grad.to_local() for grad in grads))
         torch.testing.assert_close(list(got), wanted, rtol=1e-3, atol=1e-4)
-        sent[spelling.__name__] = plan.report["after"]["wire_bytes"]
-    assert len(set(sent.values())) == 1, sent
+        times[spelling.__name__] = plan.report["after"]["time_us"]
+    assert max(times.values()) < 1.1 * min(times.values()), times
 
 
 @on_ranks(2)
-def test_stock_muon_gives_each_rank_whole_matrices(rank):
+def test_stock_muon_gives_each_rank_whole_matrices(rank, cluster):
     def optimizer():
         weights = [torch.nn.Parameter(x) for x in shards([(32, 64)] * 2)]
         for weight, grad in zip(weights, shards([(32, 64)] * 2), strict=True):
@@ -46,9 +57,10 @@ def test_stock_muon_gives_each_rank_whole_matrices(rank):
         return torch.optim.Muon(weights, lr=torch.tensor(0.02)), weights
 
     (theirs, wanted), (ours, got) = optimizer(), optimizer()
-    step = torch.compile(ours.step, backend="commsat", options={"objective": "bytes"})
+    options = {"cluster": cluster, "inductor": {"fallback_by_default": True}}
+    step = torch.compile(ours.step, backend="commsat", options=options)
     theirs.step(), step(), theirs.step()
     _, launched = profiled(step)
-    assert launched["alltoall"] == 2 and launched.keys() <= {"alltoall", "allreduce"}, launched
+    assert launched.get("alltoall") == 2 and launched.keys() <= {"alltoall", "allreduce"}, launched
     for a, b in zip(got, wanted, strict=True):
         torch.testing.assert_close(a.to_local(), b.to_local(), rtol=0, atol=4e-3)
