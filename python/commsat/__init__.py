@@ -6,12 +6,23 @@ load PyTorch.
 
 from commsat._calibrate import calibrate
 from commsat._capture import capture
+from commsat._fsdp import fully_shard
 from commsat._native import VERSION, Error
 from commsat._options import Options
 from commsat._plan import Plan, load, optimize
 from commsat._replication import replicated
 
 __version__ = VERSION
-__all__ = ["Error", "Options", "Plan", "calibrate", "capture", "load", "optimize", "replicated"]
+__all__ = [
+    "Error",
+    "Options",
+    "Plan",
+    "calibrate",
+    "capture",
+    "fully_shard",
+    "load",
+    "optimize",
+    "replicated",
+]
 
 del VERSION
