@@ -281,11 +281,15 @@ def test_tied_frozen_and_ignored_parameters(rank):
         model.blocks[0].up.requires_grad_(False)
         return model
 
+    def columns(param):
+        # PyTorch 2.11 divides columns only evenly.
+        is_allowed = param.size(-1) % 2 == 0 or torch.__version__ >= "2.16"
+        return Shard(-1) if param.ndim == 2 and is_allowed else None
+
     def apply(shard, model):
         ignored = {model.blocks[1].gain}
         shard([model.embed, model.head])
         for block in model.blocks:
-            columns = lambda param: Shard(-1) if param.ndim == 2 else None  # noqa: E731
             shard(block, shard_placement_fn=columns, ignored_params=ignored)
         shard(model, ignored_params=ignored)
 
@@ -403,6 +407,15 @@ def test_meta_device_and_checkpoints(rank, tmp_path):
             backward(model)
             step()
         same_state(loader, saver)
+
+
+@on_ranks(2)
+def test_capture_sees_the_gathers(rank, tmp_path):
+    ours, theirs = pair(lambda: nn.Linear(WIDTH, HIDDEN), lambda shard, model: shard(model))
+    x = random(4, WIDTH)
+    plan = commsat.optimize(commsat.capture(lambda x: ours(x), (x,), tmp_path / "job"))
+    assert plan.report["before"]["collectives"] == {"all_gather": 2}
+    same(commsat.load(plan)(x)[0], theirs(x))
 
 
 @on_ranks(2)

@@ -8,11 +8,8 @@ from typing import Any
 
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
-
-from commsat._fsdp.unit import unit_of
 
 from .offer import log
 
@@ -26,7 +23,7 @@ def warn_if_hooks_communicate(inputs: Sequence[Any]) -> None:
         )
     elif (module := _gatherer(inputs)) is None:
         return
-    elif unit_of(module):
+    elif "_commsat_unit" in vars(module):
         _warn(
             "a module that commsat.fully_shard has sharded is not compiled whole, so FSDP2 runs it",
             "Compile the sharded module or its caller, and remove the graph breaks in its "
@@ -45,7 +42,7 @@ def _gatherer(inputs: Sequence[Any]) -> Module | None:
     given = set(map(id, inputs))
     for module in list(_module_state_mapping):
         if isinstance(module, FSDPModule):
-            is_running = module._get_fsdp_state()._training_state is TrainingState.FORWARD
+            is_running = module._get_fsdp_state()._training_state.name == "FORWARD"
             if is_running and not given.isdisjoint(map(id, module.parameters())):
                 return module
     return None

@@ -14,8 +14,8 @@ from torch import Tensor
 from .collectives import reduce
 from .weight import Weight
 
-_WAITING: dict[Weight, None] = {}
-"""The weights with gradients to reduce, in an order that is the same on all ranks."""
+_WAITING: set[Weight] = set()
+"""The weights with gradients to reduce."""
 
 
 def defer(weights: Iterable[Weight]) -> None:
@@ -40,7 +40,8 @@ def discard(weights: Iterable[Weight]) -> None:
 
 def reduce_waiting() -> None:
     """Reduces the accumulated gradients of all modules that synchronize."""
-    for weight in [weight for weight in _WAITING if weight.group.reduce_grads]:
+    ready = (weight for weight in _WAITING if weight.group.reduce_grads)
+    for weight in sorted(ready, key=lambda weight: weight.number):
         param, divisor = weight.fsdp_param.sharded_param, weight.group.gradient_divide_factor
         with torch.no_grad():
             gradient = reduce(_take(weight), param, weight.layout, divisor)
@@ -48,7 +49,7 @@ def reduce_waiting() -> None:
 
 
 def _take(weight: Weight) -> Tensor:
-    del _WAITING[weight]
+    _WAITING.remove(weight)
     gradient, weight.accumulator.grad = weight.accumulator.grad, None
     weight.is_deferred = not weight.group.reduce_grads
     return gradient
@@ -59,7 +60,7 @@ def _accumulator(weight: Weight) -> Tensor:
 
     def note(leaf: Tensor) -> None:
         if leaf.grad is not None:
-            _WAITING[weight] = None
+            _WAITING.add(weight)
             if weight.group.reduce_grads:
                 torch.autograd.Variable._execution_engine.queue_callback(reduce_waiting)
 

@@ -24,7 +24,7 @@ def shard(target: Any, **options: Any) -> None:
     is_one = isinstance(target, Module)
     modules = [_uncompiled(module) for module in ([target] if is_one else target)]
     _check(modules, options)
-    kinds = {module: type(module) for module in modules}
+    kinds: dict[Module, type] = {module: type(module) for module in modules}
     originals = {
         (owner, name): owner._parameters[name] for x in modules for owner, name in _places(x)
     }

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.utils import _apply_to_tensors
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import Module
 
 from commsat._native import Error
@@ -57,7 +58,8 @@ class Unit:
 
     def install(self) -> None:
         self.module._commsat_unit = self
-        forward = _forward_of(type(self.module), tuple(weight.key for weight in self.weights))
+        kind: type = type(self.module)
+        forward = _forward_of(kind, tuple(weight.key for weight in self.weights))
         self.module.forward = MethodType(forward, self.module)
 
     def traced(self, args: Any, kwargs: Any) -> Any:
@@ -110,13 +112,15 @@ class Unit:
             self.is_accumulating_eagerly = any(not x.group.reduce_grads for x in self.weights)
         for setter, modules in self.prefetched.items():
             getattr(FSDPModule, setter)(self.module, list(filter(_runs_eagerly, modules)))
-        return self.hooks.before(self.module, args, kwargs)
+        return self.hooks.before(self.module, args, kwargs) or (args, kwargs)
 
     @torch.compiler.disable
     def after_eager(self, args: Any, output: Any) -> Any:
-        output = self.hooks.after(self.module, args, output)
-        self.note_unsharded()
-        return output
+        replaced = self.hooks.after(self.module, args, output)
+        for weight in self.weights:
+            if not weight.group.is_sharded:
+                weight.reshard_after_backward()
+        return output if replaced is None else replaced
 
     def initialize(self) -> None:
         """FSDP2 takes the first module that it runs for the root, which may only run compiled."""
@@ -125,15 +129,11 @@ class Unit:
         if len(self.state._modules) == 1:
             self.state._lazy_init()
 
-    def note_unsharded(self) -> None:
-        for weight in self.weights:
-            if not weight.group.is_sharded:
-                weight.reshard_after_backward()
-
 
 def unit_of(module: Module) -> Unit | None:
     """A wrapper, as for checkpointing, would answer `getattr` for the module inside it."""
-    return vars(module).get("_commsat_unit")
+    unit: Unit | None = vars(module).get("_commsat_unit")
+    return unit
 
 
 def units_in(module: Module) -> Iterator[Unit]:
@@ -145,6 +145,11 @@ def _runs_eagerly(module: FSDPModule) -> bool:
     return unit is None or unit.has_run_eagerly
 
 
+@torch.compiler.disable
+def _is_in_make_fx() -> bool:
+    return get_proxy_mode() is not None
+
+
 def _cast(values: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return values
@@ -153,7 +158,7 @@ def _cast(values: Any, dtype: torch.dtype | None) -> Any:
 
 def _forward(self: Module, *args: Any, **kwargs: Any) -> Any:
     unit = self._commsat_unit
-    is_traced = torch.compiler.is_compiling()
+    is_traced = torch.compiler.is_compiling() or _is_in_make_fx()
     # Dynamo cannot resume inside `try`, so after a graph break it runs all of this frame eagerly.
     try:
         if is_traced:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from .collectives import Group, Layout, ModelParallel, key_of
 
+_NUMBERS = itertools.count()
+
 
 class Weight:
     def __init__(self, original: Tensor, fsdp_param: FSDPParam, group: FSDPParamGroup) -> None:
         self.fsdp_param, self.group = fsdp_param, group
+        self.number = next(_NUMBERS)
+        """Puts the weights in an order that is the same on all ranks."""
         self.layout = _layout(original, fsdp_param)
         self.key = key_of(self.layout)
         self.is_deferred = False
@@ -40,13 +45,16 @@ class Weight:
 
 
 def _layout(original: Tensor, fsdp_param: FSDPParam) -> Layout:
+    # A traced DTensor forgets its `grad_dtype`.
+    has_grad_dtype = getattr(fsdp_param, "_has_sharded_grad_dtype_override", False)
+    grad_dtype = fsdp_param.sharded_grad_dtype if has_grad_dtype else None
     return Layout(
         shape=tuple(fsdp_param._orig_size),
         dim=fsdp_param.fsdp_placement.dim,
         shards=_group(getattr(fsdp_param.mesh_info, "shard_process_group", None)),
         replicas=_group(getattr(fsdp_param.mesh_info, "replicate_process_group", None)),
         param_dtype=fsdp_param.mp_policy.param_dtype,
-        reduce_dtype=fsdp_param.mp_policy.reduce_dtype,
+        reduce_dtype=fsdp_param.mp_policy.reduce_dtype or grad_dtype,
         model_parallel=_model_parallel(original, fsdp_param),
     )
 
