@@ -5,7 +5,7 @@
 //! cross, and some time to fill its pipeline.
 
 use super::Cluster;
-use super::cluster::{ByProtocol, Link};
+use super::cluster::{ByProtocol, Library, Link};
 use super::collective::{Collective, Kind};
 
 /// With its chunks sized well, a pipeline takes a multiple of sqrt(latency × transfer) to fill.
@@ -87,6 +87,11 @@ pub(super) fn fastest(cluster: &Cluster, collective: Collective, bytes: f64) -> 
     if ranks == 1 {
         return Route::plain("local", cluster.gpu.launch_us);
     }
+    let kind = match (cluster.library, kind) {
+        // gloo reduces the whole tensor on every rank, and then keeps a share of it.
+        (Library::Gloo, Kind::ReduceScatter) => Kind::AllReduce,
+        _ => kind,
+    };
     let message = Message {
         cluster,
         kind,

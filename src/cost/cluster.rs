@@ -36,6 +36,8 @@ pub(crate) struct Cluster {
     /// The share of a collective's time that is lost to the compute that runs beside it.
     #[serde(default, deserialize_with = "share")]
     pub interference: f64,
+    #[serde(default, skip_serializing_if = "Library::is_nccl")]
+    pub(super) library: Library,
     /// What a collective takes before its first hop.
     pub(super) start_us: ByProtocol,
     pub(super) gpu: Gpu,
@@ -51,6 +53,21 @@ pub(crate) struct Cluster {
     /// What will run plans on these machines. A cluster file does not say.
     #[serde(skip)]
     pub target: Target,
+}
+
+/// What runs the collectives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Library {
+    #[default]
+    Nccl,
+    Gloo,
+}
+
+impl Library {
+    fn is_nccl(&self) -> bool {
+        *self == Self::Nccl
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -69,9 +86,12 @@ pub(super) struct Gpu {
     /// For 16-bit and narrower floats.
     #[serde(deserialize_with = "rate")]
     pub tensor_tflops: f64,
-    /// For every other dtype. f32 products are true f32, not TF32.
+    /// For every other dtype.
     #[serde(deserialize_with = "rate")]
     pub scalar_tflops: f64,
+    /// Whether f32 products run on the tensor cores, at half their rate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tf32: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -139,6 +159,15 @@ impl Cluster {
             return Err(Diagnostic::error(message).at(source, version.span()).into());
         }
         file::parse(source)
+    }
+
+    /// The machines of `other`, with this cluster's overrides and target.
+    pub fn with_machines_of(&self, other: Self) -> Self {
+        Self { costs: self.costs.clone(), target: self.target.clone(), ..other }
+    }
+
+    pub fn allow_tf32(&mut self) {
+        self.gpu.tf32 = true;
     }
 
     pub fn to_toml(&self) -> String {

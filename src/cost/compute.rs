@@ -86,7 +86,7 @@ impl Gpu {
 
     fn product_us(&self, product: Product, traffic: f64) -> f64 {
         let Product { dtype, batch, m, n, k } = product;
-        let tiling = if is_narrow(dtype) { TENSOR_CORES } else { SCALAR_CORES };
+        let tiling = if self.tensor_share(dtype).is_some() { TENSOR_CORES } else { SCALAR_CORES };
         let processors = self.processors as f64;
         // Each processor takes one tile at a time, so a last wave that is not full costs a full one.
         let tiled_us = |rows: f64, columns: f64, efficiency: f64| {
@@ -108,12 +108,15 @@ impl Gpu {
     }
 
     fn flops_per_us(&self, dtype: DType) -> f64 {
-        1e6 * if is_narrow(dtype) { self.tensor_tflops } else { self.scalar_tflops }
+        let on_tensor_cores = self.tensor_share(dtype).map(|share| share * self.tensor_tflops);
+        1e6 * on_tensor_cores.unwrap_or(self.scalar_tflops)
     }
-}
 
-fn is_narrow(dtype: DType) -> bool {
-    dtype.is_float() && dtype.bytes() <= 2
+    /// The share of the tensor cores' rate that products of `dtype` get, if they run there.
+    fn tensor_share(&self, dtype: DType) -> Option<f64> {
+        let is_narrow = dtype.is_float() && dtype.bytes() <= 2;
+        is_narrow.then_some(1.0).or((self.tf32 && dtype == DType::F32).then_some(0.5))
+    }
 }
 
 #[cfg(test)]
@@ -167,6 +170,7 @@ mod tests {
             memory_gb_per_s: 3350.0 * memory,
             tensor_tflops: 989.0 * tensor,
             scalar_tflops: 67.0 * scalar,
+            tf32: false,
         };
         let ratios = |factors| fitted.iter().map(|row| row.ratio(gpu(factors))).collect();
         let (fit, preset) = (gpu(fit::factors(ratios)), Cluster::default().gpu);

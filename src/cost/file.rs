@@ -12,7 +12,7 @@ use crate::diagnostic::{Diagnostic, Result, Source};
 pub(super) const RATES: RangeInclusive<f64> = 1e-6..=1e12;
 pub(super) const DURATIONS: RangeInclusive<f64> = 0.0..=1e12;
 
-pub(super) fn parse<T: DeserializeOwned>(source: &Arc<Source>) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(source: &Arc<Source>) -> Result<T> {
     toml::from_str(&source.text).map_err(|why| {
         Diagnostic::error(why.message()).at(source, why.span().unwrap_or_default()).into()
     })

@@ -21,6 +21,7 @@ mod target;
 pub(crate) use calibrate::{Calibration, Residual, Timing, calibrate};
 pub(crate) use cluster::Cluster;
 pub(crate) use collective::{Collective, Kind};
+pub(crate) use file::parse as parse_toml;
 pub(crate) use launch::homes;
 pub use overrides::{CostModel, Operation};
 pub use target::Target;
