@@ -49,7 +49,9 @@ pub use optimize::{Capacity, Pass};
 /// What only the Python package needs. It is built from the same source, so this need not be stable.
 #[doc(hidden)]
 pub mod python {
-    pub use crate::api::{OnCuda, RankPlan, TensorType};
+    pub use commsat_runtime::CacheEntry;
+
+    pub use crate::api::{OnCuda, RankPlan, TensorType, live};
     pub use crate::cli::run_command;
     pub use crate::emit::torch::HELPERS;
 }

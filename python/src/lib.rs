@@ -44,7 +44,8 @@ mod _native {
     use std::sync::{Mutex, PoisonError};
     use std::time::Duration;
 
-    use commsat::{Form, Target, python};
+    use commsat::python::{self, live};
+    use commsat::{Form, Target};
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -60,6 +61,40 @@ mod _native {
     #[pyfunction]
     fn run_command(py: Python<'_>, interpreter: PathBuf, arguments: Vec<OsString>) -> u8 {
         py.detach(|| python::run_command(interpreter, arguments))
+    }
+
+    #[pyfunction]
+    fn options_in(py: Python<'_>, path: PathBuf) -> PyResult<String> {
+        detached(py, || live::options_in(&path))
+    }
+
+    #[pyfunction]
+    fn preset(py: Python<'_>, name: &str, ranks_per_node: usize) -> PyResult<String> {
+        detached(py, || live::preset(name, ranks_per_node))
+    }
+
+    #[pyfunction]
+    fn gather_us(py: Python<'_>, cluster: &str, ranks: usize, bytes: u64) -> PyResult<f64> {
+        detached(py, || live::gather_us(cluster, ranks, bytes))
+    }
+
+    #[pyclass(frozen)]
+    struct CacheEntry(python::CacheEntry);
+
+    #[pymethods]
+    impl CacheEntry {
+        #[new]
+        fn new(folder: &str, key: String) -> Self {
+            Self(python::CacheEntry::new(folder, key))
+        }
+
+        fn read(&self, py: Python<'_>) -> Option<Vec<u8>> {
+            py.detach(|| self.0.read())
+        }
+
+        fn write(&self, py: Python<'_>, content: &[u8]) {
+            py.detach(|| self.0.write(content));
+        }
     }
 
     #[pyclass(frozen)]
@@ -90,6 +125,14 @@ mod _native {
 
         fn with_guesses_accepted(&self) -> Self {
             Self(self.0.clone().with_guesses_accepted())
+        }
+
+        fn with_sources(&self, sources: BTreeMap<String, String>) -> Self {
+            Self(live::with_sources(&self.0, &sources))
+        }
+
+        fn groups(&self) -> Vec<Vec<usize>> {
+            live::groups(&self.0)
         }
 
         fn text(&self) -> String {
@@ -202,6 +245,18 @@ mod _native {
             })
         }
 
+        fn on_machines(&self, py: Python<'_>, cluster: Option<&str>, tf32: bool) -> PyResult<Self> {
+            detached(py, || live::on_machines(&self.0, cluster, tf32).map(Self))
+        }
+
+        fn rewrite(&self, py: Python<'_>, input: &Program) -> PyResult<Optimization> {
+            detached(py, || live::rewrite(&self.0, &input.0).map(Optimization))
+        }
+
+        fn reasons(&self, py: Python<'_>, program: &Program) -> PyResult<Vec<[String; 3]>> {
+            detached(py, || live::reasons(&self.0, &program.0))
+        }
+
         fn description(&self) -> String {
             self.0.description()
         }
@@ -216,11 +271,21 @@ mod _native {
         }
     }
 
-    #[pyclass(frozen)]
+    #[pyclass]
     struct Optimization(commsat::Optimization);
 
     #[pymethods]
     impl Optimization {
+        fn set_baseline(
+            &mut self,
+            py: Python<'_>,
+            optimizer: &Optimizer,
+            json: &str,
+        ) -> PyResult<()> {
+            let baseline = options(json)?;
+            detached(py, || live::set_baseline(&optimizer.0, &mut self.0, &baseline))
+        }
+
         fn plan(&self) -> Program {
             Program(self.0.plan())
         }

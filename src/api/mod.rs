@@ -4,6 +4,7 @@
 //! parts below it do neither.
 
 pub(crate) mod files;
+pub mod live;
 mod on_cuda;
 mod optimizer;
 mod options;

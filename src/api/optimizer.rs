@@ -11,7 +11,7 @@ use crate::report;
 
 /// Rules and prices, loaded once for any number of programs.
 pub struct Optimizer {
-    rules: RuleSet,
+    pub(super) rules: Arc<RuleSet>,
     pub(super) options: optimize::Options,
 }
 
@@ -34,7 +34,7 @@ impl Optimizer {
             capacity: options.capacity,
             progress: Progress::default(),
         };
-        Ok(Self { rules, options })
+        Ok(Self { rules: Arc::new(rules), options })
     }
 
     /// Lets `costs` override the cluster's prices.
@@ -82,8 +82,8 @@ impl Optimizer {
 /// A plan, and the reports on it.
 pub struct Optimization {
     pub(super) optimized: Optimized,
-    options: optimize::Options,
-    verification: Option<Verification>,
+    pub(super) options: optimize::Options,
+    pub(super) verification: Option<Verification>,
 }
 
 impl Optimization {

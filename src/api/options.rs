@@ -118,7 +118,7 @@ impl Prices {
 }
 
 /// An empty file is valid TOML, but it is more likely left over from a failed export.
-fn read_toml(path: &Path) -> Result<Arc<Source>> {
+pub(super) fn read_toml(path: &Path) -> Result<Arc<Source>> {
     let source = files::read_text(path)?;
     if source.text.trim().is_empty() {
         return Err(Error::new(format!("{} is empty", source.name)));

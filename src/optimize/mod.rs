@@ -1,5 +1,6 @@
 //! Chains the stages of the search and returns plain results. Opens no file and prints nothing.
 
+mod baseline;
 mod capacity;
 mod check;
 mod explain;
@@ -11,6 +12,8 @@ mod search;
 mod solve;
 pub(crate) mod verify;
 
+pub use baseline::Baseline;
+pub(crate) use baseline::stems;
 pub use capacity::Capacity;
 pub(crate) use check::{Judgement, check_packs};
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};

@@ -13,31 +13,38 @@ const INJECTIVITY: &str = "(equal gathers have equal operands)";
 
 pub(crate) fn explanation(optimized: &Optimized, reasons: &[(NodeId, Reason)]) -> String {
     let plan = &optimized.plan;
-    let stays = reasons.iter().map(|(id, reason)| {
-        let lines = match reason {
-            Reason::Cheaper { with, without } => {
-                vec![format!(
-                    "the rules can do without it, but at {}, against {} with it",
-                    price(without),
-                    price(with)
-                )]
-            }
-            Reason::Stopped(obstacles) => {
-                obstacles.iter().flat_map(|o| obstacle(plan, *id, o)).collect()
-            }
-        };
-        format!("{}\n{}", mention(plan, *id), indented(&lines.join("\n")))
-    });
-    let opaque = plan.nodes().filter_map(|(id, node)| {
-        let kinds = node.operator.inner_collectives().map(|(kind, ..)| kind).join(", ");
-        let why = format!("no rule looks at the {kinds} inside an opaque call");
-        (!kinds.is_empty()).then(|| format!("{}\n{}", mention(plan, id), indented(&why)))
-    });
-    let stays = match stays.chain(opaque).collect::<String>() {
+    let entry = |(id, why): (NodeId, String)| format!("{}\n{}", mention(plan, id), indented(&why));
+    let stays = match stays(plan, reasons).into_iter().map(entry).collect::<String>() {
         none if none.is_empty() => "No collective stays.\n".to_owned(),
         stays => format!("Collectives that stay:\n{}", indented(&stays)),
     };
     format!("{}\n{stays}", chain(optimized))
+}
+
+/// Each node of `plan` that communicates, with the reason in one line or more.
+pub(crate) fn stays(plan: &Graph, reasons: &[(NodeId, Reason)]) -> Vec<(NodeId, String)> {
+    let collectives = reasons.iter().map(|(id, reason)| {
+        let why = match reason {
+            Reason::Cheaper { with, without } => format!(
+                "the rules can do without it, but at {}, against {} with it",
+                price(without),
+                price(with)
+            ),
+            Reason::Stopped(obstacles) if obstacles.is_empty() => {
+                "no rule does without it".to_owned()
+            }
+            Reason::Stopped(obstacles) => {
+                obstacles.iter().flat_map(|o| obstacle(plan, *id, o)).join("\n")
+            }
+        };
+        (*id, why)
+    });
+    let opaque = plan.nodes().filter_map(|(id, node)| {
+        let kinds = node.operator.inner_collectives().map(|(kind, ..)| kind).join(", ");
+        let why = format!("no rule looks at the {kinds} inside an opaque call");
+        (!kinds.is_empty()).then_some((id, why))
+    });
+    collectives.chain(opaque).collect()
 }
 
 fn chain(Optimized { input, steps, .. }: &Optimized) -> String {

@@ -10,7 +10,7 @@ mod table;
 mod trace;
 
 pub(crate) use dot::dot;
-pub(crate) use explanation::explanation;
+pub(crate) use explanation::{explanation, stays};
 pub(crate) use page::html;
 pub(crate) use reference::{catalogue, reference};
 pub(crate) use residuals::residuals;
