@@ -48,9 +48,11 @@ class Replacement:
             graph.erase_node(node)
 
 
-def trace(plan: str, partition: Partition, dump: Dump, ranks: Sequence[int]) -> Replacement:
+def trace(
+    plan: str, partition: Partition, dump: Dump, ranks: Sequence[int], groups: Sequence[object] = ()
+) -> Replacement:
     source = provenance.marked(Program.parse(plan).python(None))
-    groups = [nodes.process_group(node) for node in partition.collectives()]
+    groups = [*(nodes.process_group(node) for node in partition.collectives()), *groups]
     device = nodes.tensors_of(partition.collectives()[0])[0].device
     step = builder(source, "<commsat plan>")(device, ranks=ranks, groups=groups)
     return trace_step(step, partition, dump)
