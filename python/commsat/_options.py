@@ -37,6 +37,30 @@ def checked(options: Mapping[str, Any], others: Sequence[str] = ()) -> _native.O
     return _native.Options(to_json({name: x for name, x in options.items() if name not in others}))
 
 
+def from_environment(others: Sequence[str]) -> dict[str, Any]:
+    """The options in the file `COMMSAT_OPTIONS`, then those in variables like `COMMSAT_RULES`."""
+    layers = {}
+    if path := os.environ.get("COMMSAT_OPTIONS"):
+        layers[path] = json.loads(_native.options_in(path))
+    for name in (*Options.__annotations__, *others):
+        variable = f"COMMSAT_{name.upper()}"
+        if text := os.environ.get(variable):
+            layers[variable] = {name: _json_or_text(text)}
+    for place, options in layers.items():
+        try:
+            checked(options, others)
+        except _native.Error as error:
+            raise _native.Error(f"{place}: {error}") from None
+    return {name: value for options in layers.values() for name, value in options.items()}
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def to_json(options: Mapping[str, Any]) -> str:
     """Leaves out each option that is `None`, so that it takes its default."""
     return json.dumps({name: x for name, x in options.items() if x is not None}, default=_plain)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import json
 import os
 import tempfile
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from commsat._capture import binding_of
 from commsat._native import HELPERS, Error, Optimization, Optimizer, Program
 from commsat._options import Options, StrPath, checked, to_json
+from commsat._report.layout import frame
 
 if TYPE_CHECKING:
     import torch
@@ -54,9 +54,7 @@ class Plan:
         return self._outcome.summary().rstrip()
 
     def _repr_html_(self) -> str:
-        # In a frame, the page's styles and script cannot touch the notebook.
-        page, style = html.escape(self._outcome.html()), "width: 100%; height: 720px; border: 0"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+        return frame(self._outcome.html())
 
 
 def optimize(

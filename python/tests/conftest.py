@@ -1,19 +1,26 @@
-"""Hides the GPUs from the gloo ranks, which are forked and so cannot start CUDA."""
+"""The environment of the tests, and of the processes that they start."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
+CACHE = tempfile.TemporaryDirectory()
+os.environ["COMMSAT_CACHE"] = CACHE.name
+# Calibration would make the plans depend on how busy the machine is.
+os.environ["COMMSAT_CLUSTER"] = "h100-sxm"
+
+# The gloo ranks are forked, and so cannot start CUDA.
 VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Shows them again to the processes that the test starts."""
+    """Shows the GPUs again to the processes that the test starts."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if VISIBLE is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)

@@ -19,12 +19,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor
 from commsat._backend.history import HISTORY
+from commsat._report import RECORDS
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE_SECONDS = 600
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 BODIES = {}
+NO_KERNELS = {"fallback_by_default": True}
+"""Inductor's options for a test that is not about generated kernels."""
 
 
 def serve(rank, size, store, pipe):
@@ -36,6 +39,7 @@ def serve(rank, size, store, pipe):
         name, arguments = pipe.recv()
         torch._dynamo.reset()
         HISTORY.world = None
+        RECORDS.clear()
         try:
             BODIES[name](rank, **arguments)
             dist.barrier()

@@ -6,10 +6,12 @@ the rewritten graph, and a hit can neither bring back an old plan nor skip the a
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -17,21 +19,32 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.utils import dynamo_timed
 from torch._functorch import config as autograd_config
 from torch._guards import CompileContext, TracingContext
-from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, record_original_output_strides
 from torch.fx import GraphModule
 
 from commsat._native import Error
-from commsat._options import checked
+from commsat._options import checked, from_environment
+from commsat._report import RECORDS, report
 from commsat._versions import warn_if_untested
 
-from . import backward
+from . import backward, order
+from .baseline import Baseline
 from .history import Site
 from .inputs import Inputs
+from .offer import log
 from .rewrite import Compilation, alone
 from .voting import ORIGINAL, Risk
 
 _TIMEOUT_SECONDS = 120
+
+# The options that only the backend has, with what each must be.
+_OWN_OPTIONS: dict[str, tuple[Any, str]] = {
+    "inductor": (Mapping, "a dictionary"),
+    "mode": (str, "a string"),
+    "ranks": (Iterable, "a list of ranks"),
+    "report": (str | os.PathLike, "a path"),
+    "timeout": (SupportsFloat, "a number of seconds"),
+}
 
 # A hit in these caches would skip the agreement, and ranks must meet for the backward graph when
 # they do for the forward.
@@ -51,8 +64,8 @@ def compile_graph(
     name: str | None = None,
 ) -> Callable[..., Any]:
     warn_if_untested(torch.__version__)
-    options = options or {}
-    search = checked(options, others=("inductor", "mode", "ranks", "timeout"))
+    options = _with_environment(options or {})
+    search = checked(options, others=list(_OWN_OPTIONS))
     patches = {
         **torch._inductor.list_mode_options(mode or options.get("mode", "default")),
         **options.get("inductor", {}),
@@ -65,6 +78,7 @@ def compile_graph(
         inputs=Inputs(module, example_inputs),
         options=search,
         objective=options.get("objective", "time"),
+        finds_cluster="cluster" not in options,
         ranks=_ranks(options["ranks"]) if "ranks" in options else None,
         timeout=float(options.get("timeout", _TIMEOUT_SECONDS)),
     )
@@ -73,9 +87,11 @@ def compile_graph(
         record_original_output_strides(graph)
         is_backward = flags.get("is_backward")
         with dynamo_timed("commsat"):
-            has_changed = compilation.rewrite(graph, "backward" if is_backward else "forward")
+            baseline = Baseline(graph, inputs, flags).with_async_tp()
+            has_changed = compilation.rewrite(baseline, "backward" if is_backward else "forward")
+        graph = baseline.module if has_changed else graph
         lower = functools.partial(compile_fx_inner, graph, inputs, **flags)
-        with inductor_config.patch({"reorder_for_locality": False} if has_changed else {}):
+        with order.kept(graph) if has_changed else contextlib.nullcontext():
             return backward.compile_early(lower) if is_backward else lower()
 
     # Inductor's passes change the graph that they are given.
@@ -93,6 +109,9 @@ def compile_graph(
             return backward.raising(error)
         raise
     compilation.finish(_is_at_recompile_limit())
+    RECORDS.extend(compilation.records)
+    if compilation.records and "report" in options:
+        _save_report(os.fspath(options["report"]))
     site = compilation.site
     return _in_step_with_peers(compiled, original, compilation, site) if site else compiled
 
@@ -104,6 +123,25 @@ def _reset() -> None:
 
 
 compile_graph.reset = _reset  # type: ignore[attr-defined]
+
+
+def _with_environment(given: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that is `None` takes its default, whatever the environment says."""
+    options = {**from_environment(list(_OWN_OPTIONS)), **given}
+    options = {name: value for name, value in options.items() if value is not None}
+    for name, (kind, wanted) in _OWN_OPTIONS.items():
+        if name in options and not isinstance(options[name], kind):
+            raise Error(f"option `{name}` must be {wanted}, not {options[name]!r}")
+    return options
+
+
+def _save_report(path: str) -> None:
+    if dist.get_rank() == 0 or "{rank}" in path:
+        # The peers are about to run the plan, so this rank must get there too.
+        try:
+            report().save(path.replace("{rank}", str(dist.get_rank())))
+        except (Error, OSError) as error:
+            log.warning("commsat cannot write its report: %s", error)
 
 
 def _inductor(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.fx import GraphModule, Node
 
-from commsat._native import Error
+from commsat._native import Error, Program
 from commsat._store import digest
 
-from . import dump, follow, groups, hazards, nodes, partitions, splice
+from . import dump, follow, groups, hardware, hazards, nodes, partitions, splice
 from .core import Rewrite
 from .history import Adoption
 from .inputs import Inputs
@@ -20,6 +20,7 @@ from .offer import Offer, Plans, outline, output_name
 class Described:
     def __init__(self, module: GraphModule, ranks: Sequence[int]) -> None:
         self.module, self.ranks = module, ranks
+        self.group, self.device = groups.first_used_by(module)
         self.partitions: list[partitions.Partition] = []
         self.dumps: list[dump.Dump] = []
         self.plans: Plans = []
@@ -27,7 +28,9 @@ class Described:
         self.replacements: list[splice.Replacement] = []
 
     def offer(self, inputs: Inputs, settings: str) -> Offer:
-        own = Offer(settings=settings)
+        own = Offer(
+            settings, host=hardware.host(), machine=hardware.machine(self.group, self.device)
+        )
         places = {rank: place for place, rank in enumerate(self.ranks)}
 
         def group_name(collective: Node) -> str:
@@ -60,12 +63,15 @@ class Described:
     def prepare(self, plans: Plans) -> None:
         """Traces the plans. This may fail, but changes nothing."""
         parts = zip(plans, self.partitions, self.dumps, strict=True)
-        self.replacements = [
-            splice.trace(plan, partition, text, self.ranks)
-            for plan, partition, text in parts
-            if plan
-        ]
+        self.replacements = [self._trace(plan, part, text) for plan, part, text in parts if plan]
         self.plans = plans
+
+    def _trace(
+        self, plan: str, partition: partitions.Partition, text: dump.Dump
+    ) -> splice.Replacement:
+        needed = ([self.ranks[place] for place in part] for part in Program.parse(plan).groups())
+        with groups.standing_in(needed, self.module) as available:
+            return splice.trace(plan, partition, text, self.ranks, available)
 
     def rewrites(self) -> list[Rewrite | None]:
         """For each partition, what the prepared plan does to it."""
@@ -99,7 +105,7 @@ class Described:
     def apply(self, adoption: Adoption) -> None:
         """Puts in what has been prepared."""
         graphs = [each.graph for each in self.replacements]
-        groups.move_to_copies(graphs, adoption.copy, adoption.rendezvous.key)
+        groups.move_to_copies(graphs, adoption.copy, adoption.rendezvous.key, self.group)
         for replacement in reversed(self.replacements):
             replacement.apply()
         hazards.realize_before_writes(self.module.graph)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from commsat._report import Findings
 from commsat._store import digest
 
 from .core import Rewrite
@@ -51,6 +52,10 @@ class Variant:
     """The identity of its offer for the forward and for the backward graph."""
     adoptions: dict[str, Adoption] = field(default_factory=dict)
     """The plans that each of the two graphs keeps to, unless it runs the original."""
+    findings: dict[str, Findings | None] = field(default_factory=dict)
+    """What the search found for each of the two graphs, if it ran for this offer."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why each of the two graphs has no plan, unless it is that none would gain."""
     is_joint: bool = True
     """Whether the peers have agreed to it, and so have a variant with the same plan."""
     objection: str = ""
@@ -114,11 +119,13 @@ class History:
 
     world: Any = None
     sites: dict[str, Site] = field(default_factory=dict)
+    failed_surveys: dict[str, str] = field(default_factory=dict)
+    """Why a calibration failed, so that no later graph waits for it to fail again."""
 
     def site(self, traced: Sequence[CodeType], ranks: Sequence[int]) -> Site:
         """`traced` starts with the function that is being compiled."""
         if self.world is None or self.world() is not dist.group.WORLD:
-            self.world, self.sites = weakref.ref(dist.group.WORLD), {}
+            self.world, self.sites, self.failed_surveys = weakref.ref(dist.group.WORLD), {}, {}
         code = traced[0]
         key = digest([os.path.basename(code.co_filename), code.co_name, code.co_firstlineno, ranks])
         site = self.sites.setdefault(key, Site(key, _function_of(code), ranks))

@@ -2,6 +2,7 @@
 
 Each rank posts an offer, the first posts plans, and each prepares them and posts their hash. Any
 rank may write the verdict, but only the first write counts, and every rank obeys that one.
+Before it plans, the first rank may summon the others to calibrate.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from commsat._native import Error
+from commsat._report import Findings
 from commsat._store import absence, digest, polling, store
 
 from .groups import MOST_COPIES
@@ -43,12 +45,14 @@ class Rendezvous:
     def hold(
         self,
         offer: Offer,
-        plan: Callable[[list[Offer]], Plans],
+        plan: Callable[[list[Offer]], tuple[Plans, Findings]],
+        assist: Callable[[Any], None],
         prepare: Callable[[Plans], None],
         await_peers: Callable[[Callable[[], bool]], None],
     ) -> Verdict:
         """`plan` runs on the first rank only. `prepare` must leave nothing that can fail later.
 
+        `assist` runs on the others if `plan` summons them, and is given its request.
         `await_peers` returns when its argument is true, or when it is no use waiting for them.
         """
         self._post(f"offer/{self.place}", asdict(offer))
@@ -58,22 +62,45 @@ class Rendezvous:
         if self._has(["verdict"]) or not self._has(arrivals):
             verdict = Verdict("absent", self._absence("offer", "compile it"))
         else:
-            verdict = self._lead(plan, prepare) if self.place == 0 else self._follow(prepare)
+            is_first = self.place == 0
+            verdict = self._lead(plan, prepare) if is_first else self._follow(assist, prepare)
         written = store().compare_set(f"{self.key}/verdict", "", json.dumps(asdict(verdict)))
         return Verdict(**json.loads(written))
 
     def offers(self) -> list[Offer]:
         return [Offer(**self._read(name)) for name in self._each("offer")]
 
+    def findings(self) -> Findings | None:
+        found: Findings | None = self._read("findings") if self._has(["findings"]) else None
+        return found
+
+    def is_decided(self) -> bool:
+        return self._has(["verdict"])
+
+    def summon(self, request: object) -> None:
+        self._post("summons", request)
+
+    def call_roll(self, step: str) -> None:
+        """Returns on all ranks, which have then all come to `step`, or else raises on all."""
+        self._post(f"{step}/{self.place}", True)
+        have_come = self._await(self._each(step) if self.place == 0 else [step])
+        proposal = "all" if have_come else f"not all: {self._absence(step, step)}"
+        outcome = store().compare_set(f"{self.key}/{step}", "", proposal).decode()
+        if outcome != "all":
+            raise Error(outcome.removeprefix("not all: ") or f"a rank did not {step}")
+
     def _lead(
-        self, plan: Callable[[list[Offer]], Plans], prepare: Callable[[Plans], None]
+        self,
+        plan: Callable[[list[Offer]], tuple[Plans, Findings]],
+        prepare: Callable[[Plans], None],
     ) -> Verdict:
         self._post("met", True)
         offers = self.offers()
         try:
-            plans = plan(offers)
+            plans, findings = plan(offers)
         except Exception as error:
             return Verdict("keep", describe(error))
+        self._post("findings", findings)
         if not any(plans):
             return Verdict("keep")
         free = set(range(MOST_COPIES)).difference(*(offer.copies_in_use for offer in offers))
@@ -89,9 +116,16 @@ class Rendezvous:
                 return Verdict("keep", f"rank {rank} holds another plan")
         return Verdict("adopt", copy=min(free))
 
-    def _follow(self, prepare: Callable[[Plans], None]) -> Verdict:
+    def _follow(self, assist: Callable[[Any], None], prepare: Callable[[Plans], None]) -> Verdict:
         """The verdict that this rank proposes if the first rank has written none."""
-        if not self._await(["plans"]):
+        is_answered = self._await(["plans"], ["summons"])
+        if is_answered and self._has(["summons"]):
+            try:
+                assist(self._read("summons"))
+            except Exception as error:
+                return self._failure(error)
+            is_answered = self._await(["plans"])
+        if not is_answered:
             return Verdict("keep", absence(self.ranks[:1], "plan", self.timeout))
         if objection := self._accept(self._read("plans"), prepare):
             return objection
@@ -103,9 +137,12 @@ class Rendezvous:
         try:
             prepare(plans)
         except Exception as error:
-            return Verdict("keep", f"rank {self.ranks[self.place]} failed: {describe(error)}")
+            return self._failure(error)
         self._post(f"accepted/{self.place}", digest(plans))
         return None
+
+    def _failure(self, error: Exception) -> Verdict:
+        return Verdict("keep", f"rank {self.ranks[self.place]} failed: {describe(error)}")
 
     def _absence(self, what: str, verb: str) -> str:
         if self._has(["verdict"]):
@@ -113,10 +150,10 @@ class Rendezvous:
         posts = zip(self.ranks, self._each(what), strict=True)
         return absence([rank for rank, name in posts if not self._has([name])], verb, self.timeout)
 
-    def _await(self, names: list[str]) -> bool:
-        """Whether the keys came in time, and before any verdict."""
+    def _await(self, *choices: list[str]) -> bool:
+        """Whether the keys of one of the choices came in time, and before any verdict."""
         for _ in polling(self.timeout):
-            if self._has(names):
+            if any(map(self._has, choices)):
                 return True
             if self._has(["verdict"]):
                 break

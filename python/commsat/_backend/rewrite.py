@@ -6,21 +6,27 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.fx import GraphModule
 
 from commsat._native import Error, Optimizer, Options
+from commsat._report import Findings, Record
 from commsat._store import channel, digest, polling
 
-from . import groups, messages, offer
+from . import groups, messages, offer, sources
+from .baseline import Baseline
 from .described import Described
 from .history import HISTORY, Adoption, Site, Variant
 from .inputs import Inputs
 from .offer import Offer, Plans, log
+from .planning import Search
 from .rendezvous import Rendezvous, Verdict, describe
+from .survey import Survey
 from .voting import ORIGINAL, Risk, Voting
+
+_UNPLANNED = "commsat does not plan such a collective"
 
 
 @dataclass
@@ -31,11 +37,14 @@ class Compilation:
     inputs: Inputs
     options: Options
     objective: str
+    finds_cluster: bool
+    """Whether the options leave it to the backend to find out what the job runs on."""
     ranks: Sequence[int] | None
     timeout: float
     site: Site | None = None
     """There is none until a graph has collectives."""
     variant: Variant = field(default_factory=Variant)
+    records: list[Record] = field(default_factory=list)
     has_met: bool = False
     may_meet: bool = True
     """A rank that skips the rendezvous for the forward graph also skips the backward's."""
@@ -44,8 +53,9 @@ class Compilation:
     def optimizer(self) -> Optimizer:
         return Optimizer(self.options)
 
-    def rewrite(self, module: GraphModule, phase: str) -> bool:
-        """Returns whether the graph has changed."""
+    def rewrite(self, baseline: Baseline, phase: str) -> bool:
+        """Returns whether the baseline's graph has changed."""
+        module = baseline.module
         if phase == "forward":
             self.inputs.note_updates(module)
         if not (sent := messages.sent_by(module)):
@@ -57,10 +67,39 @@ class Compilation:
         self.site = site = self.site or HISTORY.site(self.traced, ranks)
         self.variant.messages |= sent
         graph, patience = Described(module, ranks), max(map(groups.timeout, used)).total_seconds()
-        if adoption := self._agree(site, graph, phase, patience):
+        adoption = self._agree(site, graph, baseline, phase, patience)
+        self.records.append(record := self._record(site, graph, phase, adoption))
+        if adoption:
             self.variant.adoptions[phase] = adoption
             graph.apply(adoption)
+            if not record.findings:
+                record.unpriced = record.unpriced[0], sources.launches(module)
         return adoption is not None
+
+    def _record(self, site: Site, graph: Described, phase: str, plans: Adoption | None) -> Record:
+        findings, reason = self.variant.findings.get(phase), self.variant.reasons.get(phase)
+        usual = "no plan is predicted to beat Inductor" if graph.dumps else _UNPLANNED
+        kept = None if plans else reason or usual
+        if not findings:
+            launches = sources.launches(graph.module)
+            why = kept or "this rank has recompiled alone, and keeps to the plan of its peers"
+            return Record(site.name, phase, kept, (launches, launches), why)
+        members = [dump.members for dump in graph.dumps]
+        outside = sources.launches(graph.module, {x for each in members for x in each.values()})
+        return Record(
+            site.name,
+            phase,
+            kept,
+            (outside, outside),
+            _UNPLANNED,
+            self.optimizer,
+            findings,
+            plans.plans if plans else [None] * len(members),
+            [
+                {name: x for name, node in each.items() if (x := sources.of(node))}
+                for each in members
+            ],
+        )
 
     def finish(self, is_at_limit: bool) -> None:
         """Records the variant, and starts a vote if the ranks could now pick different plans."""
@@ -74,19 +113,27 @@ class Compilation:
         if site.voting and site.has_plan() and (is_at_limit or has_rivals or is_in_doubt):
             site.voting.start(Risk.EAGER if is_at_limit else Risk(has_rivals))
 
-    def _agree(self, site: Site, graph: Described, phase: str, patience: float) -> Adoption | None:
+    def _agree(
+        self, site: Site, graph: Described, baseline: Baseline, phase: str, patience: float
+    ) -> Adoption | None:
         """The plans that `graph` has been prepared for, if it is to be rewritten."""
         if site.voting and site.voting.has_given_up:
+            self.variant.reasons[phase] = "a rank runs the function eagerly"
             return None
         own, variant = self._offer(site, graph), self.variant
         variant.offers[phase] = identity = own.identity()
         rivals = [rival for rival in site.rivals(variant.messages) if rival.is_joint]
         if same := [x for x in rivals if x.offers.get(phase) == identity and not own.failure]:
             self.may_meet = False
-            return self._keep_to(same[0].adoptions.get(phase), graph, own)
+            variant.findings[phase] = same[0].findings.get(phase)
+            variant.reasons[phase] = same[0].reasons.get(phase, "")
+            return self._keep_to(same[0].adoptions.get(phase), graph, own, phase)
 
         if self.may_meet:
-            rendezvous, verdict = self._meet(site, graph, own, phase, patience)
+            rendezvous, verdict = self._meet(site, graph, baseline, own, phase, patience)
+            variant.reasons[phase] = verdict.reason
+            if rendezvous and verdict.kind != "absent":
+                variant.findings[phase] = rendezvous.findings()
             if rendezvous and verdict.kind == "adopt":
                 return Adoption(graph.plans, graph.rewrites(), identity, rendezvous, verdict.copy)
             self.may_meet = verdict.kind == "keep"
@@ -95,20 +142,26 @@ class Compilation:
             if self.may_meet:
                 return None
         variant.is_joint = False
-        return self._keep_to(rivals[0].adoptions.get(phase), graph, own) if rivals else None
+        variant.reasons[phase] = variant.reasons.get(phase) or "its ranks did not compile together"
+        return self._keep_to(rivals[0].adoptions.get(phase), graph, own, phase) if rivals else None
 
     def _offer(self, site: Site, graph: Described) -> Offer:
         try:
-            own = graph.offer(
-                self.inputs, digest([torch.__version__, self.optimizer.description()])
-            )
+            settings = [torch.__version__, self.optimizer.description(), self.finds_cluster]
+            own = graph.offer(self.inputs, digest(settings))
         except Exception as error:
             log.debug("cannot describe the graph", exc_info=True)
             return Offer(failure=describe(error))
         return replace(own, copies_in_use=HISTORY.copies_in_use(site, self.variant.messages))
 
     def _meet(
-        self, site: Site, graph: Described, own: Offer, phase: str, patience: float
+        self,
+        site: Site,
+        graph: Described,
+        baseline: Baseline,
+        own: Offer,
+        phase: str,
+        patience: float,
     ) -> tuple[Rendezvous | None, Verdict]:
         try:
             voting = site.voting or Voting(
@@ -122,15 +175,22 @@ class Compilation:
                 raise alone(site, "its graph breaks in another place") from None
             return None, Verdict("absent", str(error))
 
-        def plan(offers: list[Offer]) -> Plans:
-            offer.check(offers, site.ranks)
-            return offer.plan(offers, self.optimizer, self.objective)
-
         rendezvous = Rendezvous(
             site.next_rendezvous(voting, phase), site.ranks, voting.place, self.timeout
         )
+        survey = Survey(rendezvous, graph.group, graph.device)
+
+        def baseline_of(partition: int, is_timed: bool) -> dict[str, Any]:
+            return baseline.of(graph.dumps[partition].members, is_timed)
+
+        def plan(offers: list[Offer]) -> tuple[Plans, Findings]:
+            offer.check(offers, site.ranks)
+            cluster = survey.cluster(offers) if self.finds_cluster and own.dumps else None
+            search = Search(self.optimizer, self.objective, baseline_of, baseline.key())
+            return search.run(offers, cluster)
+
         verdict = rendezvous.hold(
-            own, plan, graph.prepare, functools.partial(self._await_peers, site)
+            own, plan, survey.assist, graph.prepare, functools.partial(self._await_peers, site)
         )
         if verdict.kind != "absent":
             site.voting, self.has_met = voting, True
@@ -149,7 +209,9 @@ class Compilation:
             if voting and waited > voting.timeout and (not is_bound or voting.all_vote()):
                 return
 
-    def _keep_to(self, adoption: Adoption | None, graph: Described, own: Offer) -> Adoption | None:
+    def _keep_to(
+        self, adoption: Adoption | None, graph: Described, own: Offer, phase: str
+    ) -> Adoption | None:
         """Prepares `graph` to run beside peers that have earlier plans, if it can."""
         try:
             if adoption and adoption.offer == own.identity():
@@ -159,6 +221,7 @@ class Compilation:
         except Exception as error:
             log.debug("cannot keep to the agreed plan", exc_info=True)
             self.variant.is_joint, self.variant.objection = False, describe(error)
+            self.variant.reasons[phase] = describe(error)
             return None
         return adoption
 
