@@ -11,6 +11,7 @@ from commsat._native import VERSION, Error
 from commsat._options import Options
 from commsat._plan import Plan, load, optimize
 from commsat._replication import replicated
+from commsat._report import report
 
 __version__ = VERSION
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "load",
     "optimize",
     "replicated",
+    "report",
 ]
 
 del VERSION
