@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -147,7 +148,10 @@ class Compilation:
 
     def _offer(self, site: Site, graph: Described) -> Offer:
         try:
-            settings = [torch.__version__, self.optimizer.description(), self.finds_cluster]
+            # The check may confine a rule to some dtypes, which the description does not show.
+            checks_rules = json.loads(self.options.json())["check_rules"]
+            description = self.optimizer.description()
+            settings = [torch.__version__, description, checks_rules, self.finds_cluster]
             own = graph.offer(self.inputs, digest(settings))
         except Exception as error:
             log.debug("cannot describe the graph", exc_info=True)
