@@ -73,7 +73,7 @@ pub(crate) fn import(files: &dyn Files, paths: &[PathBuf], options: &Options) ->
         }
         Content::Graph(document) => {
             let graph = weights::attach(*document, files, &path)?;
-            let graph = aten::with_collectives_listed(graph).map_err(Error::new)?;
+            let graph = aten::with_calls_recognized(graph).map_err(Error::new)?;
             Imported { graph, with_own_chunks: None, listing: None }
         }
     };
@@ -94,7 +94,7 @@ pub(crate) fn from_text(source: &Arc<Source>) -> Result<Graph> {
     if !document.stored.is_empty() {
         return Err(Error::new("the graph has stored weights, so it must be read from its file"));
     }
-    lasting_replication(aten::with_collectives_listed(document.graph).map_err(Error::new)?)
+    lasting_replication(aten::with_calls_recognized(document.graph).map_err(Error::new)?)
 }
 
 /// Merges the FX dumps of all ranks of a running job.

@@ -14,7 +14,7 @@ pub(crate) struct Trace {
     /// Each input, with its value when the program ends.
     pub inputs: Vec<(NodeId, NodeId)>,
     pub outputs: Vec<NodeId>,
-    /// When the rank starts and awaits its collectives and barriers, in order.
+    /// When the rank starts and awaits its collectives and effects, in order.
     pub events: Vec<Event>,
     pub stored: BTreeMap<Arc<str>, Stored>,
     pub assumptions: Vec<String>,

@@ -100,8 +100,17 @@ keywords! {
         Pure = "pure",
         /// Has no effect, but its rounding may vary from call to call.
         Nondeterministic = "nondeterministic",
-        /// Random, effectful or unknown: never merged, dropped, or moved past a collective.
+        /// Has an effect within its rank, as a random call has. It is never merged or dropped, and
+        /// keeps its order among the other effects.
+        Ordered = "ordered",
+        /// Has an effect that may be a collective, so it also keeps its order among those.
         Effectful = "effectful",
+    }
+}
+
+impl Purity {
+    pub fn has_effect(self) -> bool {
+        matches!(self, Self::Ordered | Self::Effectful)
     }
 }
 

@@ -239,9 +239,9 @@ impl Graph {
         pinned.into_group_map().into_values().sorted().collect()
     }
 
-    /// For each node, whether it is a barrier or something that lasts depends on it.
+    /// For each node, whether it has an effect or something that lasts depends on it.
     pub fn liveness(&self) -> Vec<bool> {
-        let mut live = self.nodes.iter().map(|node| node.operator.is_barrier()).collect_vec();
+        let mut live = self.nodes.iter().map(|node| node.operator.has_effect()).collect_vec();
         self.results().for_each(|id| live[id.0] = true);
         for (id, node) in self.nodes().rev() {
             if live[id.0] {

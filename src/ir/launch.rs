@@ -1,4 +1,6 @@
 //! Fuses a graph's nodes into launches. Pricing, scheduling and lowering share this one decision.
+//!
+//! Fusion only delays pure work, which no edge of the graph's [order](super::order) leads to.
 
 use itertools::Itertools;
 
@@ -34,8 +36,7 @@ impl Graph {
 }
 
 fn fused(graph: &Graph) -> Vec<Launch> {
-    let mut fuser =
-        Fuser { graph, kernels: vec![], kernel_of: vec![None; graph.len()], first_open: 0 };
+    let mut fuser = Fuser { graph, kernels: vec![], kernel_of: vec![None; graph.len()] };
     for (id, _) in graph.nodes().filter(|(_, node)| is_launched(node.op())) {
         fuser.place(id);
     }
@@ -74,8 +75,6 @@ struct Fuser<'a> {
     graph: &'a Graph,
     kernels: Vec<Kernel>,
     kernel_of: Vec<Option<usize>>,
-    /// Kernels before this one precede a barrier.
-    first_open: usize,
 }
 
 impl Fuser<'_> {
@@ -106,7 +105,7 @@ impl Fuser<'_> {
             let kernel = &mut self.kernels[index];
             let agree = kernel.reduced.iter().chain(&joined.reduced).all_equal();
             let fits = kernel.nodes.len() + joined.nodes.len() <= MAX_FUSED_NODES;
-            if kernel.open && index >= self.first_open && agree && fits {
+            if kernel.open && agree && fits {
                 joined.nodes.append(&mut kernel.nodes);
                 joined.reduced = joined.reduced.or(kernel.reduced.take());
             }
@@ -115,9 +114,6 @@ impl Fuser<'_> {
         joined.nodes.sort();
         joined.nodes.iter().for_each(|member| self.kernel_of[member.0] = Some(self.kernels.len()));
         self.kernels.push(joined);
-        if node.operator.is_barrier() {
-            self.first_open = self.kernels.len();
-        }
     }
 
     /// Fixes the place of the kernels that hold `value`, which may be a view.

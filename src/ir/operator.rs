@@ -117,10 +117,10 @@ impl Operator {
         listed.unwrap_or_default().iter().filter_map(inner_collective)
     }
 
-    /// The same `call` with these `collectives`.
-    pub fn with_collectives(&self, listed: Vec<Attr>, operands: &[&Type]) -> Result<Self, String> {
+    /// The same operator with these attributes changed.
+    pub fn with(&self, changed: &[(&str, Attr)], operands: &[&Type]) -> Result<Self, String> {
         let others = self.named_attrs().map(|(name, attr)| (name, attr.clone()));
-        let attrs = [("collectives", Attr::list(listed))].into_iter().chain(others).collect_vec();
+        let attrs = changed.iter().cloned().chain(others).collect_vec();
         Ok(Self::new(self.op, &attrs, operands)?.0)
     }
 
@@ -133,10 +133,14 @@ impl Operator {
         self.collective_kinds().next().is_some()
     }
 
-    /// Whether this must run exactly once and in its place. An `item` must, since the sizes that
-    /// use its symbol depend on it with no edge to say so.
+    /// Whether this must run exactly once, and in [order](super::order) with others of its kind.
+    pub fn has_effect(&self) -> bool {
+        self.op == Op::Item || self.purity().has_effect()
+    }
+
+    /// Whether it has an effect that no collective may pass.
     pub fn is_barrier(&self) -> bool {
-        self.op == Op::Item || self.purity() == Purity::Effectful
+        self.purity() == Purity::Effectful
     }
 
     fn misread(&self, name: &str) -> ! {

@@ -38,17 +38,8 @@ pub(crate) struct Stage {
 }
 
 impl Node {
-    /// The names in the sizes among its attributes.
     pub fn symbols(&self) -> Vec<&str> {
-        let mut sizes = vec![];
-        for attr in self.operator.attrs() {
-            attr.walk(&mut |attr| match attr {
-                Attr::Int(size) => sizes.push(size),
-                Attr::Type(ty) => sizes.extend(ty.shape()),
-                _ => {}
-            });
-        }
-        sizes.into_iter().flat_map(Int::symbols).collect()
+        self.operator.symbols()
     }
 }
 
@@ -179,6 +170,14 @@ fn is_at_hand(node: &Node) -> bool {
 }
 
 impl Type {
+    /// The sizes of the tensor, or of all the tensors in a tuple.
+    pub fn sizes(&self) -> Vec<&Int> {
+        match self {
+            Self::Tuple(items) => items.iter().flat_map(Self::sizes).collect(),
+            _ => self.shape().iter().collect(),
+        }
+    }
+
     fn substituted(&self, symbols: &Symbols) -> Self {
         let sizes = self.shape().iter().map(|size| size.substituted(symbols));
         self.tensor().map_or_else(|| self.clone(), |x| TensorType::new(x.dtype, sizes).into())
@@ -186,6 +185,19 @@ impl Type {
 }
 
 impl Operator {
+    /// The names in the sizes among its attributes.
+    pub fn symbols(&self) -> Vec<&str> {
+        let mut sizes = vec![];
+        for attr in self.attrs() {
+            attr.walk(&mut |attr| match attr {
+                Attr::Int(size) => sizes.push(size),
+                Attr::Type(ty) => sizes.extend(ty.sizes()),
+                _ => {}
+            });
+        }
+        sizes.into_iter().flat_map(Int::symbols).collect()
+    }
+
     /// Its attributes by name, with `change` applied to each integer among them.
     pub fn attrs_with(&self, change: impl Fn(&Int) -> Int) -> Vec<(&'static str, Attr)> {
         fn changed(attr: &Attr, change: &impl Fn(&Int) -> Int) -> Attr {

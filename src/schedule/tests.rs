@@ -87,16 +87,17 @@ fn small_graphs_come_within_three_percent_of_the_optimum() {
 
 /// `graph` with effects strewn in, pinned groups, and few enough outputs that memory is freed.
 fn constrained(graph: &Graph, random: &mut fastrand::Rng, cluster: &Cluster) -> Graph {
-    let effect = [
-        ("target", "lib.log".into()),
-        ("args", Attr::list([Attr::Operand(0)])),
-        ("result", Type::Unknown.into()),
-        ("purity", Purity::Effectful.into()),
-    ];
     let mut rebuild = Rebuild::with_inputs(graph);
     for (id, _) in graph.nodes() {
         let value = rebuild.value(id);
-        if random.u32(..30) == 0 {
+        if random.u32(..15) == 0 {
+            let purity = if random.bool() { Purity::Ordered } else { Purity::Effectful };
+            let effect = [
+                ("target", "lib.log".into()),
+                ("args", Attr::list([Attr::Operand(0)])),
+                ("result", Type::Unknown.into()),
+                ("purity", purity.into()),
+            ];
             rebuild.add((id, "_log"), Op::Call, &[value], &effect);
         }
     }

@@ -17,18 +17,22 @@ pub(crate) fn verify(plan: &Graph) -> Result<()> {
     sizes_follow_host_reads(plan)
 }
 
-/// Checks that `plan` has the effects of `original`, in their order, and that no collective that
-/// it kept has passed one.
+/// Checks that `plan` has the effects of `original` and keeps its [order](crate::ir::Order).
 pub(crate) fn verify_effects(plan: &Graph, original: &Graph) -> Result<()> {
-    let barriers =
-        |graph| Graph::nodes(graph).map(|(_, node)| node).filter(|node| node.operator.is_barrier());
-    for pair in barriers(original).zip_longest(barriers(plan)) {
+    let effects =
+        |graph| Graph::nodes(graph).map(|(_, node)| node).filter(|node| node.operator.has_effect());
+    for pair in effects(original).zip_longest(effects(plan)) {
         match pair.left_and_right() {
             (Some(old), Some(new)) if old.name == new.name && old.operator == new.operator => {}
             (Some(old), _) => return refuse(old, "has an effect, but was dropped or moved"),
             (_, Some(new)) => return refuse(new, "has an effect that the input does not have"),
             (None, None) => {}
         }
+    }
+    let sources = plan.symbol_sources();
+    let mut lost = original.symbol_sources().into_iter();
+    if let Some((symbol, source)) = lost.find(|(symbol, _)| !sources.contains_key(symbol)) {
+        return refuse(&original[source], &format!("yields `{symbol}` after its first use"));
     }
     let before = collectives_by_barrier(original);
     let moved = |(node, count): &(&Node, usize)| {

@@ -74,8 +74,7 @@ impl Work {
         let input_bytes = graph.inputs().map(|(_, node)| bytes(&node.ty)).sum();
         let (tasks, interference) = (tasks.collect(), cluster.interference);
         let mut work = Self { tasks, temporaries: vec![], input_bytes, interference };
-        work.follow_values(graph);
-        work.fence_barriers(graph);
+        work.follow_edges(graph);
         work.chain_pins(graph);
         work.list_users();
         work.hold_temporaries(graph, &homes);
@@ -111,14 +110,14 @@ impl Work {
         }
     }
 
-    fn follow_values(&mut self, graph: &Graph) {
-        // For each node, the tasks that write it or what it is a view of.
-        let mut writers = vec![vec![]; graph.len()];
+    fn follow_edges(&mut self, graph: &Graph) {
+        // For each node, the task that writes it, or the tasks that a view must wait for.
+        let (mut writers, order) = (vec![vec![]; graph.len()], graph.order());
         for (id, task) in self.tasks.iter().enumerate() {
             task.launch.nodes.iter().for_each(|node| writers[node.0].push(id));
         }
         for (id, node) in graph.nodes().filter(|(_, node)| node.op().is(Class::View)) {
-            let behind = node.operands.iter().flat_map(|operand| &writers[operand.0]);
+            let behind = node.operands.iter().chain(order.before(id)).flat_map(|x| &writers[x.0]);
             writers[id.0] = behind.copied().sorted_unstable().dedup().collect();
         }
         for id in self.ids() {
@@ -131,18 +130,9 @@ impl Work {
                 task.role = Role::Wait { collective };
                 self.tasks[collective].role = Role::Collective { wait: Some(id) };
             }
-        }
-    }
-
-    /// Nothing passes a barrier, and no collective is in flight while one runs.
-    fn fence_barriers(&mut self, graph: &Graph) {
-        let mut last = None;
-        for (id, task) in self.tasks.iter_mut().enumerate() {
-            task.needs.extend(last);
-            if graph[task.launch.nodes[0]].operator.is_barrier() {
-                task.needs.extend(last.unwrap_or(0)..id);
-                last = Some(id);
-            }
+            let Task { launch, needs, .. } = &mut self.tasks[id];
+            let earlier = launch.nodes.iter().flat_map(|&node| order.before(node));
+            needs.extend(earlier.flat_map(|node| &writers[node.0]));
         }
     }
 

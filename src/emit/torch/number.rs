@@ -60,16 +60,22 @@ impl Writer<'_> {
         Ok(if tokens.len() > 1 { format!("({formula})") } else { formula })
     }
 
-    /// Reads from the tensor `id` each size that is a symbol with no value yet.
+    /// Reads from the tensors of `id` each size that is a symbol with no value yet.
     pub(super) fn read_symbols(&mut self, id: NodeId) {
-        let Type::Tensor(ty) = &self.graph[id].ty else { return };
-        for (dim, size) in ty.shape.iter().enumerate() {
-            let Int::Symbolic(size) = size else { continue };
-            let symbol = size.to_string();
-            if size.names() == [&*symbol] && !self.symbols.contains_key(&symbol) {
-                let variable = self.names.claim(&symbol);
-                self.lines.push(format!("{variable} = {}.shape[{dim}]", self.variables[id.0]));
-                self.symbols.insert(symbol, variable);
+        self.read_symbols_of(&self.variables[id.0].clone(), &self.graph[id].ty);
+    }
+
+    fn read_symbols_of(&mut self, value: &str, ty: &Type) {
+        if let Type::Tuple(items) = ty {
+            for (index, item) in items.iter().enumerate() {
+                self.read_symbols_of(&format!("{value}[{index}]"), item);
+            }
+        }
+        for (dim, size) in ty.shape().iter().enumerate() {
+            if let Some(symbol) = size.as_symbol().filter(|&x| !self.symbols.contains_key(x)) {
+                let variable = self.names.claim(symbol);
+                self.lines.push(format!("{variable} = {value}.shape[{dim}]"));
+                self.symbols.insert(symbol.to_owned(), variable);
             }
         }
     }

@@ -8,15 +8,18 @@ pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
 pub(crate) use value::{Scope, is_name, parse_attr};
 
-use crate::ir::{Graph, MAX_WORLD_SIZE, Node};
+use crate::ir::{Graph, MAX_WORLD_SIZE, Node, Purity};
 
 /// The latest version, in text and in JSON.
 const VERSION: u64 = 2;
 
 /// Returns the oldest format version that can hold `graph`, so that older releases can read it.
 pub(crate) fn version_of(graph: &Graph) -> u64 {
-    let is_new =
-        |node: &Node| node.original.is_some() || node.operator.inner_collectives().count() > 0;
+    let is_new = |Node { operator, original, .. }: &Node| {
+        original.is_some()
+            || operator.inner_collectives().count() > 0
+            || operator.purity() == Purity::Ordered
+    };
     if graph.nodes().any(|(_, node)| is_new(node)) || !graph.guesses.is_empty() { 2 } else { 1 }
 }
 

@@ -18,7 +18,7 @@ struct Match {
     done: bool,
 }
 
-/// Orders the collectives and barriers in a way that is valid on every rank. Calls on disjoint
+/// Orders the collectives and effects in a way that is valid on every rank. Calls on disjoint
 /// groups may become one collective of the merged graph.
 pub(super) fn pair(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
     let matches = pair_calls(job, traces)?;
@@ -43,8 +43,8 @@ pub(super) fn pair(job: &Job, traces: &[Trace]) -> Result<Vec<Tuple>> {
     }
 }
 
-/// Matches each rank's n-th call on a group with the other members' n-th. Barriers have no group,
-/// and must be the same on all ranks. A barrier that contains a collective also counts as a call on
+/// Matches each rank's n-th call on a group with the other members' n-th. Effects have no group,
+/// and must be the same on all ranks. An effect that contains a collective also counts as a call on
 /// that collective's group.
 fn pair_calls(job: &Job, traces: &[Trace]) -> Result<Vec<Match>> {
     let mut calls = BTreeMap::<Option<&str>, Vec<Vec<NodeId>>>::new();

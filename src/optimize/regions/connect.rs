@@ -1,28 +1,30 @@
 //! Finds the sets of nodes that are rewritten together.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use itertools::Itertools;
 use petgraph::algo::kosaraju_scc;
 use petgraph::graphmap::DiGraphMap;
 use petgraph::unionfind::UnionFind;
 
-use super::{Windows, is_computed};
-use crate::ir::{Class, Graph, Int, Node, NodeId, Op};
+use super::is_computed;
+use super::levels::is_cut;
+use crate::ir::{Class, Graph, Int, NodeId, Op};
 
 /// A computed scalar or constant with this many users is taken for a setting, such as a scheduled
 /// learning rate or an identity matrix.
 const MANY_USERS: usize = 3;
 
-pub(super) struct Part {
-    /// How many come before it.
-    pub barriers: usize,
-    pub members: Vec<NodeId>,
-}
+/// The nodes of one set, in order.
+pub(super) type Part = Vec<NodeId>;
 
-/// The sets of nodes that tensors connect within a window, each after those that it needs. A scalar
-/// that many share must not make one set of every matrix.
-pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
+/// The sets of nodes that tensors connect within one `place`, each after those that it needs. A
+/// scalar that many share must not make one set of every matrix.
+pub(super) fn connected<P: Copy + Eq + Hash>(
+    graph: &Graph,
+    place: impl Fn(NodeId) -> P,
+) -> Vec<Part> {
     let mut users = vec![0; graph.len()];
     graph.nodes().flat_map(|(_, node)| &node.operands).for_each(|id| users[id.0] += 1);
     let is_scalar = |id: NodeId| Int::product(graph[id].ty.shape()) == Int::Const(1);
@@ -35,14 +37,10 @@ pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
     // and then by the step, must not tie its two readers together.
     let mut settings_before = vec![0; graph.len()];
 
-    let (mut place_of, mut barriers) = (vec![None; graph.len()], 0);
+    let mut place_of = vec![None; graph.len()];
     let (mut sets, mut first_user) = (UnionFind::new(graph.len()), HashMap::new());
-    for (id, node) in graph.nodes().filter(|(_, node)| is_computed(node)) {
-        if cuts(node) {
-            barriers += 1;
-            continue;
-        }
-        let place = (barriers, windows.of(id));
+    for (id, node) in graph.nodes().filter(|(_, node)| is_computed(node) && !is_cut(node)) {
+        let place = place(id);
         place_of[id.0] = Some(place);
         let mut shared = vec![];
         for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
@@ -73,14 +71,7 @@ pub(super) fn connected(graph: &Graph, windows: &Windows) -> Vec<Part> {
         }
     }
     let members = placed().map(|(id, _)| id).into_group_map_by(|id| sets.find_mut(id.0));
-    let part = |cycle: Vec<usize>| {
-        let members = cycle.iter().flat_map(|set| &members[set]).copied().sorted().collect_vec();
-        Part { barriers: place_of[members[0].0].map_or(0, |place| place.0), members }
-    };
+    let part =
+        |cycle: Vec<usize>| cycle.iter().flat_map(|set| &members[set]).copied().sorted().collect();
     kosaraju_scc(&needs).into_iter().map(part).collect()
-}
-
-/// Pinned operators must reach the scheduler as they are, so they count as barriers here.
-fn cuts(node: &Node) -> bool {
-    node.operator.is_barrier() || (node.pin.is_some() && !node.op().is(Class::Generator))
 }

@@ -4,24 +4,34 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::levels::{Level, levels};
 use super::{Region, is_computed};
-use crate::ir::{Class, Graph, NodeId, Op, Original, Rebuild};
+use crate::ir::{Class, Graph, NodeId, Op, Operator, Order, Original, Rebuild};
 use crate::saturate::Chosen;
 
 /// `whole` with these regions replaced by their plans, and for each of its nodes the one of `whole`
 /// that it stands for. Regions that are left out stay as they are.
 pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<NodeId>) {
+    let order = whole.order();
+    let levels = levels(whole, &order);
+    let barriers = whole.nodes().filter(|(_, node)| node.operator.is_barrier());
+    let collectives = plans.iter().enumerate().flat_map(|(plan, (region, chosen))| {
+        chosen.graph.collectives().map(move |(id, _)| (region.depth.0, plan, id))
+    });
     let mut joined = Joined {
+        barriers: barriers.map(|(id, _)| (levels[id.0], id)).collect(),
+        collectives: collectives.sorted().rev().collect(),
+        order,
+        stays: whole.nodes().map(|(_, node)| is_computed(node)).collect(),
         rebuild: Rebuild::new(whole),
         plans,
         origins: vec![],
         makers: vec![None; whole.len()],
         placed: plans.iter().map(|(_, chosen)| vec![None; chosen.graph.len()]).collect(),
     };
-    let mut stays = whole.nodes().map(|(_, node)| is_computed(node)).collect_vec();
     let mut agenda = vec![];
     for (plan, (region, chosen)) in plans.iter().enumerate() {
-        region.members.iter().for_each(|id| stays[id.0] = false);
+        region.members.iter().for_each(|id| joined.stays[id.0] = false);
         for (old, &new) in region.graph.outputs.iter().zip(&chosen.graph.outputs) {
             joined.makers[region.nodes[old.0].0] = Some((plan, new));
         }
@@ -31,7 +41,7 @@ pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<N
             agenda.push((place, Some((plan, id))));
         }
     }
-    agenda.extend(whole.nodes().filter(|(id, _)| stays[id.0]).map(|(id, _)| (id, None)));
+    agenda.extend(whole.nodes().filter(|(id, _)| joined.stays[id.0]).map(|(id, _)| (id, None)));
 
     whole.inputs().for_each(|(id, _)| _ = joined.value(id));
     for (place, step) in agenda.into_iter().sorted_unstable() {
@@ -53,6 +63,13 @@ pub(crate) fn join(whole: &Graph, plans: &[(&Region, &Chosen)]) -> (Graph, Vec<N
 struct Joined<'a> {
     rebuild: Rebuild<'a>,
     plans: &'a [(&'a Region, &'a Chosen)],
+    order: Order<'a>,
+    /// Those of the whole, in order.
+    barriers: Vec<(Level, NodeId)>,
+    /// The plans' collectives that no barrier has called for yet, those of the lowest level last.
+    collectives: Vec<(Level, usize, NodeId)>,
+    /// For each node of the whole, whether it is computed as it was.
+    stays: Vec<bool>,
     origins: Vec<NodeId>,
     /// For each node of the whole that a plan computes, which plan and which of its nodes.
     makers: Vec<Option<(usize, NodeId)>>,
@@ -70,12 +87,39 @@ impl Joined<'_> {
             Some((plan, made)) => self.planned(plan, made),
             None => {
                 self.rebuild.old[id].operands.iter().for_each(|&operand| _ = self.value(operand));
+                self.add_earlier(id);
                 self.origins.push(id);
                 self.rebuild.value(id)
             }
         };
         self.rebuild.replace(id, added);
         added
+    }
+
+    /// Adds what the order of the whole puts before `id`. A barrier follows the collectives of all
+    /// plans below its level, which stand for those that it followed.
+    fn add_earlier(&mut self, id: NodeId) {
+        for earlier in self.order.before(id).to_vec() {
+            if self.stays[earlier.0] {
+                self.value(earlier);
+            }
+        }
+        if let Ok(index) = self.barriers.binary_search_by_key(&id, |&(_, barrier)| barrier) {
+            let level = self.barriers[index].0;
+            while let Some((_, plan, id)) = self.collectives.pop_if(|(own, ..)| *own < level) {
+                self.planned(plan, id);
+            }
+        }
+    }
+
+    /// Adds the effects that `operator` must follow in a plan at `level`.
+    fn add_effects_before(&mut self, operator: &Operator, level: Level) {
+        let passed = &self.barriers[..self.barriers.partition_point(|&(own, _)| own <= level)];
+        let barrier = passed.last().filter(|_| operator.op().is(Class::Collective));
+        let sources = operator.symbols().into_iter().filter_map(|x| self.order.known_after(x));
+        for effect in sources.chain(barrier.map(|&(_, id)| id)).collect_vec() {
+            self.value(effect);
+        }
     }
 
     fn planned(&mut self, plan: usize, id: NodeId) -> NodeId {
@@ -95,6 +139,7 @@ impl Joined<'_> {
             (false, false) => format!("{}_{}", old.name, op.name()),
         };
         let operands = node.operands.iter().map(|&operand| self.planned(plan, operand)).collect();
+        self.add_effects_before(&node.operator, region.depth.0);
         let Rebuild { old: whole, new, .. } = &mut self.rebuild;
         let added = new.add_typed(&name, node.operator.clone(), operands, node.ty.clone());
         new.set_source(added, old.source.clone());

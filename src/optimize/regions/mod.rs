@@ -1,11 +1,12 @@
 //! Cuts a graph into regions that are rewritten apart, and joins their plans again.
 //!
-//! Nothing crosses a barrier, so the graph is first cut at each one. What lies between two falls
-//! into regions that share no tensor, and a long one is cut further into windows.
+//! Effects stay outside all regions, and part what they depend on from what depends on them. The
+//! rest falls into regions that share no tensor, and a long one is cut further into windows.
 
 mod batch;
 mod connect;
 mod join;
+mod levels;
 mod windows;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ pub(crate) use join::join;
 pub(crate) use windows::Windows;
 
 use self::connect::{Part, connected};
+use self::levels::{Level, levels};
 use crate::ir::{Class, Graph, Node, NodeId, Op, Operator};
 
 pub(crate) struct Region {
@@ -26,9 +28,9 @@ pub(crate) struct Region {
     pub nodes: Vec<NodeId>,
     /// The nodes of the whole that it computes, the earliest first.
     pub members: Vec<NodeId>,
-    /// How many barriers come before it, and how many regions in a row since the last. Regions at
-    /// one depth do not depend on each other.
-    depth: (usize, usize),
+    /// Its level, and how many regions in a row it follows there. Regions at one depth do not
+    /// depend on each other.
+    depth: (Level, usize),
 }
 
 /// Equal for regions that differ only in their names.
@@ -54,21 +56,25 @@ pub(crate) fn kinds<'a>(regions: impl IntoIterator<Item = &'a Region>) -> Vec<us
 /// Cuts `graph`, which has no dead nodes, into regions, each after those that it needs. Long ones
 /// are cut into windows, away from the cuts between the `earlier` ones.
 pub(crate) fn cut(graph: &Graph, earlier: &Windows) -> (Vec<Region>, Windows) {
-    let whole = connected(graph, &Windows::default());
-    let windows = Windows::cut(graph, &whole, earlier);
-    let parts = if windows.is_cut() { connected(graph, &windows) } else { whole };
-    (regions(graph, parts), windows)
+    let levels = levels(graph, &graph.order());
+    let mut parts = connected(graph, |id| levels[id.0]);
+    let windows = Windows::cut(graph, &parts, earlier);
+    if windows.is_cut() {
+        parts = connected(graph, |id| (levels[id.0], windows.of(id)));
+    }
+    (regions(graph, parts, &levels), windows)
 }
 
 /// The regions of `graph` within the given windows.
 pub(crate) fn split(graph: &Graph, windows: &Windows) -> Vec<Region> {
-    regions(graph, connected(graph, windows))
+    let levels = levels(graph, &graph.order());
+    regions(graph, connected(graph, |id| (levels[id.0], windows.of(id))), &levels)
 }
 
-fn regions(graph: &Graph, parts: Vec<Part>) -> Vec<Region> {
+fn regions(graph: &Graph, parts: Vec<Part>, levels: &[Level]) -> Vec<Region> {
     let mut part_of = vec![None; graph.len()];
     for (index, part) in parts.iter().enumerate() {
-        part.members.iter().for_each(|id| part_of[id.0] = Some(index));
+        part.iter().for_each(|id| part_of[id.0] = Some(index));
     }
     let mut escapes = vec![false; graph.len()];
     graph.results().for_each(|id| escapes[id.0] = true);
@@ -79,11 +85,11 @@ fn regions(graph: &Graph, parts: Vec<Part>) -> Vec<Region> {
     }
 
     let mut regions = Vec::<Region>::with_capacity(parts.len());
-    for Part { barriers, members } in parts {
+    for members in parts {
         let operands = members.iter().flat_map(|&id| &graph[id].operands);
         let needed = operands.filter_map(|operand| regions.get(part_of[operand.0]?));
         let later = needed.map(|region| (region.depth.0, region.depth.1 + 1));
-        let depth = later.fold((barriers, 0), Ord::max);
+        let depth = later.fold((levels[members[0].0], 0), Ord::max);
         regions.push(region(graph, &members, &escapes, depth));
     }
     regions
@@ -94,7 +100,7 @@ fn is_computed(node: &Node) -> bool {
     node.op() != Op::Input && !node.op().is(Class::Generator)
 }
 
-fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], depth: (usize, usize)) -> Region {
+fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], depth: (Level, usize)) -> Region {
     let graph = Graph::new(whole.world_size());
     let mut region = Region { graph, nodes: vec![], members: members.to_vec(), depth };
     let mut own = HashMap::new();

@@ -20,8 +20,8 @@ impl Windows {
     /// Cuts the long `parts` of `graph`.
     pub(super) fn cut(graph: &Graph, parts: &[Part], earlier: &Self) -> Self {
         let mut numbers = vec![0; graph.len()];
-        let long = parts.iter().filter(|part| part.members.len() > LONGEST);
-        for (window, number) in long.flat_map(|part| cut(graph, &part.members, earlier)).zip(1..) {
+        let long = parts.iter().filter(|part| part.len() > LONGEST);
+        for (window, number) in long.flat_map(|part| cut(graph, part, earlier)).zip(1..) {
             window.iter().for_each(|id| numbers[id.0] = number);
         }
         Self(numbers)

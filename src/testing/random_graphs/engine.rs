@@ -7,6 +7,7 @@ use crate::dsl::RuleSet;
 use crate::ir::{Graph, Op, Rebuild};
 use crate::optimize::regions::{self, Region, Windows};
 use crate::saturate::{Chosen, Rewrites};
+use crate::schedule::verify_effects;
 use crate::threads::with_deep_stacks;
 use crate::verify::{Data, Precision, evaluate, random_inputs};
 
@@ -66,7 +67,7 @@ fn batches_and_windows_keep_the_results() {
         for plan in
             [joined(&graph, &batches, plan), joined(&graph, &cut.iter().collect_vec(), plan)]
         {
-            if !agree(&graph, &plan, &inputs, false) {
+            if verify_effects(&plan, &graph).is_err() || !agree(&graph, &plan, &inputs, false) {
                 failures.push(format!("seed {seed}:\n{}\n{}", show(&graph), show(&plan)));
             }
         }

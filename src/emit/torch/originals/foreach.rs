@@ -61,7 +61,7 @@ fn slots(graph: &Graph, items: &FxHashSet<NodeId>) -> Vec<Slot> {
         } else {
             ready.filter(|&slot| unpacks && !slots[slot].calls.is_empty()).unwrap_or(slots.len())
         };
-        if node.op().is(Class::Collective) || node.op() == Op::Wait || node.operator.is_barrier() {
+        if node.op().is(Class::Collective) || node.op() == Op::Wait || node.operator.has_effect() {
             open.clear();
         }
         slots.resize_with(slots.len().max(slot + 1), Slot::default);

@@ -33,7 +33,7 @@ impl Builder {
         let types = operands.iter().map(|id| &self.steps[id.0].ty).collect_vec();
         let (operator, ty) = Operator::new(op, attrs, &types)?;
         let id = self.push(op, operator.attrs().to_vec(), operands, ty);
-        if operator.is_barrier() {
+        if operator.has_effect() {
             self.events.extend([Event::Launch(id), Event::Wait(id)]);
         }
         Ok(id)

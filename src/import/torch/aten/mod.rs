@@ -46,7 +46,7 @@ use rustc_hash::FxHashSet;
 use self::build::Builder;
 pub(crate) use self::collective::groups_called;
 use self::memory::{Memory, View};
-pub(crate) use self::opaque::with_collectives_listed;
+pub(crate) use self::opaque::with_calls_recognized;
 pub(crate) use self::original::{Translation, without_reshapes};
 use self::signs::Signs;
 use self::untyped::Hidden;

@@ -54,15 +54,20 @@ pub(super) fn of_call(call: &Call, understood: bool) -> Purity {
         _ if call.values().any(is_unseen) && !call.name.starts_with("flex_") => Purity::Effectful,
         Some(purity) => subgraphs.map(|body| of_body(body)).fold(purity, weaker),
         None if understood => Purity::Pure,
-        None => Purity::Effectful,
+        None => of_unlisted(call.namespace),
     }
+}
+
+/// ATen has no operator that communicates.
+pub(super) fn of_unlisted(namespace: &str) -> Purity {
+    if matches!(namespace, "aten" | "prims") { Purity::Ordered } else { Purity::Effectful }
 }
 
 fn of_body(body: &Body) -> Purity {
     let mut purity = Purity::Pure;
     for statement in &body.statements {
         let (namespace, name, _) = split_target(&statement.target);
-        let own = of_operator(namespace, name, |_| false).unwrap_or(Purity::Effectful);
+        let own = of_operator(namespace, name, |_| false).unwrap_or(of_unlisted(namespace));
         purity = weaker(purity, own);
         statement.walk(&mut |argument| {
             if let Argument::Subgraph(inner) = argument {
@@ -89,7 +94,7 @@ fn of_operator(namespace: &str, name: &str, is_zero: impl Fn(usize) -> bool) -> 
     }
     let name = out_of_place(name).unwrap_or(name).trim_start_matches("_foreach_");
     let dropout_position = match name {
-        "dropout" | "item" | "_local_scalar_dense" => return Some(Purity::Effectful),
+        "dropout" | "item" | "_local_scalar_dense" => return Some(Purity::Ordered),
         "_scaled_dot_product_flash_attention" | "_scaled_dot_product_flash_attention_for_cpu" => 3,
         "scaled_dot_product_attention" => 4,
         "_scaled_dot_product_efficient_attention" | "_scaled_dot_product_cudnn_attention" => 5,
@@ -101,9 +106,9 @@ fn of_operator(namespace: &str, name: &str, is_zero: impl Fn(usize) -> bool) -> 
         "iota" | "_assert_tensor_metadata" => return Some(Purity::Pure),
         _ => return (is_listed(PURE, name) || is_view(name)).then_some(Purity::Pure),
     };
-    Some(if is_zero(dropout_position) { Purity::Pure } else { Purity::Effectful })
+    Some(if is_zero(dropout_position) { Purity::Pure } else { Purity::Ordered })
 }
 
-fn weaker(a: Purity, b: Purity) -> Purity {
+pub(super) fn weaker(a: Purity, b: Purity) -> Purity {
     if a as u8 > b as u8 { a } else { b }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-pub(crate) use self::recognize::with_collectives_listed;
+pub(crate) use self::recognize::with_calls_recognized;
 use super::memory::Tensor;
 use super::value::{Call, Translated, Value, out_of_place};
 use super::{Translator, purity, recorded_type, view};
@@ -102,7 +102,7 @@ impl Translator<'_> {
         };
         let written = match schema {
             Some(schema) => declared::written(schema, call),
-            None => written(call, returned, result.is_none() && purity == Purity::Effectful)?,
+            None => written(call, returned, result.is_none() && purity.has_effect())?,
         };
         let written = written.into_iter().unique().collect_vec();
         let mut arguments = Arguments { written: &written, operands: vec![] };
@@ -115,9 +115,9 @@ impl Translator<'_> {
             Some(ty) if written.is_empty() => ty,
             own => Type::Tuple(own.into_iter().chain(overwritten).collect()),
         };
-        // Later sizes depend on a size that is first seen here, with no edge to say so.
-        if has_symbolic_size(&ty) && !operands.iter().any(|id| has_symbolic_size(&type_of(id))) {
-            purity = Purity::Effectful;
+        // Only an effect can yield a size for later nodes to use.
+        if has_new_size(&ty, &operands.iter().map(type_of).collect_vec(), &args) {
+            purity = purity::weaker(purity, Purity::Ordered);
         }
         let collectives = self.inner_collectives(statement, call, &args, &operands, &ty);
         if !collectives.is_empty() {
@@ -246,11 +246,15 @@ fn running_statistics<'a>(call: &'a Call) -> &'a [Value] {
     }
 }
 
-fn has_symbolic_size(ty: &Type) -> bool {
-    match ty {
-        Type::Tuple(items) => items.iter().any(has_symbolic_size),
-        _ => !ty.shape().iter().all(Int::is_static),
-    }
+/// Whether `result` has a size that follows from neither the operands nor the arguments.
+fn has_new_size(result: &Type, operands: &[Type], arguments: &Attr) -> bool {
+    let mut given = operands.iter().flat_map(Type::sizes).collect_vec();
+    arguments.walk(&mut |attr| given.extend(attr.as_int()));
+    let symbols: HashSet<_> = given.iter().flat_map(|size| size.symbols()).collect();
+    result.sizes().into_iter().any(|size| match size {
+        Int::Unknown => given.iter().all(|size| size.is_static()),
+        _ => size.symbols().iter().any(|symbol| !symbols.contains(symbol)),
+    })
 }
 
 /// Spells a call's arguments as attributes, and collects its operands.

@@ -4,8 +4,9 @@
 use itertools::Itertools;
 
 use crate::import::job::WORLD;
+use crate::import::torch::aten::purity::of_unlisted;
 use crate::import::torch::aten::value::split_target;
-use crate::ir::{Attr, Graph, Group, Int, Op, Rebuild, TensorType, Type};
+use crate::ir::{Attr, Graph, Group, Int, Op, Purity, Rebuild, TensorType, Type};
 
 /// PyTorch's own operators for communication.
 const LIBRARIES: &[&str] = &[
@@ -103,8 +104,9 @@ impl Finder<'_> {
     }
 }
 
-/// `graph` with the `collectives` of each call that communicates and does not say so.
-pub(crate) fn with_collectives_listed(graph: Graph) -> Result<Graph, String> {
+/// `graph` with the `collectives` of each call that communicates and does not say so. An effectful
+/// call that cannot communicate becomes ordered, a purity that version 1 of the format lacks.
+pub(crate) fn with_calls_recognized(graph: Graph) -> Result<Graph, String> {
     let is_unlisted = |id| graph[id].op() == Op::Call && !graph[id].operator.communicates();
     if !graph.nodes().any(|(id, _)| is_unlisted(id)) {
         return Ok(graph);
@@ -124,7 +126,12 @@ pub(crate) fn with_collectives_listed(graph: Graph) -> Result<Graph, String> {
             let arguments = call.args();
             let mut finder = Finder { world_size, group, type_of, assumptions };
             let found = finder.in_call(call.target(), arguments, &node.ty);
-            node.operator = call.with_collectives(found, &types)?;
+            let purity = match call.purity() {
+                Purity::Effectful if found.is_empty() => of_unlisted(split_target(call.target()).0),
+                declared => declared,
+            };
+            let attrs = [("collectives", Attr::list(found)), ("purity", purity.into())];
+            node.operator = call.with(&attrs, &types)?;
         }
         let operands = rebuild.operands(id);
         let copy = rebuild.new.add_copy(&node, operands);
