@@ -145,7 +145,7 @@ impl Padder<'_> {
         let is_bounded = |&id: &NodeId| *self.padded_type(id) != self.rebuild.old[id].ty;
         let is_safe =
             !node.operands.iter().any(|&id| self.is_padded(id)) || self.keeps_rows_apart(node);
-        if node.operator.is_barrier() || !is_safe || !node.operands.iter().any(is_bounded) {
+        if node.operator.has_effect() || !is_safe || !node.operands.iter().any(is_bounded) {
             return None;
         }
         // A padded size may stand only as the result's first; anywhere else its value would count.

@@ -78,10 +78,10 @@ fn obstacle(plan: &Graph, collective: NodeId, Obstacle { node, cause }: &Obstacl
         };
         let user = plan
             .nodes()
-            .find(|(id, user)| user.operands.contains(node) && crosses_barrier(plan, *node, *id));
+            .find(|(id, user)| user.operands.contains(node) && crosses_effect(plan, *node, *id));
         return vec![match user.filter(|_| !plan.results().contains(node)) {
             Some((id, _)) => format!(
-                "{value} is needed by {}, and nothing moves across an effect",
+                "{value} is needed by {}, and no rule reaches through an effect",
                 mention(plan, id)
             ),
             None if plan.results().contains(node) => format!("{value} is an output"),
@@ -106,8 +106,8 @@ fn obstacle(plan: &Graph, collective: NodeId, Obstacle { node, cause }: &Obstacl
     [format!("stopped by {stopper}")].into_iter().chain(reasons).collect()
 }
 
-fn crosses_barrier(plan: &Graph, value: NodeId, user: NodeId) -> bool {
-    (value.0..=user.0).any(|index| plan[NodeId(index)].operator.is_barrier())
+fn crosses_effect(plan: &Graph, value: NodeId, user: NodeId) -> bool {
+    (value.0..=user.0).any(|index| plan[NodeId(index)].operator.has_effect())
 }
 
 fn mention(graph: &Graph, id: NodeId) -> String {

@@ -52,7 +52,7 @@ pub(crate) struct Saturated {
     pub complete: bool,
 }
 
-/// `graph` must have no barrier in it. Its updates are not looked at.
+/// `graph` must have no effect in it. Its updates are not looked at.
 pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Saturated {
     let analysis =
         FactAnalysis::new(graph.world_size(), rewrites.ranks_per_node, graph.len() + budget.nodes);

@@ -8,7 +8,7 @@ use crate::diagnostic::Span;
 use crate::dsl::class::{nameable, shared_attrs};
 use crate::dsl::syntax::{Argument, Name};
 use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Parameter, Sort, Term, Variable};
-use crate::ir::{Arity, Attr, AttrKind, AttrSpec, Purity, ReduceOp};
+use crate::ir::{Arity, Attr, AttrKind, AttrSpec, ReduceOp};
 
 /// The operands and attributes that an operator takes.
 struct Signature {
@@ -60,7 +60,7 @@ impl<'a> Scope<'a, '_, '_> {
             return self.expand(binding, span, values, hint, place);
         }
         let Some(head) = head else { return self.unknown(callee, arguments, place) };
-        if matches!(&head, Head::Declared(declaration) if declaration.purity == Purity::Effectful) {
+        if matches!(&head, Head::Declared(declaration) if declaration.purity.has_effect()) {
             let message = format!("`{name}` is effectful, so no rule may move it");
             let help = "declare it `purity pure` if it has no effect";
             return self.checker.report(self.checker.error(&callee.span, message).help(help));

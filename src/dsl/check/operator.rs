@@ -35,7 +35,7 @@ impl Checker<'_> {
         doc: &str,
     ) -> Option<(Declaration, Vec<Variable>)> {
         let (name, span) = (&operator.name.text, &operator.name.span);
-        let purities = [Purity::Pure, Purity::Nondeterministic, Purity::Effectful];
+        let purities = [Purity::Pure, Purity::Nondeterministic, Purity::Ordered, Purity::Effectful];
         let purity = self.choice("purity", &operator.purity, &purities.map(|p| (p.name(), p)));
         let target = self.target(operator);
         self.once("type", operator.result.iter().map(|expr| &expr.span));
@@ -61,7 +61,7 @@ impl Checker<'_> {
         // An operator with an `equals` is pure by default. Any other is assumed to have effects.
         let purity =
             purity.unwrap_or(if definition.is_some() { Purity::Pure } else { Purity::Effectful });
-        if purity == Purity::Effectful && definition.is_some() {
+        if purity.has_effect() && definition.is_some() {
             return self.refuse(span, "an effectful operator cannot equal an expression");
         }
         let declaration = Declaration {
