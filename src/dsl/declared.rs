@@ -167,7 +167,8 @@ impl RuleSet {
     }
 
     fn declaration_of(&self, node: &Node) -> Option<&Declaration> {
-        let target = (node.op() == Op::Call).then(|| full_target(node.operator.target()))?;
+        let is_whole_call = node.op() == Op::Call && node.operator.kept().is_none();
+        let target = is_whole_call.then(|| full_target(node.operator.target()))?;
         self.operators().find(|declaration| declaration.target == target).map(|found| &**found)
     }
 

@@ -31,6 +31,8 @@ pub(crate) struct Job {
     /// The schemas of custom operators.
     pub schemas: Vec<Schema>,
     pub assumptions: Vec<String>,
+    /// Whether the PyTorch backend wrote the graphs.
+    pub is_live: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -95,7 +97,7 @@ impl Job {
             ..Fields::default()
         };
         let job = Self::new(fields, Path::new("")).map_err(Error::new)?;
-        Ok(Self { file: Some("the job".to_owned()), ..job })
+        Ok(Self { file: Some("the job".to_owned()), is_live: true, ..job })
     }
 
     pub fn has_all_graphs(&self) -> bool {
@@ -158,6 +160,7 @@ impl Job {
         let (schemas, unnamed_groups) = (schemas.try_collect()?, vec![]);
         Ok(Self {
             file: None,
+            is_live: false,
             world_size,
             graphs,
             groups,

@@ -16,6 +16,8 @@ pub(crate) struct Trace {
     pub outputs: Vec<NodeId>,
     /// When the rank starts and awaits its collectives and effects, in order.
     pub events: Vec<Event>,
+    /// Each collective that is awaited, with the number of steps before its wait.
+    pub waits: Vec<(NodeId, usize)>,
     pub stored: BTreeMap<Arc<str>, Stored>,
     pub assumptions: Vec<String>,
 }

@@ -108,7 +108,7 @@ attributes! {
     // The methods that read these are written by hand.
     name: Text, size = false;
     op: ReduceOp, size = false;
-    shots: Int, size = false;
+    shots, kept: Int, size = false;
     purity: Purity, size = false;
 }
 
@@ -358,7 +358,8 @@ operators! {
     Item "item" (ONE, symbol) -> item, Exact, Streaming, Local;
     /// An operator that commsat does not know, called with `args`, where `$0` is the first operand.
     /// If it communicates, `collectives` has a `kind(type, group)` for each time that it does.
-    Call "call" (ANY, target, args, result, purity, collectives = Attr::List([].into()))
+    /// A `kept` other than 0 is the number by which the PyTorch backend knows the call's own node.
+    Call "call" (ANY, target, args, result, purity, collectives = Attr::List([].into()), kept = 0i64)
         -> call, Exact, Opaque, IfPure;
     /// One of the several results of a `call`.
     Get "get" (ONE, index) -> get, Exact, Free, Local;

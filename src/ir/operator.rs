@@ -111,6 +111,12 @@ impl Operator {
         declared.flatten().unwrap_or(Purity::Pure)
     }
 
+    /// The number of a `call` that only the PyTorch backend can make. Its `args` are not complete.
+    pub fn kept(&self) -> Option<&Int> {
+        let number = (self.op == Op::Call).then(|| self.read("kept", Attr::as_int));
+        number.filter(|&number| *number != Int::Const(0))
+    }
+
     /// The collectives inside a `call`: the kind of each, what a rank puts in, and the group.
     pub fn inner_collectives(&self) -> impl Iterator<Item = (&'static str, &Type, &Group)> {
         let listed = (self.op == Op::Call).then(|| self.collectives());

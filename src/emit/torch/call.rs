@@ -30,6 +30,11 @@ struct Scope<'a> {
 
 impl Writer<'_> {
     pub(super) fn call(&mut self, node: &Node) -> Written {
+        if let Some(number) = node.operator.kept() {
+            let operands: Vec<_> = node.operands.iter().map(|&id| self.value(id)).try_collect()?;
+            let (number, name) = (self.int(number)?, string(&node.name));
+            return Ok(format!("_kept({number}, {name}, [{}])", operands.join(", ")));
+        }
         let (target, arguments) = (node.operator.target(), node.operator.args());
         if target.contains("as_strided") || target.contains("_reshape_alias") {
             return Err(format!("`{target}` depends on strides, which a graph does not record"));

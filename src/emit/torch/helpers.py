@@ -416,6 +416,15 @@ def _cond(
     return (then if predicate else otherwise)(*operands)
 
 
+def _item(x: Tensor) -> int:
+    return int(x.item())
+
+
+def _kept(number: int, name: str, operands: Sequence[Tensor]) -> Any:
+    """The backend replaces this function, and `_item`, while it traces a plan."""
+    raise _Refused(f"only the compiled graph that this plan was made for can compute `{name}`")
+
+
 def _div(a: int, b: int) -> int:
     return a // b
 

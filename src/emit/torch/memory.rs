@@ -39,7 +39,8 @@ impl Writer<'_> {
 
 /// For a call of a custom operator, compares the arguments that it only reads with its schema.
 fn schema_check(node: &Node) -> Option<String> {
-    let target = (node.op() == Op::Call).then(|| node.operator.target())?;
+    let is_emitted = node.op() == Op::Call && node.operator.kept().is_none();
+    let target = is_emitted.then(|| node.operator.target())?;
     let target = target.strip_prefix("torch.ops.").unwrap_or(target);
     if ["aten", "prims", "higher_order", "_operator", "operator", "math", "torch"]
         .contains(&target.split('.').next()?)

@@ -227,7 +227,7 @@ impl Writer<'_> {
             }
 
             Op::Wait => format!("{a}.wait()"),
-            Op::Item => format!("int({a}.item())"),
+            Op::Item => format!("_item({a})"),
             Op::Call => self.call(node)?,
             Op::Get => format!("{a}[{}]", self.int(operator.index())?),
         })

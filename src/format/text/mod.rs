@@ -19,6 +19,7 @@ pub(crate) fn version_of(graph: &Graph) -> u64 {
         original.is_some()
             || operator.inner_collectives().count() > 0
             || operator.purity() == Purity::Ordered
+            || operator.kept().is_some()
     };
     if graph.nodes().any(|(_, node)| is_new(node)) || !graph.guesses.is_empty() { 2 } else { 1 }
 }

@@ -10,6 +10,7 @@ mod inputs;
 mod likeness;
 mod original;
 mod pairing;
+mod waits;
 mod world;
 
 use itertools::Itertools;
@@ -67,7 +68,11 @@ pub(crate) fn merge(job: &Job, traces: &[Trace], chunks: Chunks) -> Result<(Grap
     let assumptions = traces.iter().flat_map(|trace| &trace.assumptions);
     graph.assumptions.splice(..0, assumptions.unique().cloned());
     graph.guesses.splice(..0, missing_ranks(job).into_iter().chain(job.guesses.iter().cloned()));
-    Ok((dims::restore(graph).map_err(Error::new)?, is_in_doubt))
+    let mut graph = dims::restore(graph).map_err(Error::new)?;
+    if job.is_live {
+        graph = waits::restore(&graph, &traces[0]).map_err(Error::new)?;
+    }
+    Ok((graph, is_in_doubt))
 }
 
 fn pair_outputs(traces: &[Trace]) -> Result<Vec<Tuple>> {

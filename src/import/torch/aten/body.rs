@@ -53,6 +53,9 @@ impl Translator<'_> {
         call: &Call,
         uses: &opaque::Uses,
     ) -> Translated<Value> {
+        if self.job.is_live && call.namespace == "commsat_backend" {
+            return self.of_backend(statement, call, uses);
+        }
         let first = self.b.steps.len();
         let translated = self.call(call).and_then(|value| {
             self.check(&value, call.recorded)?;

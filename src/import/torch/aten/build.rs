@@ -18,6 +18,8 @@ pub(super) const ONE: Int = Int::Const(1);
 pub(super) struct Builder {
     pub steps: Vec<Step>,
     pub events: Vec<Event>,
+    /// As [`crate::import::trace::Trace::waits`].
+    pub waits: Vec<(NodeId, usize)>,
     /// The collectives that have been launched and not awaited.
     in_flight: HashSet<NodeId>,
 }
@@ -64,6 +66,7 @@ impl Builder {
     pub fn wait(&mut self, value: NodeId) {
         if self.in_flight.remove(&value) {
             self.events.push(Event::Wait(value));
+            self.waits.push((value, self.steps.len()));
         }
     }
 

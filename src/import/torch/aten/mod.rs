@@ -84,10 +84,10 @@ pub(crate) fn translate(program: &TorchGraph, rank: usize, job: &Job) -> Result<
         last.map(|last| (id, last)).map_err(|stop| refuse(&format!("input `{name}`"), stop))
     });
     let inputs = inputs.try_collect()?;
-    let Translator { b: Builder { mut steps, events, .. }, assumptions, .. } = translator;
+    let Translator { b: Builder { mut steps, events, waits, .. }, assumptions, .. } = translator;
     original::forget_weaker_sorts(&mut steps);
     let (file, stored) = (program.file.clone(), program.stored.clone());
-    Ok(Trace { rank, file, steps, inputs, outputs, events, stored, assumptions })
+    Ok(Trace { rank, file, steps, inputs, outputs, events, waits, stored, assumptions })
 }
 
 struct Translator<'a> {

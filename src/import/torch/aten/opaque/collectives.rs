@@ -6,7 +6,7 @@ use super::recognize::Finder;
 use crate::import::torch::aten::untyped::Hidden;
 use crate::import::torch::aten::value::{Call, Value};
 use crate::import::torch::aten::{Translator, recorded_type};
-use crate::import::torch::program::{Argument, Body, Statement};
+use crate::import::torch::program::{Argument, Body};
 use crate::import::trace::named_group;
 use crate::ir::{Attr, NodeId, Type};
 
@@ -14,7 +14,7 @@ impl Translator<'_> {
     /// The `collectives` of the opaque call that has these `arguments` and `operands`.
     pub(super) fn inner_collectives(
         &mut self,
-        statement: &Statement,
+        target: &str,
         call: &Call,
         arguments: &Attr,
         operands: &[NodeId],
@@ -36,11 +36,7 @@ impl Translator<'_> {
             &|name: &str| Some((named_group(name), self.job.group_size(name, self.rank).ok()?));
         let (world_size, assumptions) = (self.job.world_size, &mut self.assumptions);
         let arguments = arguments.as_list().unwrap_or_default();
-        Finder { world_size, group, type_of, assumptions }.in_call(
-            &statement.target,
-            arguments,
-            result,
-        )
+        Finder { world_size, group, type_of, assumptions }.in_call(target, arguments, result)
     }
 
     /// The `arguments` of an opaque call with its group as a group, since the same ranks may have

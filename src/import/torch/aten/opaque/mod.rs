@@ -2,6 +2,7 @@
 
 mod collectives;
 mod declared;
+mod kept;
 mod recognize;
 
 use std::collections::{HashMap, HashSet};
@@ -119,21 +120,21 @@ impl Translator<'_> {
         if has_new_size(&ty, &operands.iter().map(type_of).collect_vec(), &args) {
             purity = purity::weaker(purity, Purity::Ordered);
         }
-        let collectives = self.inner_collectives(statement, call, &args, &operands, &ty);
+        let collectives = self.inner_collectives(&statement.target, call, &args, &operands, &ty);
         if !collectives.is_empty() {
             purity = Purity::Effectful;
         }
         let args = self.with_named_group(call, args);
-        let target = ("target", Attr::Text(statement.target.clone()));
-        let attrs = [target, ("args", args), ("result", ty.into()), ("purity", purity.into())];
+        let attrs = [
+            ("target", Attr::Text(statement.target.clone())),
+            ("args", args),
+            ("result", ty.into()),
+            ("purity", purity.into()),
+            ("collectives", Attr::list(collectives)),
+        ];
         let hidden = self.hidden_result(call).ok().filter(|_| result == Some(Type::Unknown));
-        let whole = self.b.add(Op::Call, &operands, &attrs)?;
+        let whole = self.add_call(statement, &operands, &attrs)?;
         self.hidden.extend(hidden.map(|hidden| (whole, hidden)));
-        let step = &mut self.b.steps[whole.0];
-        // Their groups are only names so far, which the type rule would refuse.
-        step.set_attr("collectives", Attr::list(collectives));
-        (step.name, step.source) = (statement.name.clone(), statement.source.clone());
-        step.line = statement.line;
 
         for (index, &tensor) in written.iter().enumerate() {
             let value = self.pick(whole, index + usize::from(result.is_some()))?;
@@ -156,6 +157,23 @@ impl Translator<'_> {
             None => self.note_doubts(statement, call, &value),
         }
         Ok(value)
+    }
+
+    fn add_call(
+        &mut self,
+        statement: &Statement,
+        operands: &[NodeId],
+        attrs: &[(&str, Attr)],
+    ) -> Translated<NodeId> {
+        // The collectives' groups are only names so far, which the type rule would refuse.
+        let (unchecked, checked): (Vec<_>, Vec<_>) =
+            attrs.iter().cloned().partition(|(name, _)| *name == "collectives");
+        let call = self.b.add(Op::Call, operands, &checked)?;
+        let step = &mut self.b.steps[call.0];
+        unchecked.into_iter().for_each(|(name, value)| step.set_attr(name, value));
+        (step.name, step.source) = (statement.name.clone(), statement.source.clone());
+        step.line = statement.line;
+        Ok(call)
     }
 
     /// Whoever holds a tensor that was awaited sees it complete, so all must use the wait's result.
