@@ -1,4 +1,4 @@
-"""Random PyTorch steps with collectives, views, writes, closures and custom operators."""
+"""Random PyTorch steps with collectives, views, writes, closures and opaque calls."""
 
 import contextlib
 import random
@@ -32,6 +32,11 @@ halve_and_sum.register_fake(lambda x: x.new_empty(1, x.shape[1]))
 squash.register_fake(lambda x: x.new_empty(x.shape))
 
 
+def attend(x, y):
+    query, key = x.contiguous()[None, None], y.contiguous()[None, None]
+    return torch.nn.functional.scaled_dot_product_attention(query, key, key)[0, 0]
+
+
 def total(x, op="sum"):
     return fc.wait_tensor(c10d.all_reduce(x.contiguous(), op, dist.group.WORLD.group_name))
 
@@ -51,7 +56,13 @@ def exchange(x):
     return fc.wait_tensor(c10d.all_to_all_single(x.contiguous(), rows, rows, name))
 
 
-OPERATORS = {"torch": torch, "halve_and_sum": halve_and_sum, "blend": blend, "squash": squash}
+OPERATORS = {
+    "torch": torch,
+    "halve_and_sum": halve_and_sum,
+    "blend": blend,
+    "squash": squash,
+    "attend": attend,
+}
 COLLECTIVES = {"total": total, "gather": gather, "scatter": scatter, "exchange": exchange}
 # These give the collectives' shapes, so that a statement can be tried without peers.
 ALONE = {
@@ -117,7 +128,13 @@ STATEMENTS = {
         "{x}.clamp_(-1, 1)",
         "{x} -= {y}.mean()",
     ): 3,
-    ("{v} = halve_and_sum({x})", "blend({y} + 1, 0.25, {x})", "{v} = squash({x})"): 1,
+    (
+        "{v} = halve_and_sum({x})",
+        "blend({y} + 1, 0.25, {x})",
+        "{v} = squash({x})",
+        "{v} = {x} * torch.rand({x}.shape)",
+        "{v} = attend({x}, {y})",
+    ): 2.5,
     (
         "{state} = {state} * 0.5 + {x}",
         "{state} = total({state}) / 2 - {x}.mean()",

@@ -39,6 +39,7 @@ def history(seed, prepare):
     commsat.replicated(arguments["w"])
     step, read_state = scope["make"](**state)
     step, seen = prepare(step, tuple(arguments.values())), []
+    torch.manual_seed(rank)
     for _ in range(STEPS):
         tensors = [*step(*arguments.values()), *arguments.values(), *read_state()]
         storages = [x.untyped_storage().data_ptr() for x in tensors]
@@ -87,7 +88,7 @@ def through_backend(seed, wanted, _):
     spares_compiler = seed % GENERATED and "fallback_by_default" in torch._inductor.list_options()
     # Inductor does not know what ATen's collectives read, so it must not move a write past them.
     plain = {"fallback_by_default": True, "reorder_for_peak_memory": False, "fx_graph_cache": False}
-    inductor = plain if spares_compiler else {}
+    inductor = {"fallback_random": True, **(plain if spares_compiler else {})}
 
     def compiled(backend, options):
         return lambda step, _: torch.compile(step, backend=backend, dynamic=False, options=options)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from torch.fx import Graph, Node
 
 from . import nodes
+from .calls import Call
 from .dump import Dump
 
 if TYPE_CHECKING:
@@ -32,30 +33,50 @@ class Rewrite:
     plan: Graph
     equals: dict[Node, Node]
     """For an input or a member, the node of the plan that has its value, if there is one."""
+    kept: set[Node]
+    """The members that the plan keeps as they are: calls, and the picks of their results."""
+    opaque: set[Node]
+    """Those of them that the plan knows nothing of, since it has not merged them with another."""
+    foreign: dict[Node, str]
+    """The plan's calls that may hide a collective, with their targets."""
 
     @staticmethod
     def of(replacement: Replacement, dump: Dump, text: str) -> Rewrite:
+        partition, equals = replacement.partition, replacement.equals
         original, plan = Graph(), Graph()
-        copies = {node: original.placeholder(name) for name, node in dump.inputs.items()}
+        copies = {node: original.placeholder(node.name) for node in partition.inputs}
         for node, copy in copies.items():
-            copy.meta["val"] = node.meta["val"]
-        for node in replacement.partition.members:
+            copy.meta["val"] = node.meta.get("val")
+        for node in partition.members:
             copies[node] = original.node_copy(node, copies.__getitem__)
+            if nodes.is_collective(node):
+                copies[node].update_arg(len(node.args) - 1, nodes.group_of(node))
         plan.graph_copy(replacement.graph, copies)
-        given = zip(replacement.inputs, replacement.graph.find_nodes(op="placeholder"), strict=True)
+        made = {call.node for call in replacement.calls}
+        unmerged = (alike for alike in dump.calls.values() if all(x.node in made for x in alike))
+        foreign = [call for call in replacement.calls if call.purity and call.is_foreign]
+
+        def with_picks(calls: Iterable[Call]) -> set[Node]:
+            return {copies[x] for call in calls for x in (call.node, *call.picks)}
+
         return Rewrite(
             inputs={name: copies[node] for name, node in dump.inputs.items()},
-            members=[copies[node] for node in replacement.partition.members],
+            members=[copies[node] for node in partition.members],
             replicated=set(re.findall(r"^input (\w+):.* replicated", text, re.MULTILINE)),
             plan=plan,
-            equals={copies[a]: copies[b] for a, b in (*replacement.equals.items(), *given)},
+            equals={copies[old]: copies[new] for old, new in equals.items()},
+            kept=with_picks(replacement.calls),
+            opaque=with_picks(call for alike in unmerged for call in alike),
+            foreign={
+                copies[equals[call.node]]: call.target for call in foreign if call.node in equals
+            },
         )
 
 
 @dataclass(frozen=True)
 class Core:
     steps: list[Node]
-    """The nodes of the plan, in its order."""
+    """The nodes of the plan in its order, and among them its calls that may hide a collective."""
     operands: dict[Node, Node]
     """For each node of the plan that the steps read, the original node with its value."""
     results: dict[Node, Node]
@@ -73,26 +94,32 @@ def find(rewrite: Rewrite, keeps_replicas: bool) -> Core:
     launches = [node for node in rewrite.members if nodes.is_collective(node)]
 
     def changed_users(node: Node) -> Iterable[Node]:
+        users = [user for user in node.users if nodes.tensors_of(user) and user not in rewrite.kept]
         if node not in rewrite.equals:
-            return list(node.users)
-        return [user for user in node.users if keeps_replicas and user in shared]
+            return users
+        return [user for user in users if keeps_replicas and user in shared]
 
     changed = closure(launches, changed_users)
     results = {old: new for old, new in rewrite.equals.items() if old in changed}
     fixed = {rewrite.equals[old] for old in changed | shared if old in rewrite.equals}
-    given = {
-        new: old
-        for old, new in rewrite.equals.items()
-        if old.op == "placeholder" or not (new in fixed or new.op == "placeholder")
-    }
+    given = {new: old for old, new in rewrite.equals.items() if new not in fixed}
+    for old, new in rewrite.equals.items():
+        if old.op == "placeholder" or old in rewrite.kept:
+            given[new] = old
     sent = [nodes.awaited(node) for node in rewrite.plan.nodes if nodes.is_collective(node)]
-    needed = closure([*sent, *results.values()], lambda x: () if x in given else x.all_input_nodes)
+    needed = closure([*sent, *results.values()], lambda x: () if x in given else operands_of(x))
+    steps = (needed - given.keys()) | rewrite.foreign.keys()
     return Core(
-        steps=[node for node in rewrite.plan.nodes if node in needed and node not in given],
+        steps=[node for node in rewrite.plan.nodes if node in steps],
         operands={new: old for new, old in given.items() if new in needed},
         results=results,
         shared=shared,
     )
+
+
+def operands_of(node: Node) -> list[Node]:
+    """Those that hold tensors. A graph gets any size from its formula."""
+    return [operand for operand in node.all_input_nodes if nodes.tensors_of(operand)]
 
 
 def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -110,7 +137,7 @@ def _perhaps_replicated(rewrite: Rewrite) -> set[Node]:
         if nodes.is_collective(node):
             is_replicated = nodes.is_equalizing(node)
         else:
-            is_replicated = all(operand in found for operand in node.all_input_nodes)
+            is_replicated = node not in rewrite.kept and found.issuperset(node.all_input_nodes)
         if is_replicated:
             found.add(node)
     return found

@@ -23,11 +23,6 @@ _MADE_IN_PLACE = {
     *reinplace.inplaceable_foreach_ops,
     *reinplace._SCATTER_OP_TO_VIEW,
 }
-_CUSTOM_WRITES = (
-    "auto_functionalized",
-    "auto_functionalized_v2",
-    "triton_kernel_wrapper_functional",
-)
 
 
 def guard(plan: Graph, partition: Partition) -> None:
@@ -43,7 +38,7 @@ def realize_before_writes(graph: Graph) -> None:
     Its own reordering usually hides that, but plans keep their order.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
-    for write in [x for x in graph.nodes if getattr(x.target, "__name__", "") in _CUSTOM_WRITES]:
+    for write in list(filter(_is_custom_write, graph.nodes)):
         written = set(map(nodes.base_of, write.all_input_nodes))
 
         def earlier_users(node: Node, limit: int = position[write]) -> list[Node]:
@@ -64,14 +59,20 @@ def realize_before_writes(graph: Graph) -> None:
 
 
 def _keep_clones(plan: Graph, partition: Partition) -> None:
-    """Inductor drops a clone of a temporary, even if a result then shares its memory."""
-    returned = set(map(nodes.base_of, partition.last.graph.output_node().all_input_nodes))
-    results = plan.output_node().args[0]
+    """Inductor drops a clone, even if a result then shares its memory or a write reaches it."""
+    graph = partition.last.graph
+    returned = set(map(nodes.base_of, graph.output_node().all_input_nodes))
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = set().union(*map(_memory, writes))
+    results = plan.output_node().args[0][: len(partition.outputs)]
     sharers = Counter(map(_without_no_ops, results))
     for result, original in zip(results, partition.outputs, strict=True):
         clone, source = nodes.base_of(result), _without_no_ops(result)
         is_shared = source.op == "placeholder" or sharers[source] > 1
-        if clone is not source and is_shared and nodes.base_of(original) in returned:
+        is_seen = (
+            nodes.base_of(original) in returned or nodes.storage(source.meta["val"]) in written
+        )
+        if clone is not source and is_shared and is_seen:
             _copy_for(clone, clone.args[0])
 
 
@@ -90,10 +91,10 @@ def _copy_into_buckets(plan: Graph) -> None:
 
 def _wait_before_writes(plan: Graph) -> None:
     """Inductor updates a tensor in place although a collective is still reading it."""
-    in_flight: dict[Node, set[StorageWeakRef]] = {}
+    in_flight: dict[Node, set[StorageWeakRef | None]] = {}
     for node in list(plan.nodes):
         in_flight.pop(node, None)
-        if node.target in _MADE_IN_PLACE:
+        if node.target in _MADE_IN_PLACE or _is_custom_write(node):
             written = _memory(node)
             for wait in [wait for wait, read in in_flight.items() if read & written]:
                 node.prepend(wait)
@@ -102,11 +103,18 @@ def _wait_before_writes(plan: Graph) -> None:
             in_flight[wait] = _memory(node)
 
 
-def _memory(node: Node) -> set[StorageWeakRef]:
-    """The storages of the node's first argument."""
-    first = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
-    tensors = (x for operand in first for x in nodes.tensors_of(_without_no_ops(operand)))
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+def _memory(node: Node) -> set[StorageWeakRef | None]:
+    """The storages of the node's first argument, or of all that a custom operator is given."""
+    if _is_custom_write(node):
+        operands = node.all_input_nodes
+    else:
+        operands = node.args[0] if isinstance(node.args[0], list | tuple) else node.args[:1]
+    tensors = (x for operand in operands for x in nodes.tensors_of(_without_no_ops(operand)))
+    return set(map(nodes.storage, tensors))
+
+
+def _is_custom_write(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") in nodes.CUSTOM_WRITES
 
 
 def _is_no_op(node: Node) -> bool:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 from commsat._native import Error
 
 from . import nodes
-from .core import Core, Rewrite, closure
+from .core import Core, Rewrite, closure, operands_of
 from .dump import Dump
 
 # These take no size as an argument, and no rule about them reads one into a constant.
@@ -39,13 +39,10 @@ def match(rewrite: Rewrite, core: Core, dump: Dump, unchanged: Collection[str]) 
     for ours, theirs in zip(old, new, strict=True):
         if not matcher.pair(ours, theirs, found):
             raise Error(f"the plan has changed how the operand of `{theirs.name}` is computed")
-    behind = closure(core.results, lambda x: () if x in matcher.free else x.all_input_nodes)
+    behind = closure(core.results, lambda x: () if x in matcher.free else operands_of(x))
     for node in (x for x in rewrite.members if x in behind and x not in found):
         users = (user for x in node.all_input_nodes if x in found for user in found[x].users)
         any(matcher.pair(node, user, found) for user in users)
-    for name, node in rewrite.inputs.items():
-        if isinstance(node.meta["val"], SymInt) and name in dump.inputs:
-            found.setdefault(node, dump.inputs[name])
     return found
 
 
@@ -77,14 +74,20 @@ class _Matcher:
         self.members = set(dump.members.values())
         # The plan may rest on how one operand follows from another, so that must stay as it is.
         operands = {*core.operands.values()}
-        behind = closure(core.results, lambda x: () if x in operands else x.all_input_nodes)
+        opaque, ends = rewrite.opaque, operands | rewrite.opaque
+        behind = closure(core.results, lambda x: () if x in ends else operands_of(x))
         # The plan also relies on an input that it has proved equal to another, and never reads.
         sources = operands | {x for x in behind if x.op == "placeholder" and nodes.tensors_of(x)}
+
+        def users(node: Node) -> list[Node]:
+            return [user for user in node.users if nodes.tensors_of(user) and user not in opaque]
+
         derived = closure(
-            (user for source in sources for user in source.users),
-            lambda x: () if nodes.is_collective(x) else x.users,
+            (user for source in sources for user in users(source)),
+            lambda x: () if nodes.is_collective(x) else users(x),
         )
-        self.free = {*core.operands.values(), *rewrite.inputs.values()} - derived
+        inputs = rewrite.members[0].graph.find_nodes(op="placeholder")
+        self.free = {*ends, *inputs} - derived
         """The nodes that the new graph may compute in any way."""
         self.replicated = {
             rewrite.inputs[name]: dump.inputs.get(name) if name in unchanged else None
@@ -114,15 +117,14 @@ class _Matcher:
             return [] if is_same and fits(old.meta["val"], new.meta.get("val"), True) else None
         if new not in self.members or new.target is not old.target:
             return None
-        (ours, form), (theirs, other) = (tree_flatten((x.args, x.kwargs)) for x in (old, new))
+        (ours, form), (theirs, other) = (tree_flatten(nodes.arguments(x)) for x in (old, new))
         may_differ = takes_any_size(old)
         if form != other or not fits(old.meta["val"], new.meta["val"], may_differ):
             return None
+        # Nothing here could tell whether a subgraph has changed.
+        if any(isinstance(x, Node) and nodes.value_of(x) is None for x in ours):
+            return None
         pairs = list(zip(ours, theirs, strict=True))
-        if not all(fits(_value(a), _value(b), may_differ) for a, b in pairs):
+        if not all(fits(nodes.value_of(a), nodes.value_of(b), may_differ) for a, b in pairs):
             return None
         return [(a, b) for a, b in pairs if isinstance(a, Node) and nodes.tensors_of(a)]
-
-
-def _value(argument: Any) -> Any:
-    return argument.meta["val"] if isinstance(argument, Node) else argument

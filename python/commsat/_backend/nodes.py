@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import operator
+import re
+from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch._ops import OpOverload
+from torch.distributed import ProcessGroup
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 DTYPES = {
@@ -26,6 +32,13 @@ DTYPES = {
     torch.float64: "f64",
 }
 
+CUSTOM_WRITES = (
+    "auto_functionalized",
+    "auto_functionalized_v2",
+    "triton_kernel_wrapper_functional",
+)
+"""The higher-order operators that write copies of their operands, or the operands if they can."""
+
 _PLANNED_COLLECTIVES = {
     "all_gather_into_tensor",
     "all_gather_into_tensor_coalesced",
@@ -38,7 +51,11 @@ _PLANNED_COLLECTIVES = {
     "shard_dim_alltoall",
 }
 # These depend on strides or on Inductor, or would come back from a plan as a slower decomposition.
-_LEFT_TO_INDUCTOR = ("as_strided", "inductor_", "attention_for_cpu", "_assert", "sym_")
+_LEFT_TO_INDUCTOR = re.compile(
+    "as_strided|resize|inductor_|attention|_assert|sym_|_make_token|lift_fresh"
+)
+# The plan's Python for other operators may ask of a size what only the data can tell.
+_ON_SIZES_FROM_DATA = {"addmm", "bmm", "convert_element_type", "mm", "permute", "sum", "view"}
 _CONSTANTS = bool | int | float | str | torch.device | torch.layout | torch.memory_format | None
 
 
@@ -47,8 +64,12 @@ def name_of(node: Node) -> str:
     return str(node.target._opname) if isinstance(node.target, OpOverload) else ""
 
 
-def _namespace(node: Node) -> str:
+def namespace_of(node: Node) -> str:
     return str(node.target.namespace) if isinstance(node.target, OpOverload) else ""
+
+
+def is_builtin(node: Node) -> bool:
+    return namespace_of(node) in ("aten", "prims")
 
 
 def is_wait(node: Node) -> bool:
@@ -56,7 +77,7 @@ def is_wait(node: Node) -> bool:
 
 
 def is_collective(node: Node) -> bool:
-    communicates = "c10d" in _namespace(node) or name_of(node) == "shard_dim_alltoall"
+    communicates = "c10d" in namespace_of(node) or name_of(node) == "shard_dim_alltoall"
     return communicates and not is_wait(node)
 
 
@@ -71,10 +92,27 @@ def is_item(node: Node) -> bool:
     return bool(node.target is operator.getitem)
 
 
+def picks_of(node: Node) -> Iterator[Node]:
+    """The nodes that pick its results, and the parts of those."""
+    for user in filter(is_item, node.users):
+        yield user
+        yield from picks_of(user)
+
+
+def is_size_of_tensor(node: Node) -> bool:
+    """Whether the node gives a size, a stride or the offset of its operand."""
+    return name_of(node).startswith("sym_") and type(node.meta.get("val")) in (int, SymInt)
+
+
 def is_view(node: Node) -> bool:
     if is_item(node):
         return isinstance(node.args[0], Node) and is_view(node.args[0])
     return bool(name_of(node)) and (node.target.is_view or name_of(node) == "_unsafe_view")
+
+
+def reads_by_strides(node: Node) -> bool:
+    """Whether the node may reach all the memory of its first operand's base."""
+    return name_of(node).startswith(("as_strided", "resize"))
 
 
 def base_of(node: Node) -> Node:
@@ -88,6 +126,21 @@ def tensors_of(node: Node) -> list[Tensor]:
     return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
 
 
+def value_of(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def symbols_in(value: Any) -> set[sympy.Symbol]:
+    """The symbols in the integers and the shapes that `value` holds."""
+    sizes = (n for x in tree_leaves(value) for n in (x.shape if isinstance(x, Tensor) else [x]))
+    return {symbol for n in sizes if isinstance(n, SymInt) for symbol in n.node.expr.free_symbols}
+
+
+def storage(x: Tensor) -> StorageWeakRef | None:
+    """Equal for tensors that share memory. A sparse tensor has none."""
+    return StorageWeakRef(x.untyped_storage()) if x.layout == torch.strided else None
+
+
 def type_of(node: Node) -> tuple[object, ...]:
     """A tensor's dtype and its sizes as text, which compare without a guard on any symbol."""
     value = node.meta.get("val")
@@ -99,10 +152,36 @@ def awaited(node: Node) -> Node:
     return next((user for user in node.users if name_of(user) == "wait_tensor"), node)
 
 
+def argument(node: Node, name: str) -> Any:
+    """What the node passes to its operator's parameter of this name, if anything."""
+    names = [parameter.name for parameter in node.target._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
+
+
+def arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Its `args` and `kwargs`, in which a collective that can be planned has its group's name."""
+    args = (*node.args[:-1], group_of(node)) if is_collective(node) else node.args
+    return args, node.kwargs
+
+
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node fetches."""
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def as_group(value: Any) -> ProcessGroup | None:
+    """The process group that a real or a traced value is, if it is one."""
+    value = getattr(value, "real_obj", value)
+    return value if isinstance(value, ProcessGroup) else None
+
+
 def group_of(node: Node) -> Any:
-    """A collective's argument that names its group, if it has one."""
-    names = [argument.name for argument in node.target._schema.arguments]
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("group_name")
+    """The name of a collective's group, if the node takes one by name or as an object."""
+    given = argument(node, "group_name")
+    if isinstance(given, Node):
+        given = attribute(given) if given.op == "get_attr" else given.meta.get("val")
+    group = as_group(given)
+    return given if group is None else group.group_name
 
 
 def process_group(node: Node) -> Any:
@@ -111,7 +190,7 @@ def process_group(node: Node) -> Any:
 
 def has_no_effect(node: Node) -> bool:
     """Whether the node may run ahead of collectives that it does not depend on."""
-    if _namespace(node) in ("aten", "prims"):
+    if is_builtin(node):
         return not node.target._schema.is_mutable
     is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
     return (
@@ -121,12 +200,10 @@ def has_no_effect(node: Node) -> bool:
 
 def can_plan(node: Node, device: torch.device) -> bool:
     """Whether a graph of commsat says all there is to say of the node."""
-    if is_collective(node):
-        known = name_of(node) in _PLANNED_COLLECTIVES and isinstance(node.args[-1], str)
-    else:
-        known = _namespace(node) in ("aten", "prims") and has_no_effect(node)
-        known = known and torch.Tag.nondeterministic_seeded not in node.target.tags
-        known = known and not any(word in name_of(node) for word in _LEFT_TO_INDUCTOR)
+    # Inductor drops this check too.
+    if name_of(node) == "_assert_tensor_metadata":
+        return True
+    known = _is_planned_collective(node) if is_collective(node) else _is_planned_operator(node)
     if not known or node.meta.get("unbacked_bindings") or not tensors_of(node):
         return False
 
@@ -137,6 +214,32 @@ def can_plan(node: Node, device: torch.device) -> bool:
             )
         return isinstance(value, _CONSTANTS | torch.SymInt) or value in tuple(DTYPES)
 
-    arguments = tree_leaves((node.args, node.kwargs))
-    values = [x.meta.get("val", x) if isinstance(x, Node) else x for x in arguments]
+    values = [
+        x.meta.get("val", x) if isinstance(x, Node) else x for x in tree_leaves(arguments(node))
+    ]
     return all(map(is_plain, values + tensors_of(node)))
+
+
+def _is_planned_collective(node: Node) -> bool:
+    if name_of(node) not in _PLANNED_COLLECTIVES or not isinstance(group_of(node), str):
+        return False
+    results = list(picks_of(node)) or [node]
+    is_awaited = all({name_of(user) for user in x.users} == {"wait_tensor"} for x in results)
+    ends_with_group = node.args[-1] is argument(node, "group_name")
+    return ends_with_group and (is_awaited or name_of(node) == "shard_dim_alltoall")
+
+
+def _is_planned_operator(node: Node) -> bool:
+    name = name_of(node)
+    if not is_builtin(node) or not has_no_effect(node) or _LEFT_TO_INDUCTOR.search(name):
+        return False
+    # A plan would fill the memory that a custom kernel is about to write.
+    if name.startswith("empty") and not all(map(is_builtin, node.users)):
+        return False
+    if any(pick.users and not tensors_of(pick) for pick in picks_of(node)):
+        return False
+    if name not in _ON_SIZES_FROM_DATA and torch.Tag.pointwise not in node.target.tags:
+        values = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        if any(map(free_unbacked_symbols, symbols_in(values))):
+            return False
+    return torch.Tag.nondeterministic_seeded not in node.target.tags
