@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from commsat._replication import marked, replicas
 from commsat._sample import sample
 
-from . import updates
+from . import nodes, updates
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Inputs:
     def __init__(self, module: GraphModule, values: Sequence[Any]) -> None:
         self._inputs: dict[int, Input] = {}
         self._marks: dict[int, list[int]] = {}
+        groups = ((index, nodes.as_group(value)) for index, value in enumerate(values))
+        self._groups = {index: group.group_name for index, group in groups if group is not None}
         # Inductor would flatten a container, and number the inputs anew.
         if any(isinstance(value, list | tuple | dict) for value in values):
             return
@@ -59,7 +61,10 @@ class Inputs:
             self._inputs[index] = replace(held[node], replicas=equal, update=update)
 
     def lost_mark(self, values: Sequence[Any]) -> str | None:
-        """Dynamo guards a DTensor's placements, but knows nothing of marks."""
+        """Dynamo guards a DTensor's placements, but knows nothing of marks or process groups."""
+        for index, name in self._groups.items():
+            if values[index].group_name != name:
+                return "it is given another process group than the one that was planned for"
         for index, ranks in self._marks.items():
             if marked(values[index]) != ranks:
                 name = self._inputs[index].name
