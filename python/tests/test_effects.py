@@ -1,5 +1,6 @@
 """The backend plans a graph as a whole, around the nodes that it keeps as they are."""
 
+import json
 import logging
 from types import SimpleNamespace
 from unittest import mock
@@ -9,12 +10,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
 import torch.nn.functional as F
-from commsat._backend import dump, partitions, splice
+from commsat._backend import dump, nodes, partitions, splice
 from commsat._backend.described import Described
 from commsat._native import Optimizer, Program
 from commsat._options import checked
 from programs import blend, squash
 from ranks import PLANNED, close, gather, launches, on_ranks, random, total, warnings_of_commsat
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -79,10 +81,21 @@ def planned(step, *arguments, **options):
     return graphs
 
 
-def names(nodes, *words):
+def names(graph, *words):
     """For each node whose target has one of `words` in its name, the first such word."""
-    found = ([word for word in words if word in str(node.target)][:1] for node in nodes)
+    found = ([word for word in words if word in str(node.target)][:1] for node in graph)
     return " ".join(word for words in found for word in words)
+
+
+def rewrite(module, partition):
+    """Plans a partition of a graph that Inductor never sees, and returns the report."""
+    text = dump.write(partition, {}, lambda _: "0")
+    program = Program.from_dumps([text.text] * 2, {"0": [0, 1]}, {})
+    outcome = Optimizer(checked({"objective": "bytes"})).optimize(program, False)
+    splice.trace(outcome.plan().text(), partition, text, [0, 1]).apply()
+    module.graph.lint()
+    module.recompile()
+    return json.loads(outcome.report())
 
 
 @on_ranks(2)
@@ -99,9 +112,9 @@ def test_a_rewrite_spans_what_the_plan_keeps(rank):
     before, after = planned(step, random(64, 4), *random(2, 8, 4))
     assert names(after, "all_gather", "all_reduce") == "all_reduce"
 
-    def kept(nodes):
+    def kept(graph):
         words = "attention", "squash", "auto_functionalized", "cond", "rand"
-        return sorted((str(x.target), str(x.meta)) for x in nodes if names([x], *words))
+        return sorted((str(x.target), str(x.meta)) for x in graph if names([x], *words))
 
     assert kept(after) == kept(before) and len(kept(after)) >= 5
 
@@ -127,9 +140,10 @@ def test_a_kept_call_sees_the_memory_that_it_saw(rank):
     def step(x, y, z):
         a, b, copy = total(x), total(y), gather(z).chunk(2)[rank].clone()
         blend(z, 0.5, copy)
+        blend(z[1:, 1:], 0.5, (partly := total(x + y))[1:, 1:])
         seen = layout(a[:, ::2], b.T), layout(b.T, total(y)), layout(a[:1].expand(3, 4), z)
         inside, returned = (total(w)[1:].as_strided((2, 2), (1, 4), 1) for w in (x * y, x - y))
-        return *seen, copy, z + 1, inside + 1, returned
+        return *seen, copy, z + 1, inside + 1, returned, partly
 
     _, after = planned(step, *random(3, 4, 4), inductor={})
     assert names(after, "all_gather", "all_reduce") == "all_reduce"
@@ -144,15 +158,51 @@ def test_a_bucket_spans_writes_to_inputs(rank):
     first, second = partitions.find(graph.graph)
     assert len(first.collectives()) == 2 and len(second.collectives()) == 1
 
-    text = dump.write(first, {}, lambda _: "0")
-    program = Program.from_dumps([text.text] * 2, {"0": [0, 1]}, {})
-    plan = Optimizer(checked({"objective": "bytes"})).optimize(program, False).plan()
-    splice.trace(plan.text(), first, text, [0, 1]).apply()
-    graph.recompile()
+    rewrite(graph, first)
     assert names(graph.graph.nodes, "all_reduce", "copy_") == "all_reduce copy_ copy_ all_reduce"
     a, b, c = (x.clone() for x in random(3, 4))
     wanted = [total(b), total(c), total(total(b))]
     close((list(graph(a, b, c)), [a, b]), (wanted, wanted[:2]))
+
+
+@on_ranks(2)
+def test_attention_is_priced_by_its_arithmetic(rank):
+    def time_us(is_causal):
+        def step(x):
+            attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+            return attention(x, x, x, 0.0, is_causal)[0], total(x[0, 0, 0])
+
+        x = torch.empty(1, 1, 1, 64).expand(1, 8, 16384, 64)
+        graph = make_fx(step, tracing_mode="fake")(x)
+        return rewrite(graph, *partitions.find(graph.graph))["before"]["time_us"]
+
+    assert 1.9 < time_us(False) / time_us(True) < 2
+
+
+@on_ranks(2)
+def test_triton_kernels_keep_their_nodes_and_their_own_buffers(rank):
+    def step(a, b):
+        outs = [torch.empty(4, 4).T for _ in range(2)]
+        return [
+            kernel(
+                kernel_idx=0,
+                constant_args_idx=0,
+                grid=[(1,)],
+                tma_descriptor_metadata={},
+                kwargs={"x": total(x)[:, ::2], "out": out, "stride": 4},
+                tensors_to_clone=["out"],
+            )["out"]
+            for x, out in zip((a, b), outs, strict=True)
+        ]
+
+    kernel = triton_kernel_wrapper_functional
+    graph = make_fx(step, tracing_mode="fake")(*(x.clone() for x in random(2, 4, 4)))
+    rewrite(graph, *partitions.find(graph.graph))
+    assert names(graph.graph.nodes, "all_reduce", "full") == "all_reduce"
+    given = [x.kwargs["kwargs"] for x in graph.graph.find_nodes(op="call_function", target=kernel)]
+    layouts = [(x["x"].meta["val"].stride(), x["out"].meta["val"].stride()) for x in given]
+    assert layouts == [((4, 2), (1, 4))] * 2
+    assert nodes.base_of(given[0]["out"]) is not nodes.base_of(given[1]["out"])
 
 
 @on_ranks(2)

@@ -90,23 +90,23 @@ class Call:
 
 def sees_memory(node: Node) -> bool:
     """Whether more than the values and the strides of its operands may matter to the node."""
-    return not nodes.is_builtin(node) or nodes.is_view(node) or nodes.reads_by_strides(node)
+    return not nodes.is_builtin(node) or nodes.is_view(node) or bool(nodes.read_by_strides(node))
 
 
 def keep(
     node: Node,
     purity: Purity,
     members: Container[Node],
-    exposed: Container[Node],
+    strided: Container[Node],
     new_symbols: Collection[sympy.Symbol],
 ) -> Call:
-    """`exposed` are the tensors that are read by their strides; `new_symbols` are the node's."""
+    """`strided` are the tensors that are read by strides, and `new_symbols` are the node's."""
     given: list[Node] = []
     map_arg((node.args, node.kwargs), lambda x: given.append(x) if nodes.tensors_of(x) else None)
     sharers, operands, views = Counter(map(nodes.base_of, set(given))), [], set()
     for operand in given:
         base = nodes.base_of(operand)
-        is_alone = base in members and base not in exposed and sharers[base] == 1
+        is_alone = base in members and base not in strided and sharers[base] == 1
         if sees_memory(node) and not (is_alone and _is_dense(operand.meta["val"])):
             while operand in members and nodes.is_view(operand):
                 views.add(operand)

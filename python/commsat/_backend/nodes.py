@@ -110,9 +110,11 @@ def is_view(node: Node) -> bool:
     return bool(name_of(node)) and (node.target.is_view or name_of(node) == "_unsafe_view")
 
 
-def reads_by_strides(node: Node) -> bool:
-    """Whether the node may reach all the memory of its first operand's base."""
-    return name_of(node).startswith(("as_strided", "resize"))
+def read_by_strides(node: Node) -> list[Node]:
+    """The operands of whose memory the node may reach any part, by an offset and strides."""
+    if any(name.endswith("_storage_offset") for name in node.kwargs):
+        return list(node.kwargs.get("_all_bases", ()))
+    return [node.args[0]] if name_of(node).startswith(("as_strided", "resize")) else []
 
 
 def base_of(node: Node) -> Node:
@@ -229,12 +231,17 @@ def _is_planned_collective(node: Node) -> bool:
     return ends_with_group and (is_awaited or name_of(node) == "shard_dim_alltoall")
 
 
+def _reaches_custom_code(node: Node) -> bool:
+    users = (user for user in node.users if user.op != "output")
+    return any(_reaches_custom_code(x) if is_view(x) else not is_builtin(x) for x in users)
+
+
 def _is_planned_operator(node: Node) -> bool:
     name = name_of(node)
     if not is_builtin(node) or not has_no_effect(node) or _LEFT_TO_INDUCTOR.search(name):
         return False
     # A plan would fill the memory that a custom kernel is about to write.
-    if name.startswith("empty") and not all(map(is_builtin, node.users)):
+    if name.startswith("empty") and _reaches_custom_code(node):
         return False
     if any(pick.users and not tensors_of(pick) for pick in picks_of(node)):
         return False

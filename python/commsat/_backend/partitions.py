@@ -38,7 +38,7 @@ class Partition:
     views: list[Node]
     """The members that are taken anew after the plan, so that they share memory as before."""
     strided: set[Node]
-    """The members whose memory `as_strided` reads."""
+    """The members whose memory is read by an offset and strides."""
     writes: list[Node]
     """The copies into inputs that stand among the members, and are put off until after the plan."""
     last: Node
@@ -76,24 +76,20 @@ class _Whole:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.device = device
         self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self.exposed: set[Node] = set()
-        """The tensors that a call reaches by strides and offsets of its own."""
-        self.strided: set[Node] = set()
+        self.strided = {
+            nodes.base_of(x) for node in graph.nodes for x in nodes.read_by_strides(node)
+        }
         self.new_symbols: dict[Node, set[sympy.Symbol]] = {}
         self.holders: dict[sympy.Expr, Node] = {}
         """For a symbol, the first node that has it as its value."""
         seen: set[sympy.Symbol] = set()
         for node in graph.nodes:
-            if nodes.reads_by_strides(node):
-                self.strided.add(nodes.base_of(node.args[0]))
-            self.exposed.update(map(nodes.base_of, node.kwargs.get("_all_bases", ())))
             value = node.meta.get("val")
             if new := nodes.symbols_in(value) - seen:
                 self.new_symbols[node] = new
                 seen |= new
             if isinstance(value, SymInt) and value.node.expr.is_Symbol:
                 self.holders.setdefault(value.node.expr, node)
-        self.exposed |= self.strided
 
 
 @dataclass
@@ -138,7 +134,7 @@ class _Draft:
                 self.members.add(node)
                 self.host.append(node)
         elif (purity := calls.purity_of(node)) is not None:
-            call = calls.keep(node, purity, self.members, self.whole.exposed, symbols)
+            call = calls.keep(node, purity, self.members, self.whole.strided, symbols)
             self.calls[node] = call
             self.members.update((node, *call.picks))
         else:
@@ -153,7 +149,7 @@ class _Draft:
         whole, inside = self.whole, self.members
         members = sorted(inside, key=whole.position.__getitem__)
         used = {node for node in members if not inside.issuperset(node.users)}
-        outputs, views = _without_views(set(filter(nodes.tensors_of, used)), members, whole.exposed)
+        outputs, views = _without_views(set(filter(nodes.tensors_of, used)), members, whole.strided)
         # A later partition may need a symbol that no node takes from this one.
         used.update(whole.holders.values(), (x for view in views for x in view.all_input_nodes))
 
@@ -199,7 +195,7 @@ def _followers(node: Node) -> Iterator[Node]:
 
 
 def _without_views(
-    used: set[Node], members: list[Node], exposed: set[Node]
+    used: set[Node], members: list[Node], strided: set[Node]
 ) -> tuple[set[Node], list[Node]]:
     """The outputs that the `used` tensors come from, and the views in between."""
     outputs, inside, views = set(used), set(members), []
@@ -211,7 +207,7 @@ def _without_views(
         is_dense = (
             not isinstance(node.meta["val"], list | tuple) and nodes.name_of(node) != "expand"
         )
-        if is_dense and base in inside and base not in exposed and sharers[base] == 1:
+        if is_dense and base in inside and base not in strided and sharers[base] == 1:
             continue
         views.append(node)
         outputs.remove(node)
