@@ -4,10 +4,10 @@ use itertools::Itertools;
 
 use super::{agree, cases, show};
 use crate::dsl::RuleSet;
-use crate::ir::{Graph, Op, Rebuild};
+use crate::ir::{Attr, Graph, NodeId, Op, Purity, Rebuild};
 use crate::optimize::regions::{self, Region, Windows};
 use crate::saturate::{Chosen, Rewrites};
-use crate::schedule::verify_effects;
+use crate::schedule::{verify, verify_effects};
 use crate::threads::with_deep_stacks;
 use crate::verify::{Data, Precision, evaluate, random_inputs};
 
@@ -67,11 +67,59 @@ fn batches_and_windows_keep_the_results() {
         for plan in
             [joined(&graph, &batches, plan), joined(&graph, &cut.iter().collect_vec(), plan)]
         {
-            if verify_effects(&plan, &graph).is_err() || !agree(&graph, &plan, &inputs, false) {
+            if !agree(&graph, &plan, &inputs, false) {
                 failures.push(format!("seed {seed}:\n{}\n{}", show(&graph), show(&plan)));
             }
         }
     }
     println!("{batched} graphs had batches, {} mismatches", failures.len());
     assert!(batched > 0 && failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// `graph` with effects strewn in. Each reads some earlier value, and half of them replace it.
+fn with_effects(graph: &Graph, random: &mut fastrand::Rng) -> Graph {
+    let mut rebuild = Rebuild::with_inputs(graph);
+    for (id, _) in graph.nodes() {
+        rebuild.value(id);
+        let read = NodeId(random.usize(..=id.0));
+        if random.u32(..6) > 0 || graph[read].ty.tensor().is_none() {
+            continue;
+        }
+        let purity = if random.u32(..3) == 0 { Purity::Effectful } else { Purity::Ordered };
+        let attrs = [
+            ("target", "lib.f".into()),
+            ("args", Attr::list([Attr::Operand(0)])),
+            ("result", graph[read].ty.clone().into()),
+            ("purity", purity.into()),
+        ];
+        let operand = rebuild[read];
+        let call = rebuild.new.add("", Op::Call, &[operand], &attrs).unwrap();
+        rebuild.replace(read, if random.bool() { call } else { operand });
+    }
+    rebuild.finish()
+}
+
+#[test]
+fn any_plans_for_the_regions_keep_the_order_of_effects() {
+    let set = RuleSet::built_in();
+    let rewrites = Rewrites::new(set.rules(), 2);
+    let mut spanning = 0;
+    for (seed, graph, _) in cases(&set) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let graph = with_effects(&repeated(&graph, 1), &mut random);
+        let regions = regions::split(&graph, &Windows::default());
+        let spans_effect = |Region { members, .. }: &Region| {
+            let mut between = members[0].0..members[members.len() - 1].0;
+            between.any(|index| graph[NodeId(index)].operator.has_effect())
+        };
+        spanning += usize::from(regions.iter().any(spans_effect));
+
+        let plan = joined(&graph, &regions.iter().collect_vec(), |region| {
+            with_deep_stacks(|| super::arbitrary_choice(region, &rewrites, seed).0).unwrap()
+        });
+        if let Err(why) = verify(&plan).and(verify_effects(&plan, &graph)) {
+            panic!("seed {seed}: {why}\n{}\n{}", show(&graph), show(&plan));
+        }
+    }
+    assert!(spanning > 0);
 }
