@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as fc
-from programs import blend
+from programs import blend, halve_and_sum
 from ranks import (
     PLANNED,
     close,
@@ -270,3 +270,13 @@ def test_inductor_keeps_equal_results_apart(rank):
 
     view, copy = compiled(step, inductor={"fallback_by_default": True})(random(8, 4))
     assert view.untyped_storage().data_ptr() != copy.untyped_storage().data_ptr()
+
+
+@on_ranks(2)
+def test_inductor_does_not_return_a_written_input_as_a_sum(rank):
+    def step(x):
+        summed = gather(total(x).chunk(2)[rank])
+        x.copy_(total(x) / 4)
+        return halve_and_sum(summed), summed
+
+    assert check(step, random(8, 4)) == PLANNED

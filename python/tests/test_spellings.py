@@ -16,11 +16,8 @@ def cluster(tmp_path):
     """Computes so slowly that small matrices are worth sharing out."""
     text = (ROOT / "clusters/h100-sxm.toml").read_text()
     path = tmp_path / "slow.toml"
-    path.write_text(
-        re.sub(r"(_tflops) = .*", r"\1 = 0.01", text).replace(
-            "processors = 132", "processors = 1"
-        )
-    )
+    slow = re.sub(r"_tflops = .*", "_tflops = 0.01", text)
+    path.write_text(slow.replace("processors = 132", "processors = 1"))
     return path
 
 

@@ -79,7 +79,9 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
         }
         let rules = Rules::new(set, stage, options);
         let first_pass = |found| match stage {
-            Stage::Algebra => search.with_recovery(found, &Rules::for_recovery(set, options), &rules),
+            Stage::Algebra => {
+                search.with_recovery(found, &Rules::for_recovery(set, options), &rules)
+            }
             _ => vec![search.by_windows(found, &rules)],
         };
         let solved = candidates.into_iter().flat_map(first_pass).collect_vec();
@@ -102,7 +104,12 @@ struct Improver<'a> {
 
 impl Improver<'_> {
     /// As [`Self::with_batches`], and also from the whole-tensor form of the regions that gain by it.
-    fn with_recovery(&mut self, input: Rewritten, back: &Rewrites, rules: &Rules) -> Vec<Rewritten> {
+    fn with_recovery(
+        &mut self,
+        input: Rewritten,
+        back: &Rewrites,
+        rules: &Rules,
+    ) -> Vec<Rewritten> {
         let regions = regions::split(&input.graph, &Windows::default());
         let kinds = regions::kinds(&regions);
         let firsts = regions.iter().zip(&kinds).unique_by(|(_, kind)| **kind).collect_vec();
@@ -122,8 +129,9 @@ impl Improver<'_> {
         let Some(whole) = with_kinds(&|_| true) else { return self.with_batches(input, rules).0 };
 
         let members = regions.iter().zip(&kinds);
-        let kind_of: HashMap<NodeId, usize> =
-            members.flat_map(|(region, &kind)| region.members.iter().map(move |&id| (id, kind))).collect();
+        let kind_of: HashMap<NodeId, usize> = members
+            .flat_map(|(region, &kind)| region.members.iter().map(move |&id| (id, kind)))
+            .collect();
         let by_kind = |scores: Vec<(NodeId, i128)>| {
             let scores = scores.into_iter().map(|(id, score)| (kind_of.get(&id).copied(), score));
             scores.into_grouping_map().sum()
@@ -200,11 +208,13 @@ impl Improver<'_> {
 
     /// A solution for each region. Like regions are solved once.
     fn solve_all(&mut self, regions: &[&Region], rules: &Rules) -> Vec<Arc<Solution>> {
-        let (structures, options) = (regions.iter().map(|r| r.structure()).collect_vec(), self.options);
+        let (structures, options) =
+            (regions.iter().map(|r| r.structure()).collect_vec(), self.options);
         let new = structures.iter().zip(regions).filter(|(key, _)| !self.solved.contains_key(key));
         let new = new.collect_vec();
         // The largest go first, so that no core is left with one at the end.
-        let jobs = new.iter().unique_by(|(key, _)| key).sorted_by_key(|(_, r)| Reverse(r.graph.len()));
+        let jobs =
+            new.iter().unique_by(|(key, _)| key).sorted_by_key(|(_, r)| Reverse(r.graph.len()));
         let (total, done) = (jobs.len(), AtomicUsize::new(0));
         options.progress.report(0, total);
         let solved = jobs.par_bridge().map(|&(key, region)| {

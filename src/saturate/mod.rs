@@ -36,7 +36,10 @@ impl Budget {
     pub fn for_recovery(graph: &Graph) -> Self {
         let usual = Self::for_graph(graph);
         let products = graph.nodes().filter(|(_, node)| node.op().info().cost == Cost::Gemm);
-        Self { nodes: usual.nodes + 20 * graph.inputs().count() * products.count().min(100), ..usual }
+        Self {
+            nodes: usual.nodes + 20 * graph.inputs().count() * products.count().min(100),
+            ..usual
+        }
     }
 }
 

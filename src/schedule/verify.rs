@@ -1,7 +1,7 @@
 //! The checks that every plan passes before it is written or run.
 //!
-//! All ranks run one graph in one order on one communication stream, so collectives that are well
-//! typed meet, and no wait cycle can form. The runtime checks each rank's buffers in turn.
+//! All ranks issue the same collectives in the same order on one stream. So if the graph is well
+//! typed, every rank's call matches its peers' and the plan cannot deadlock.
 
 use std::collections::HashMap;
 

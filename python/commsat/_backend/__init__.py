@@ -27,7 +27,7 @@ from commsat._options import checked, from_environment
 from commsat._report import RECORDS, report
 from commsat._versions import warn_if_untested
 
-from . import backward, order
+from . import backward, order, unseen
 from .baseline import Baseline
 from .history import Site
 from .inputs import Inputs
@@ -112,8 +112,10 @@ def compile_graph(
     RECORDS.extend(compilation.records)
     if compilation.records and "report" in options:
         _save_report(os.fspath(options["report"]))
-    site = compilation.site
-    return _in_step_with_peers(compiled, original, compilation, site) if site else compiled
+    if compilation.site is None:
+        unseen.warn_if_hooks_communicate(example_inputs)
+        return compiled
+    return _in_step_with_peers(compiled, original, compilation, compilation.site)
 
 
 def _reset() -> None:

@@ -108,6 +108,7 @@ class Described:
         groups.move_to_copies(graphs, adoption.copy, adoption.rendezvous.key, self.group)
         for replacement in reversed(self.replacements):
             replacement.apply()
+        hazards.copy_written_inputs(self.module.graph)
         hazards.realize_before_writes(self.module.graph)
         self.module.graph.lint()
         self.module.recompile()

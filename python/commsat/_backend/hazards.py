@@ -58,6 +58,26 @@ def realize_before_writes(graph: Graph) -> None:
                     user.replace_input_with(node, realized)
 
 
+def copy_written_inputs(graph: Graph) -> None:
+    """Inductor reduces in an input's memory if the graph overwrites that input later.
+
+    It does not notice when a second in-place operator then makes that memory a result.
+    """
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {nodes.base_of(write.args[0]) for write in writes}
+    for node in [x for x in graph.nodes if nodes.is_collective(x) and x.target in _MADE_IN_PLACE]:
+        aliases = closure([node], lambda x: filter(_passes_memory_on, x.users))
+        users = (user for alias in aliases for user in alias.users)
+        if any(user.target in _MADE_IN_PLACE or _is_custom_write(user) for user in users):
+            for operand in node.all_input_nodes:
+                if _without_no_ops(operand) in written:
+                    _copy_for(node, operand)
+
+
+def _passes_memory_on(node: Node) -> bool:
+    return _is_no_op(node) or nodes.is_wait(node) or nodes.is_item(node)
+
+
 def _keep_clones(plan: Graph, partition: Partition) -> None:
     """Inductor drops a clone, even if a result then shares its memory or a write reaches it."""
     graph = partition.last.graph

@@ -30,7 +30,7 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
     let is_scalar = |id: NodeId| Int::product(graph[id].ty.shape()) == Int::Const(1);
     let mut is_constant = Vec::<bool>::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
-        let is_local = node.op() != Op::Input && !node.operator.communicates();
+        let is_local = node.op() != Op::Input && !node.operator.communicates() && !is_cut(node);
         is_constant.push(is_local && node.operands.iter().all(|id| is_constant[id.0]));
     }
     // A tensor that is read before a setting and again after it, as a gradient is by a global clip
@@ -44,7 +44,9 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
         place_of[id.0] = Some(place);
         let mut shared = vec![];
         for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
-            let is_loose = || !node.op().is(Class::Collective) && (is_scalar(operand) || is_constant[operand.0]);
+            let is_loose = || {
+                !node.op().is(Class::Collective) && (is_scalar(operand) || is_constant[operand.0])
+            };
             let mut before = settings_before[operand.0];
             if place_of[operand.0] != Some(place) {
                 shared.extend((!is_loose()).then_some(operand));

@@ -38,7 +38,8 @@ pub(crate) type Structure = (Vec<(Operator, Vec<NodeId>)>, Vec<NodeId>);
 
 impl Region {
     pub fn structure(&self) -> Structure {
-        let nodes = self.graph.nodes().map(|(_, node)| (node.operator.clone(), node.operands.clone()));
+        let nodes =
+            self.graph.nodes().map(|(_, node)| (node.operator.clone(), node.operands.clone()));
         (nodes.collect(), self.graph.outputs.clone())
     }
 }

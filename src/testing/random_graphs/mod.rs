@@ -128,7 +128,7 @@ fn arbitrary_choice(graph: &Graph, rewrites: &Rewrites, seed: u64) -> (Chosen, V
     let mut saturated = saturate(graph, rewrites, Budget::for_graph(graph));
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
     let choices = saturated.choices(graph, |operator, _, result| {
-        1 << (hasher.hash_one((seed, operator, result)) % 24)
+        1 << (hasher.hash_one((seed, operator, result.ty)) % 24)
     });
     let chosen = choices.build(&extract(&choices.problem, &choices.start, |_, _| true).selection);
     let steps = saturated.proof(&chosen);
