@@ -1,7 +1,6 @@
 """The backend plans a graph as a whole, around the nodes that it keeps as they are."""
 
 import json
-import logging
 from types import SimpleNamespace
 from unittest import mock
 
@@ -216,20 +215,18 @@ def test_only_a_call_that_may_communicate_holds_collectives_back(rank):
 
 
 @on_ranks(2)
-def test_overlap_that_the_user_wrote_is_no_gain(rank, tmp_path):
-    def step(x, y, waits_late):
-        sent = c10d.all_reduce(x, "sum", dist.group.WORLD.group_name)
-        sent = sent if waits_late else c10d.wait_tensor(sent)
-        product = y @ y
-        return c10d.wait_tensor(sent) if waits_late else sent, product
+def test_overlap_that_the_user_wrote_is_priced(rank):
+    def exposed_us(waits_late):
+        def step(x):
+            sent = c10d.all_reduce(x[0], "sum", dist.group.WORLD.group_name)
+            if waits_late:
+                return x @ x, c10d.wait_tensor(sent)
+            return c10d.wait_tensor(sent), x @ x
 
-    (costs := tmp_path / f"{rank}.toml").write_text("collective = 100\nmatmul = 100\n")
-    for waits_late in (False, True):
-        torch._dynamo.reset()
-        with mock.patch.object(logging.getLogger("commsat"), "info") as said:
-            compiled(step, objective="time", costs=costs)(*random(2, 4, 4), waits_late)
-        gains = [call.args[0].startswith("planned") for call in said.mock_calls]
-        assert rank or any(gains) != waits_late
+        graph = make_fx(step, tracing_mode="fake")(torch.empty(4096, 4096))
+        return rewrite(graph, *partitions.find(graph.graph))["before"]["exposed_us"]
+
+    assert exposed_us(waits_late=True) == 0 < exposed_us(waits_late=False)
 
 
 @on_ranks(2)
@@ -247,6 +244,18 @@ def test_sizes_that_are_read_from_data(rank):
     with torch._dynamo.config.patch(flags):
         _, after = planned(step, random(16, 2), counts, *random(2, 4), inductor={})
     assert names(after, "all_reduce") == "all_reduce"
+
+
+@on_ranks(2)
+def test_a_copy_to_another_device_is_read_in_the_order_of_the_program(rank):
+    def step(a, b):
+        early = a.to("meta", non_blocking=True)
+        late = total(b).to("meta")
+        return early.sum(), late
+
+    graph = make_fx(step, tracing_mode="fake")(torch.empty(4), torch.empty(4))
+    (partition,) = partitions.find(graph.graph)
+    assert [call.purity.name for call in partition.calls.values()] == ["ORDERED"] * 3
 
 
 @on_ranks(2)

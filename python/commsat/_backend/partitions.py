@@ -90,6 +90,21 @@ class _Whole:
                 seen |= new
             if isinstance(value, SymInt) and value.node.expr.is_Symbol:
                 self.holders.setdefault(value.node.expr, node)
+        self._copies_out = any(
+            self._is_elsewhere(node) and not all(map(self._is_elsewhere, operands))
+            for node in graph.nodes
+            if (operands := list(filter(nodes.tensors_of, node.all_input_nodes)))
+        )
+
+    def may_race(self, node: Node) -> bool:
+        """Whether the node makes, or may read, a copy to the host that nothing waits for.
+
+        Only the order of the program says that such a copy has arrived.
+        """
+        return self._copies_out and any(map(self._is_elsewhere, (node, *node.all_input_nodes)))
+
+    def _is_elsewhere(self, node: Node) -> bool:
+        return any(x.device != self.device for x in nodes.tensors_of(node))
 
 
 @dataclass
@@ -134,6 +149,7 @@ class _Draft:
                 self.members.add(node)
                 self.host.append(node)
         elif (purity := calls.purity_of(node)) is not None:
+            purity = max(purity, Purity.ORDERED) if self.whole.may_race(node) else purity
             call = calls.keep(node, purity, self.members, self.whole.strided, symbols)
             self.calls[node] = call
             self.members.update((node, *call.picks))
