@@ -215,7 +215,7 @@ fn completion_offers_only_what_fits_in_a_half_typed_file() {
         ("$", "rule test operator class use"),
         ("rule r { neg(neg(x)) => x }\nte$", "rule test operator class use"),
         ("rule r { neg(neg(x)) => x\n    wh$\n}", "where limit let numerics irreversible stage"),
-        ("rule r { neg(neg(x)) => x stage $", "algebra routing kernels"),
+        ("rule r { neg(neg(x)) => x stage $", "recovery algebra routing kernels"),
         ("rule r { neg(neg(x)) => x numerics $", "exact reassociate aggressive"),
         ("operator o(x) { $ }", "torch type equals purity numerics"),
         ("operator o(x, n: $", "integer integers number bool string dtype"),
