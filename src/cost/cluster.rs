@@ -132,6 +132,12 @@ pub(super) struct ByProtocol {
 }
 
 impl Cluster {
+    /// Whether the library's own algorithms are hard to beat on this many ranks, as NCCL's are
+    /// within one node.
+    pub fn routes_well(&self, world_size: usize) -> bool {
+        world_size <= self.gpus_per_node && self.library.is_nccl()
+    }
+
     pub fn presets() -> &'static [Self] {
         &*PRESETS
     }

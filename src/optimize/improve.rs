@@ -69,7 +69,7 @@ pub(super) fn improve(input: &Graph, set: &RuleSet, options: &Options) -> Improv
         match stage {
             // Only the algebra's results show where recovery pays, so the two run together.
             Stage::Recovery => continue,
-            Stage::Routing if input.world_size() <= options.cluster.gpus_per_node => continue,
+            Stage::Routing if options.cluster.routes_well(input.world_size()) => continue,
             // The algebra cannot see that work is nearly free within a kernel, and may have moved
             // it away. So the input gets its kernels too.
             Stage::Kernels if candidates.iter().all(|found| found.is_new) => {

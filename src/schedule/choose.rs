@@ -15,6 +15,9 @@ use crate::ir::Graph;
 
 const ATTEMPTS: usize = 3;
 
+/// Chunks multiply the launches, whose cost on the host is not priced, so they must win clearly.
+const PIPELINE_MARGIN: f64 = 1.02;
+
 pub(crate) struct Scheduled {
     pub graph: Graph,
     pub estimate: Estimate,
@@ -39,7 +42,7 @@ impl Origin {
 /// The best schedule of `given` or of one of `rewritten`, equal graphs with no waits. It is `given`
 /// as it stands unless another is cheaper or that one does not fit. None may have dead nodes.
 pub(crate) fn schedule(given: &Graph, rewritten: &[&Graph], goal: &Goal) -> Result<Scheduled> {
-    let mut contest = Contest { goal, best: None, least_peak: u64::MAX };
+    let mut contest = Contest { goal, best: None, least_peak: u64::MAX, margin: 1.0 };
     contest.enter(given.clone(), Origin::default());
     for (index, graph) in rewritten.iter().enumerate() {
         contest.vary(graph, Origin::of(Some(index)));
@@ -61,6 +64,8 @@ struct Contest<'a> {
     best: Option<Scheduled>,
     /// Among all entries, whether or not they fit.
     least_peak: u64,
+    /// The factor by which the next entry must be faster than the best.
+    margin: f64,
 }
 
 impl Contest<'_> {
@@ -93,7 +98,9 @@ impl Contest<'_> {
             && objective == Objective::Time
             && let Some(cut) = chunked(best_bucketed.as_ref().unwrap_or(graph), cluster)
         {
+            self.margin = PIPELINE_MARGIN;
             self.order(&cut, &Work::new(&cut, cluster), Origin { rounds: true, ..origin });
+            self.margin = 1.0;
         }
     }
 
@@ -149,6 +156,7 @@ impl Contest<'_> {
 
     fn would_win(&self, price: Price) -> bool {
         let score = |price| self.goal.objective.score(price);
+        let price = Price { time_us: price.time_us * self.margin, ..price };
         self.best.as_ref().is_none_or(|best| score(price) < score(best.estimate.price()))
     }
 }
