@@ -108,13 +108,15 @@ def cluster_file(
 
 def _curve(watch: Stopwatch, kind: str, group: ProcessGroup, sizes: Sequence[int]) -> Curve:
     """The largest goes first, to use up the burst that a wire of limited rate allows."""
-    curve = [(sizes[-1], watch.collective_us(kind, sizes[-1], group)[1])]
+    timed = {size: watch.collective_us(kind, size, group) for size in reversed(sizes)}
+    latency_us = timed[sizes[0]][0]
+    curve = [(sizes[-1], timed[sizes[-1]][1])]
     for size in sizes[-2::-1]:
-        quick_us, median_us = watch.collective_us(kind, size, group)
-        larger, larger_us = curve[0]
-        # A quick time that beats the rate of a larger message may be due to a burst.
-        time_us = max(quick_us, min(median_us, larger_us * size / larger))
-        curve.insert(0, (size, min(time_us, larger_us)))
+        (quick_us, median_us), (larger, larger_us) = timed[size], curve[0]
+        # Such a wire also hides the latency, which would make it seem free to cut a message up.
+        share = (size - sizes[0]) / (larger - sizes[0])
+        least_us = min(latency_us + share * (larger_us - latency_us), latency_us + median_us)
+        curve.insert(0, (size, min(max(quick_us, least_us), larger_us)))
     return curve
 
 
