@@ -58,6 +58,8 @@ def test_stock_muon_gives_each_rank_whole_matrices(rank, cluster):
     step = torch.compile(ours.step, backend="commsat", options=options)
     theirs.step(), step(), theirs.step()
     _, launched = profiled(step)
-    assert launched.get("alltoall") == 2 and launched.keys() <= {"alltoall", "allreduce"}, launched
+    plan = commsat.report().graphs[-1]
+    assert sum(launched.values()) <= 4, launched
+    assert plan["after"]["time_us"] < 0.6 * plan["before"]["time_us"]
     for a, b in zip(got, wanted, strict=True):
         torch.testing.assert_close(a.to_local(), b.to_local(), rtol=0, atol=4e-3)

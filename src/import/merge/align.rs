@@ -52,11 +52,12 @@ impl<'a> Alignment<'a> {
 
     /// The index of the node that has these values.
     pub fn node(&mut self, values: Tuple) -> usize {
-        // Other ranks may compute the same value, even if only some ranks need it.
+        // Other ranks may compute the same value, even if only some ranks need it. But constants that
+        // look alike may serve unrelated work, such as on the matrices of two owners.
         let family =
             members(&values).map(|(trace, id)| self.families.of(trace, id)).all_equal_value();
-        let values =
-            family.ok().flatten().map_or(values, |family| self.families.tuple(family).clone());
+        let shared = family.ok().flatten().filter(|&family| !self.families.is_constant(family));
+        let values = shared.map_or(values, |family| self.families.tuple(family).clone());
         *self.index_of.entry(values).or_insert_with_key(|values| {
             self.tuples.push(values.clone());
             self.tuples.len() - 1

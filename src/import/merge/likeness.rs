@@ -82,13 +82,15 @@ pub(super) struct Families {
     /// Maps each trace's steps to their families. Literals are inlined, so they have none.
     family_of: Vec<Vec<Option<usize>>>,
     tuples: Vec<Tuple>,
+    /// For each family, whether it depends on no anchor, as an identity matrix does.
+    is_constant: Vec<bool>,
 }
 
 impl Families {
     /// Each of `anchors` is already known to be a family. They are numbered first.
     pub fn new(traces: &[Trace], anchors: &[Tuple]) -> Self {
         let mut family_of = traces.iter().map(|trace| vec![None; trace.steps.len()]).collect_vec();
-        let mut tuples = anchors.to_vec();
+        let (mut tuples, mut is_constant) = (anchors.to_vec(), vec![false; anchors.len()]);
         for (family, anchor) in anchors.iter().enumerate() {
             members(anchor).for_each(|(trace, id)| family_of[trace][id.0] = Some(family));
         }
@@ -100,21 +102,27 @@ impl Families {
                     continue;
                 }
                 let operands = trace[id].operands.iter().map(|o| family_of[o.0]).collect_vec();
+                let of_constants = operands.iter().flatten().all(|&family| is_constant[family]);
                 let repeats = known.entry((Outline::of(trace, id), operands)).or_default();
                 let taken = repeats.partition_point(|&family| tuples[family][index].is_some());
                 if taken == repeats.len() {
                     repeats.push(tuples.len());
                     tuples.push(vec![None; traces.len()]);
+                    is_constant.push(of_constants);
                 }
                 tuples[repeats[taken]][index] = Some(id);
                 family_of[id.0] = Some(repeats[taken]);
             }
         }
-        Self { family_of, tuples }
+        Self { family_of, tuples, is_constant }
     }
 
     pub fn of(&self, trace: usize, id: NodeId) -> Option<usize> {
         self.family_of[trace][id.0]
+    }
+
+    pub fn is_constant(&self, family: usize) -> bool {
+        self.is_constant[family]
     }
 
     pub fn tuple(&self, family: usize) -> &Tuple {

@@ -16,11 +16,12 @@ pub(crate) struct Batch {
     pub region: Region,
 }
 
-/// Every batch worth pricing. Its regions may differ in plain numbers, such as a learning rate, that
-/// only the work outside the stack uses.
+/// Every batch worth pricing. Its regions may differ in the order of their nodes, and in plain
+/// numbers, such as a learning rate, that only the work outside the stack uses.
 pub(crate) fn batches(regions: &[Region]) -> Vec<Batch> {
+    let places = regions.iter().map(Region::dataflow_places).collect_vec();
     let alike = (0..regions.len()).into_group_map_by(|&index| {
-        let (mut nodes, outputs) = regions[index].structure();
+        let (mut nodes, outputs) = regions[index].reordered(|id| places[index][id.0]).structure();
         let numbers = nodes.iter().positions(|node| node.0.op() == Op::Literal).collect_vec();
         nodes.retain(|node| node.0.op() != Op::Literal);
         (regions[index].depth, nodes, numbers, outputs)
@@ -31,8 +32,12 @@ pub(crate) fn batches(regions: &[Region]) -> Vec<Batch> {
         let model = &regions[alike[0]].graph;
         let stacked = stacked(model);
         let Some(layers) = layers(model, &stacked) else { continue };
+        let in_model = model.nodes().map(|(id, _)| id).sorted_by_key(|id| places[alike[0]][id.0]);
+        let in_model = in_model.collect_vec();
+        let like_model =
+            |&index: &usize| regions[index].reordered(|id| in_model[places[index][id.0].0]);
         for members in alike.chunks(layers).filter(|members| members.len() > 1) {
-            let parts = members.iter().map(|&index| &regions[index]).collect_vec();
+            let parts = members.iter().map(like_model).collect_vec();
             let region = Stacker::run(&parts, &stacked, layers).ok();
             batches.extend(region.map(|region| Batch { members: members.to_vec(), region }));
         }
@@ -87,7 +92,7 @@ fn layers(model: &Graph, stacked: &[bool]) -> Option<usize> {
 type Built<T> = Result<T, String>;
 
 struct Stacker<'a> {
-    parts: &'a [&'a Region],
+    parts: &'a [Region],
     model: &'a Graph,
     layers: usize,
     batch: Region,
@@ -97,8 +102,8 @@ struct Stacker<'a> {
 }
 
 impl Stacker<'_> {
-    fn run(parts: &[&Region], stacked: &[bool], layers: usize) -> Built<Region> {
-        let Region { graph: model, depth, .. } = parts[0];
+    fn run(parts: &[Region], stacked: &[bool], layers: usize) -> Built<Region> {
+        let Region { graph: model, depth, .. } = &parts[0];
         let members = parts.iter().flat_map(|part| &part.members).copied().collect();
         let graph = Graph::new(model.world_size());
         let mut stacker = Stacker {

@@ -19,7 +19,7 @@ pub(crate) use windows::Windows;
 
 use self::connect::{Part, connected};
 use self::levels::{Level, levels};
-use crate::ir::{Class, Graph, Node, NodeId, Op, Operator};
+use crate::ir::{Class, Graph, Node, NodeId, Op, Operator, Rebuild};
 
 pub(crate) struct Region {
     /// Its inputs are named by position, so that like regions are equal graphs.
@@ -125,6 +125,28 @@ fn region(whole: &Graph, members: &[NodeId], escapes: &[bool], depth: (Level, us
 }
 
 impl Region {
+    /// For each node, its place in an order that the dataflow alone decides.
+    fn dataflow_places(&self) -> Vec<NodeId> {
+        let mut rebuild = Rebuild::new(&self.graph);
+        self.graph.outputs.iter().for_each(|&id| _ = rebuild.value(id));
+        self.graph.nodes().map(|(id, _)| rebuild.value(id)).collect()
+    }
+
+    /// The same region with each node moved to its place, which must be after its operands'.
+    fn reordered(&self, place: impl Fn(NodeId) -> NodeId) -> Self {
+        let graph = Graph::new(self.graph.world_size());
+        let mut moved = Self { graph, nodes: vec![], members: self.members.clone(), ..*self };
+        for (id, node) in self.graph.nodes().sorted_by_key(|&(id, _)| place(id)) {
+            let operands = node.operands.iter().map(|&operand| place(operand)).collect();
+            match node.op() {
+                Op::Input => moved.add_input(node, self.nodes[id.0]),
+                _ => moved.add_like(node, operands, self.nodes[id.0]),
+            };
+        }
+        moved.graph.outputs = self.graph.outputs.iter().map(|&id| place(id)).collect();
+        moved
+    }
+
     fn add_like(&mut self, node: &Node, operands: Vec<NodeId>, stands_for: NodeId) -> NodeId {
         self.nodes.push(stands_for);
         self.graph.add_typed("", node.operator.clone(), operands, node.ty.clone())
