@@ -37,7 +37,14 @@ fn tactics(passes: Passes) -> impl Iterator<Item = Tactic> {
     let fillings =
         [(passes, passes.has(Pass::Fill)), (passes, false), (passes.without(Pass::Fill), false)];
     let all = fillings.into_iter().dedup().cartesian_product(reaches);
-    all.map(|((passes, is_thrifty), &reach)| Tactic { passes, reach, is_thrifty })
+    let all = all.map(|((passes, is_thrifty), &reach)| Tactic {
+        passes,
+        reach,
+        is_thrifty,
+        seeks_work: false,
+    });
+    let seeking = Tactic { passes, reach: REACHES[1], is_thrifty: true, seeks_work: true };
+    all.chain((passes.has(Pass::Raise) && passes.has(Pass::Fill)).then_some(seeking))
 }
 
 /// Whole, so that the rounding of a sum does not pass for a gain.

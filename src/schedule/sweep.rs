@@ -14,6 +14,9 @@ use super::{Pass, Passes};
 /// How many tasks one decision may look at.
 const CHOICES: usize = 32;
 
+/// Among how many next collectives one may be sought for the work that waits for it.
+const HORIZON: usize = 64;
+
 /// Stands for the collective of a task that no collective needs.
 const NONE: TaskId = TaskId::MAX;
 
@@ -27,6 +30,8 @@ pub(super) struct Tactic {
     pub reach: usize,
     /// Whether a short stall is taken in order to keep long work for the next shadow.
     pub is_thrifty: bool,
+    /// Whether the collective that the most work waits for is raised ahead of the next one.
+    pub seeks_work: bool,
 }
 
 /// An order of all tasks.
@@ -43,6 +48,18 @@ pub(super) fn sweep(work: &Work, tactic: Tactic, limit: f64) -> Vec<TaskId> {
     sweep.order
 }
 
+fn unlocks_us(work: &Work) -> Vec<f64> {
+    let (mut latest, mut times) = (vec![None; work.tasks.len()], vec![0.0; work.tasks.len()]);
+    for (id, task) in work.tasks.iter().enumerate() {
+        let awaited = task.needs.iter().filter_map(|&need| latest[need]).max();
+        latest[id] = task.is_collective().then_some(id).or(awaited);
+        if let (Role::Compute, Some(collective)) = (task.role, awaited) {
+            times[collective] += task.price.time_us;
+        }
+    }
+    times
+}
+
 struct Sweep<'a> {
     work: &'a Work,
     tactic: Tactic,
@@ -56,6 +73,8 @@ struct Sweep<'a> {
     missing: Vec<usize>,
     /// For each task, the first collective that depends on it.
     serves: Vec<TaskId>,
+    /// For each collective, the time of the work that waits for it last.
+    unlocks_us: Vec<f64>,
     /// The compute tasks that could run now, each after the collective that it serves.
     ready: BTreeSet<(TaskId, TaskId)>,
     unissued: BTreeSet<TaskId>,
@@ -82,6 +101,7 @@ impl<'a> Sweep<'a> {
             missing: work.tasks.iter().map(|task| task.needs.len()).collect(),
             ready: ready.map(|id| (serves[id], id)).collect(),
             serves,
+            unlocks_us: unlocks_us(work),
             unissued: work.tasks.iter().positions(|task| task.is_collective()).collect(),
             waits: VecDeque::new(),
         }
@@ -143,8 +163,12 @@ impl<'a> Sweep<'a> {
         {
             return None;
         }
-        let mut within_reach = self.unissued.iter().take(self.tactic.reach);
-        let (collective, step) = within_reach.find_map(|&id| Some((id, self.step_toward(id)?)))?;
+        let within_reach = self.unissued.iter().copied().take(self.tactic.reach);
+        let ahead =
+            self.unissued.iter().copied().take(if self.tactic.seeks_work { HORIZON } else { 0 });
+        let richest = ahead.min_by(|&a, &b| self.unlocks_us[b].total_cmp(&self.unlocks_us[a]));
+        let mut choices = richest.into_iter().chain(within_reach);
+        let (collective, step) = choices.find_map(|id| Some((id, self.step_toward(id)?)))?;
         (self.fits(collective) && self.fits(step)).then_some(step)
     }
 
