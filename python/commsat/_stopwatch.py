@@ -18,6 +18,8 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 15
 _BATCH_US = 1000
 # On a CPU, a longer product would seldom escape being preempted.
 _LONG_PRODUCT_US = 700
+# glibc never reuses the pages of an allocation of over 32 MiB.
+_NEW_PAGES_BYTES = 36 << 20
 
 _c10d = torch.ops._c10d_functional
 
@@ -45,7 +47,7 @@ class Stopwatch:
             "processors": properties.multi_processor_count if properties else 1,
             "launch_us": launch_us,
             "matmul_start_us": launch_us,
-            "memory_gb_per_s": 2 * self.memory.nbytes / self._least_us(self.memory.neg_) / 1e3,
+            "memory_gb_per_s": self._memory_gb_per_s(),
             "tensor_tflops": self.tflops(torch.float16 if self.on_gpu else torch.bfloat16),
             "scalar_tflops": self.tflops(torch.float32),
         }
@@ -91,6 +93,13 @@ class Stopwatch:
         shared = torch.tensor(figures, dtype=torch.float32, device=self.device)
         dist.all_reduce(shared, dist.ReduceOp.MAX, self.everyone)
         return list(shared.tolist())
+
+    def _memory_gb_per_s(self) -> float:
+        if self.on_gpu:
+            return 2 * self.memory.nbytes / self._least_us(self.memory.neg_) / 1e3
+        # PyTorch does not cache a CPU's memory, so a kernel's result pays for its new pages.
+        x = self.memory[: 1 << 20].expand(_NEW_PAGES_BYTES >> 22, -1)
+        return 2 * _NEW_PAGES_BYTES / self._least_us(x.neg) / 1e3
 
     def _long_product(self, dtype: torch.dtype) -> tuple[int, Callable[[], object], float]:
         """The side of a product that keeps the device busy, the product itself and its time."""
