@@ -245,8 +245,14 @@ mod _native {
             })
         }
 
-        fn on_machines(&self, py: Python<'_>, cluster: Option<&str>, tf32: bool) -> PyResult<Self> {
-            detached(py, || live::on_machines(&self.0, cluster, tf32).map(Self))
+        fn for_job(
+            &self,
+            py: Python<'_>,
+            cluster: Option<&str>,
+            tf32: bool,
+            has_own_lengths: bool,
+        ) -> PyResult<Self> {
+            detached(py, || live::for_job(&self.0, cluster, tf32, has_own_lengths).map(Self))
         }
 
         fn rewrite(&self, py: Python<'_>, input: &Program) -> PyResult<Optimization> {

@@ -9,7 +9,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from commsat._backend import voting
 from commsat._backend.history import HISTORY
-from ranks import ORIGINAL, PLANNED, close, gather, gram, launches, on_ranks, random, total
+from ranks import (
+    ORIGINAL,
+    PLANNED,
+    close,
+    gather,
+    gram,
+    launches,
+    on_ranks,
+    profiled,
+    random,
+    total,
+)
 
 # These tests are about which collectives run, and need no generated kernels.
 NO_KERNELS = {"fallback_by_default": True}
@@ -64,6 +75,30 @@ def test_a_new_length_inside_the_work_that_the_plan_has_merged(rank):
     fast = compiled(step, inductor={})
     for lengths in [(6, 6), (9, 6)]:
         assert launches(fast, step, *random(3, lengths[rank], 4)) == PLANNED
+
+
+@on_ranks(2)
+def test_a_short_batch_is_not_gathered_in_place_of_its_sum(rank):
+    def covariance(x):
+        return total(x.T @ x)
+
+    fast = compiled(covariance)
+    for lengths in [(2, 2), (3, 2)]:
+        assert launches(fast, covariance, random(lengths[rank], 64)) == {"allreduce": 1}
+
+
+@on_ranks(2)
+def test_state_is_gathered_where_that_sends_less_than_its_sum(rank):
+    def covariance(state, grad):
+        state.add_(grad)
+        return total(state.T @ state)
+
+    state, grad = random(2, 2, 64).clone()
+    fast = compiled(covariance)
+    fast(state := state.clone(), grad)
+    result, launched = profiled(lambda: fast(state, grad))
+    assert launched == {"allgather": 1}
+    close(result, total(state.T @ state))
 
 
 def statistics(x, _):

@@ -31,9 +31,15 @@ pub fn gather_us(cluster: &str, ranks: usize, bytes: u64) -> Result<f64> {
     Ok(cluster.route(Collective { kind: Kind::AllGather, ranks, nodes }, bytes as f64).time_us)
 }
 
-/// `optimizer` for the machines of the cluster file `cluster`, or else for its own.
-pub fn on_machines(optimizer: &Optimizer, cluster: Option<&str>, tf32: bool) -> Result<Optimizer> {
-    let mut options = optimizer.options.clone();
+/// `optimizer` for the machines of the cluster file `cluster`, or else for its own. With
+/// `has_own_lengths`, its plans let a rank change a size that no collective depends on.
+pub fn for_job(
+    optimizer: &Optimizer,
+    cluster: Option<&str>,
+    tf32: bool,
+    has_own_lengths: bool,
+) -> Result<Optimizer> {
+    let mut options = optimize::Options { has_own_lengths, ..optimizer.options.clone() };
     if let Some(text) = cluster {
         options.cluster = options.cluster.with_machines_of(parse(text)?);
     }

@@ -32,6 +32,7 @@ impl Optimizer {
             pins: options.pins.clone(),
             memory_limit: options.memory_limit,
             capacity: options.capacity,
+            has_own_lengths: false,
             progress: Progress::default(),
         };
         Ok(Self { rules: Arc::new(rules), options })

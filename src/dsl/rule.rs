@@ -291,6 +291,16 @@ impl Rule {
         self.left.iter().chain(&self.right).chain(guards).flat_map(Term::subterms).collect()
     }
 
+    /// Whether it replaces a reduction across ranks with other collectives. Those may depend on a
+    /// size that the reduction does not, such as the length of a local sum.
+    pub fn undoes_reduction(&self) -> bool {
+        let reduces = |side: &[Term]| {
+            let mut calls = side.iter().flat_map(Term::subterms).filter_map(Term::application);
+            calls.any(|call| matches!(call.head, Head::Op(Op::AllReduce | Op::ReduceScatter)))
+        };
+        reduces(&self.left) && !reduces(&self.right)
+    }
+
     /// Whether the root with this index is written within the first.
     pub fn is_in_first_root(&self, root: usize) -> bool {
         self.left[0].subterms().any(|part| *part == self.left[root])

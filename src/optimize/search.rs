@@ -32,6 +32,9 @@ pub(crate) struct Options {
     pub memory_limit: Option<u64>,
     /// With one, uneven exchanges keep their sizes on the device.
     pub capacity: Option<Capacity>,
+    /// Whether a rank may change a size that no collective depends on, and must then still be able
+    /// to run the plan.
+    pub has_own_lengths: bool,
     pub progress: Progress,
 }
 

@@ -57,7 +57,8 @@ impl Rules {
     /// Recovery has no fences, since it only returns to what the program would be on one device.
     pub fn for_recovery(set: &RuleSet, options: &Options) -> Rewrites {
         let Self { bounded, aggressive } = Self::new(set, Stage::Recovery, options);
-        aggressive.unwrap_or(bounded).inverting_gathers()
+        let is_barred = |rule: &Rule| options.has_own_lengths && rule.undoes_reduction();
+        aggressive.unwrap_or(bounded).without(is_barred).inverting_gathers()
     }
 
     pub fn without_aggressive(self) -> Self {

@@ -35,6 +35,8 @@ class Offer:
     """For a replicated input, a digest of some of its elements."""
     updates: dict[str, str] = field(default_factory=dict)
     """For a replicated input, a digest of how the function overwrites it."""
+    has_own_lengths: bool = False
+    """Whether the rank could meet a new size, such as a batch's length, without its peers."""
     copies_in_use: list[int] = field(default_factory=list)
     """The copies of the process groups that other functions with like collectives run on."""
     host: str = ""

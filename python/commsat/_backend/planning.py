@@ -28,7 +28,8 @@ class Search:
     def run(self, offers: Sequence[Offer], cluster: str | None) -> tuple[Plans, Findings]:
         """`cluster` is the text of the file to price by, unless the options name one."""
         tf32 = all(offer.machine and offer.machine["tf32"] for offer in offers)
-        optimizer = self.optimizer.on_machines(cluster, tf32)
+        has_own_lengths = any(offer.has_own_lengths for offer in offers)
+        optimizer = self.optimizer.for_job(cluster, tf32, has_own_lengths)
         identities = [offer.identity() for offer in offers]
         cached = Cached("plans", [optimizer.description(), identities, self.baseline_key])
         if (found := cached.read()) is None:
@@ -39,8 +40,11 @@ class Search:
                 log.info("planned partition %d:\n%s", index, finding["summary"])
             else:
                 log.info("no plan for partition %d is predicted to gain", index)
-        partitions = [finding for _, finding in found]
-        return [plan for plan, _ in found], Findings(cluster=cluster, tf32=tf32, parts=partitions)
+        parts = [finding for _, finding in found]
+        findings = Findings(
+            cluster=cluster, tf32=tf32, has_own_lengths=has_own_lengths, parts=parts
+        )
+        return [plan for plan, _ in found], findings
 
     def _search(
         self, offers: Sequence[Offer], optimizer: Optimizer

@@ -16,7 +16,7 @@ from commsat._native import Error, Optimizer, Options
 from commsat._report import Findings, Record
 from commsat._store import channel, digest, polling
 
-from . import groups, messages, offer, sources
+from . import groups, lengths, messages, offer, sources
 from .baseline import Baseline
 from .described import Described
 from .history import HISTORY, Adoption, Site, Variant
@@ -121,7 +121,7 @@ class Compilation:
         if site.voting and site.voting.has_given_up:
             self.variant.reasons[phase] = "a rank runs the function eagerly"
             return None
-        own, variant = self._offer(site, graph), self.variant
+        own, variant = self._offer(site, graph, baseline), self.variant
         variant.offers[phase] = identity = own.identity()
         rivals = [rival for rival in site.rivals(variant.messages) if rival.is_joint]
         if same := [x for x in rivals if x.offers.get(phase) == identity and not own.failure]:
@@ -146,13 +146,14 @@ class Compilation:
         variant.reasons[phase] = variant.reasons.get(phase) or "its ranks did not compile together"
         return self._keep_to(rivals[0].adoptions.get(phase), graph, own, phase) if rivals else None
 
-    def _offer(self, site: Site, graph: Described) -> Offer:
+    def _offer(self, site: Site, graph: Described, baseline: Baseline) -> Offer:
         try:
             # The check may confine a rule to some dtypes, which the description does not show.
             checks_rules = json.loads(self.options.json())["check_rules"]
             description = self.optimizer.description()
             settings = [torch.__version__, description, checks_rules, self.finds_cluster]
             own = graph.offer(self.inputs, digest(settings))
+            own = replace(own, has_own_lengths=lengths.may_change(baseline, self.inputs))
         except Exception as error:
             log.debug("cannot describe the graph", exc_info=True)
             return Offer(failure=describe(error))

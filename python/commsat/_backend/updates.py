@@ -24,7 +24,7 @@ def lasting(module: GraphModule, claims: Claims) -> dict[Node, tuple[list[int] |
     The replicas hold if those ranks compute the update alike, which their digests must confirm.
     """
     equal = {node: set(ranks or ()) for node, (_, ranks) in claims.items()}
-    writes = {node: values for node, values in _writes(module).items() if equal.get(node)}
+    writes = {node: values for node, values in writes_of(module).items() if equal.get(node)}
     if not writes:
         return {}
     is_stable = False
@@ -43,7 +43,7 @@ def lasting(module: GraphModule, claims: Claims) -> dict[Node, tuple[list[int] |
     }
 
 
-def _writes(module: GraphModule) -> dict[Node, list[Node]]:
+def writes_of(module: GraphModule) -> dict[Node, list[Node]]:
     """The nodes whose values each placeholder takes, in the graph or in AOTAutograd's epilogue."""
     found: dict[Node, list[Node]] = {}
     for node in module.graph.nodes:

@@ -35,6 +35,7 @@ class Findings(TypedDict):
     cluster: str | None
     """The text of the cluster file, unless the options name one."""
     tf32: bool
+    has_own_lengths: bool
     parts: list[Finding]
 
 
@@ -91,7 +92,8 @@ class Record:
     @functools.cached_property
     def _priced(self) -> Optimizer:
         assert self.optimizer and self.findings
-        return self.optimizer.on_machines(self.findings["cluster"], self.findings["tf32"])
+        found = self.findings
+        return self.optimizer.for_job(found["cluster"], found["tf32"], found["has_own_lengths"])
 
     @functools.cached_property
     def _left(self) -> list[dict[str, str]]:
