@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -171,13 +171,14 @@ OPTIMIZERS = {
     "adafactor": Optimizer(adafactor, sharded_adafactor),
     "sinkgd": Optimizer(normalized_sgd, sharded_normalized_sgd),
 }
-SPELLINGS = [gathered, on_dtensors, sharded, by_exchange, by_broadcast]
+Spelling = Callable[[Optimizer, list[DTensor]], list[Tensor]]
+SPELLINGS: list[Spelling] = [gathered, on_dtensors, sharded, by_exchange, by_broadcast]
 
 
 @dataclass
 class Case:
-    shapes: list[tuple[int, ...]]
-    spellings: list[Callable[[Optimizer, list[DTensor]], list[Tensor]]]
+    shapes: Sequence[tuple[int, ...]]
+    spellings: Sequence[Spelling]
     clips: bool = False
     columns: int = 1
     """The size of a second mesh dimension, which shards the columns."""
@@ -192,7 +193,7 @@ CASES = {
 }
 
 
-def capture(optimizer: Optimizer, spelling: Callable, case: Case, world: int, folder: Path) -> Path:
+def capture(optimizer: Optimizer, spelling: Spelling, case: Case, world: int, folder: Path) -> Path:
     def arguments() -> tuple[list[DTensor], list[DTensor]]:
         sizes = (world,) if case.columns == 1 else (world // case.columns, case.columns)
         mesh = init_device_mesh("cpu", sizes)

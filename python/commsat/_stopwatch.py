@@ -96,10 +96,12 @@ class Stopwatch:
 
     def _memory_gb_per_s(self) -> float:
         if self.on_gpu:
-            return 2 * self.memory.nbytes / self._least_us(self.memory.neg_) / 1e3
-        # PyTorch does not cache a CPU's memory, so a kernel's result pays for its new pages.
-        x = self.memory[: 1 << 20].expand(_NEW_PAGES_BYTES >> 22, -1)
-        return 2 * _NEW_PAGES_BYTES / self._least_us(x.neg) / 1e3
+            size, work = int(self.memory.nbytes), self.memory.neg_
+        else:
+            # PyTorch does not cache a CPU's memory, so a kernel's result pays for its new pages.
+            size = _NEW_PAGES_BYTES
+            work = self.memory[: 1 << 20].expand(size >> 22, -1).neg
+        return 2 * size / self._least_us(work) / 1e3
 
     def _long_product(self, dtype: torch.dtype) -> tuple[int, Callable[[], object], float]:
         """The side of a product that keeps the device busy, the product itself and its time."""
