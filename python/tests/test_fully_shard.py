@@ -6,13 +6,15 @@ import functools
 import inspect
 import pickle
 from collections import Counter
+from unittest import mock
 
 import commsat
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from commsat._backend import unseen
+from commsat._backend import offer, unseen
+from commsat._fsdp import roll_call
 from ranks import on_ranks, profiled, random, warnings_of_commsat
 from torch import nn
 from torch._functorch._aot_autograd.utils import make_boxed_func
@@ -26,6 +28,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 WIDTH, HIDDEN, WORDS = 6, 9, 11
 """The last two are odd, so that shards are uneven."""
+
+NO_KERNELS = {"fallback_by_default": True}
 
 
 class Block(nn.Module):
@@ -434,13 +438,63 @@ def test_graph_breaks(rank):
 
 
 @on_ranks(2)
-def test_the_recompile_limit_is_an_error(rank):
+def test_all_ranks_reach_the_recompile_limit(rank):
+    ours, theirs = pair(Block, lambda shard, model: shard(model))
+    ours.compile(backend="aot_eager", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for rows in 2, 3, 4, 2:
+            train_alike(ours, theirs, random(rows, WIDTH), steps=1)
+
+
+@on_ranks(2)
+def test_one_rank_at_the_recompile_limit_sends_nothing(rank):
     ours, _ = pair(Block, lambda shard, model: shard(model))
     ours.compile(backend="aot_eager", dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=1):
         ours(random(2, WIDTH))
-        with pytest.raises(commsat.Error, match="stopped compiling the sharded `FSDPBlock`"):
-            ours(random(3, WIDTH))
+        if rank == 0:
+            with (
+                mock.patch.object(roll_call, "PATIENCE_SECONDS", 0.2),
+                pytest.raises(commsat.Error, match="stopped compiling the sharded `FSDPBlock`"),
+            ):
+                ours(random(3, WIDTH))
+
+
+def encoder_layer(dropout=0.0):
+    return nn.TransformerEncoderLayer(WIDTH, 2, HIDDEN, dropout, batch_first=True)
+
+
+@on_ranks(2)
+def test_one_rank_meets_a_short_batch(rank):
+    ours, theirs = pair(encoder_layer, lambda shard, model: shard(model))
+    ours.compile(backend="commsat", options={"objective": "bytes", "inductor": NO_KERNELS})
+    for rows in (4, 4), (4, 3), (4, 4):
+        train_alike(ours, theirs, random(rows[rank], 5, WIDTH), steps=1)
+    # Batches of the usual length are back on the plan.
+    assert sum(profiled(backward, ours, random(4, 5, WIDTH))[1].values()) <= 3
+
+
+@pytest.mark.parametrize("reshard", [False, True])
+@on_ranks(2)
+def test_graphs_of_unlike_sizes_with_no_plan(rank, reshard):
+    def layers():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(3)))
+
+    ours, theirs = pair(layers, lambda shard, model: shard(model), reshard_after_forward=reshard)
+    ours.compile(backend="commsat", options={"inductor": NO_KERNELS})
+    with mock.patch.object(offer, "check", side_effect=commsat.Error("no plan")):
+        train_alike(ours, theirs, random([1, 256][rank], 32))
+
+
+@on_ranks(2)
+def test_checkpointed_dropout(rank):
+    ours, theirs = pair(lambda: checkpoint_wrapper(encoder_layer(0.5)), lambda shard, x: shard(x))
+    ours.compile(backend="commsat", options={"inductor": {**NO_KERNELS, "fallback_random": True}})
+    x = random(2, 5, WIDTH)
+    for model in ours, theirs:
+        torch.manual_seed(rank)
+        backward(model, x)
+    same_state(ours, theirs)
 
 
 @on_ranks(2)

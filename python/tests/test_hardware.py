@@ -150,7 +150,7 @@ def test_nodes_are_as_large_as_every_run_of_a_host_allows():
 def test_tf32_and_gloo_change_the_prices():
     def time_us(statement, cluster=None, tf32=False):
         text = f"commsat graph 1\nworld 8\ninput x: f32[4096, 4096]\noutput {statement}"
-        optimizer = _native.Optimizer(_native.Options("{}")).on_machines(cluster, tf32)
+        optimizer = _native.Optimizer(_native.Options("{}")).for_job(cluster, tf32, False)
         report = optimizer.optimize(_native.Program.parse(text), False).report()
         return json.loads(report)["before"]["time_us"]
 

@@ -6,7 +6,6 @@ the rewritten graph, and a hit can neither bring back an old plan nor skip the a
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -27,7 +26,7 @@ from commsat._options import checked, from_environment
 from commsat._report import RECORDS, report
 from commsat._versions import warn_if_untested
 
-from . import backward, order, unseen
+from . import backward, lengths, order, saved, unseen
 from .baseline import Baseline
 from .history import Site
 from .inputs import Inputs
@@ -91,11 +90,12 @@ def compile_graph(
             has_changed = compilation.rewrite(baseline, "backward" if is_backward else "forward")
         graph = baseline.module if has_changed else graph
         lower = functools.partial(compile_fx_inner, graph, inputs, **flags)
-        with order.kept(graph) if has_changed else contextlib.nullcontext():
+        with order.kept(graph) if has_changed else order.alike_on_all_ranks():
             return backward.compile_early(lower) if is_backward else lower()
 
     # Inductor's passes change the graph that they are given.
-    original = GraphModule(module, _copied(module.graph))
+    original, shapes = GraphModule(module, _copied(module.graph)), lengths.of_inputs(module)
+    patches |= saved.partitioner(patches)
     try:
         with autograd_config.patch(_AUTOGRAD_CONFIG):
             compiled = _inductor(module, example_inputs, rewrite_and_compile, patches)
@@ -108,7 +108,7 @@ def compile_graph(
         if isinstance(error, Error) or is_planned:
             return backward.raising(error)
         raise
-    compilation.finish(_is_at_recompile_limit())
+    compilation.finish(shapes, _is_at_recompile_limit())
     RECORDS.extend(compilation.records)
     if compilation.records and "report" in options:
         _save_report(os.fspath(options["report"]))
@@ -179,12 +179,12 @@ def _in_step_with_peers(
         variant.last_call = site.calls
         if site.voting is None:
             return compiled(*values)
-        wanted, objection = variant.plan, variant.objection
-        if wanted != ORIGINAL and (unmarked := inputs.lost_mark(values)):
+        wanted, objection = variant.ballot, variant.objection
+        if variant.plan != ORIGINAL and (unmarked := inputs.lost_mark(values)):
             wanted, objection = ORIGINAL, unmarked
             site.voting.start(Risk.RIVALS)
         chosen = site.voting.enter(wanted, usual)
-        if chosen == wanted == variant.plan:
+        if chosen == wanted == variant.ballot:
             return compiled(*values)
         if chosen != ORIGINAL:
             raise alone(site, objection or "its graph has another plan")

@@ -18,6 +18,7 @@ from commsat._report import Findings
 from commsat._store import digest
 
 from .core import Rewrite
+from .lengths import Shapes, Traffic
 from .messages import Message, may_match
 from .offer import Plans, log
 from .rendezvous import Rendezvous
@@ -61,12 +62,22 @@ class Variant:
     objection: str = ""
     """Why it cannot keep to its peers' plan."""
     last_call: int = 0
+    traffic: Traffic = field(default_factory=Traffic)
+    shapes: Shapes = field(default_factory=dict)
 
     @functools.cached_property
     def plan(self) -> str:
         """A name that variants share, on all ranks, if they can run together."""
         adopted = {phase: (each.plans, each.copy) for phase, each in self.adoptions.items()}
         return digest(adopted) if adopted else ORIGINAL
+
+    @functools.cached_property
+    def ballot(self) -> str:
+        """What it votes for. Even with no plan, its sizes decide which weights it gathers again."""
+        is_planned = self.adoptions and self.adoptions.keys() == self.offers.keys()
+        if self.traffic.sends_weights and not is_planned:
+            return digest([self.plan, self.traffic.sequence])
+        return self.plan
 
 
 @dataclass
@@ -99,7 +110,7 @@ class Site:
 
     def usual_plan(self, variant: Variant) -> str | None:
         """The plan that peers run in the place of `variant` without a vote, if that is clear."""
-        plans = {rival.plan for rival in self.rivals(variant.messages) if rival.is_joint}
+        plans = {rival.ballot for rival in self.rivals(variant.messages) if rival.is_joint}
         return None if len(plans) > 1 else plans.pop() if plans else ORIGINAL
 
     def next_rendezvous(self, voting: Voting, phase: str) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
 from commsat._replication import marked, replicas
 from commsat._sample import sample
@@ -23,6 +24,7 @@ class Input:
     replicas: list[int] | None
     sample: str
     """For a replicated tensor, a digest of some of its elements."""
+    is_parameter: bool
     update: str = ""
     """For a replicated tensor that the function overwrites, a digest of how it does."""
 
@@ -41,7 +43,8 @@ class Inputs:
             if isinstance(value, Tensor):
                 name = node.name if node.name.isascii() else f"input{index}"
                 equal = replicas(value)
-                self._inputs[index] = Input(name, equal, sample(value) if equal else "")
+                drawn = sample(value) if equal else ""
+                self._inputs[index] = Input(name, equal, drawn, isinstance(value, Parameter))
                 if equal and not isinstance(value, DTensor):
                     self._marks[index] = equal
 

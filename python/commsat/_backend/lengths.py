@@ -6,13 +6,23 @@ only sums over, such as the tokens of a weight's gradient.
 
 from __future__ import annotations
 
-from torch import Tensor
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import SymInt, Tensor
 from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from . import nodes, updates
 from .baseline import Baseline
+from .core import closure, operands_of
 from .inputs import Inputs
+
+Shapes = Mapping[str, Sequence[Any]]
+"""The shapes of a function's inputs, by name."""
 
 
 def may_change(baseline: Baseline, inputs: Inputs) -> bool:
@@ -36,3 +46,54 @@ def may_change(baseline: Baseline, inputs: Inputs) -> bool:
 def _is_dtensor(node: Node) -> bool:
     origin = node.meta.get("desc")
     return isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor"
+
+
+@dataclass
+class Traffic:
+    """The original collectives of a forward graph and its backward."""
+
+    sequence: list[tuple[str, list[str]]] = field(default_factory=list)
+    """Each one's operator, and the parameters that it sends, if it sends nothing else."""
+    is_data_parallel: bool = False
+    """Whether some group exchanges only weights or gradients, so its ranks' batches may differ."""
+    _with_activations: set[str] = field(default_factory=set)
+
+    @property
+    def sends_weights(self) -> bool:
+        return self.is_data_parallel and any(weights for _, weights in self.sequence)
+
+    def note(self, baseline: Baseline, inputs: Inputs) -> None:
+        graph, is_backward = baseline.module.graph, baseline.flags.get("is_backward")
+        known = {node: inputs.behind(node) for node in graph.find_nodes(op="placeholder")}
+        parameters = {node: x.name for node, x in known.items() if x and x.is_parameter}
+        data = (node for node in known if node not in parameters and nodes.tensors_of(node))
+        activations = closure(data, lambda node: node.users)
+        for node in filter(nodes.is_collective, graph.nodes):
+            group = nodes.group_of(node)
+            behind = () if node in activations else closure([node], operands_of)
+            weights = sorted(parameters[x] for x in behind if x in parameters)
+            self.sequence.append((nodes.name_of(node), weights))
+            if is_backward:
+                self.is_data_parallel |= group not in self._with_activations
+            elif weights:
+                self.is_data_parallel = self.is_data_parallel or may_change(baseline, inputs)
+            elif any(x.ndim > 1 for x in nodes.tensors_of(node)):
+                self._with_activations.add(group)
+
+
+def of_inputs(module: GraphModule) -> Shapes:
+    """`module` is Dynamo's graph."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    values = {node.name: node.meta.get("example_value") for node in placeholders}
+    return {name: tuple(x.shape) for name, x in values.items() if isinstance(x, Tensor)}
+
+
+def guard_against(shapes: Shapes, earlier: Shapes) -> None:
+    """Makes Dynamo pass over the graph being compiled for inputs of the `earlier` shapes."""
+    pairs = (
+        pair for name in shapes for pair in zip(shapes[name], earlier.get(name, ()), strict=False)
+    )
+    freed = [(new, old) for new, old in pairs if isinstance(new, SymInt) and isinstance(old, int)]
+    if any(new.node.hint != old for new, old in freed):
+        # Asking for the truth of a symbolic condition makes it a guard.
+        bool(functools.reduce(operator.or_, (new != old for new, old in freed)))

@@ -66,6 +66,16 @@ def kept(module: GraphModule) -> Iterator[None]:
         yield
 
 
+def alike_on_all_ranks() -> Any:
+    """A context to compile any other graph in.
+
+    Inductor keeps collectives in order only where it lowers them itself. Otherwise it would order
+    them by each rank's own sizes.
+    """
+    falls_back = getattr(config, "fallback_by_default", False)
+    return settings({"reorder_for_peak_memory": False} if falls_back else {})
+
+
 def _hold_products(module: GraphModule) -> None:
     """Inductor would make one `addmm` of a product and a later sum, in the place of the sum."""
     graph, held = module.graph, set[Node]()

@@ -67,6 +67,7 @@ class Compilation:
             return False
         self.site = site = self.site or HISTORY.site(self.traced, ranks)
         self.variant.messages |= sent
+        self.variant.traffic.note(baseline, self.inputs)
         graph, patience = Described(module, ranks), max(map(groups.timeout, used)).total_seconds()
         adoption = self._agree(site, graph, baseline, phase, patience)
         self.records.append(record := self._record(site, graph, phase, adoption))
@@ -102,17 +103,27 @@ class Compilation:
             ],
         )
 
-    def finish(self, is_at_limit: bool) -> None:
+    def finish(self, shapes: lengths.Shapes, is_at_limit: bool) -> None:
         """Records the variant, and starts a vote if the ranks could now pick different plans."""
         site, variant = self.site, self.variant
         if site is None:
             return
-        has_rivals = any(rival.plan != variant.plan for rival in site.rivals(variant.messages))
+        rivals = [
+            rival for rival in site.rivals(variant.messages) if rival.ballot != variant.ballot
+        ]
+        variant.shapes, has_rivals = shapes, bool(rivals)
+        # A graph for any length would otherwise shadow the one that the peers still run.
+        for rival in rivals:
+            if rival.is_joint and not variant.is_joint:
+                lengths.guard_against(shapes, rival.shapes)
         # After a rendezvous, a rank cannot tell whether the new variant has a rival on a peer.
         is_in_doubt = self.has_met and bool(site.variants)
         site.variants.append(variant)
-        if site.voting and site.has_plan() and (is_at_limit or has_rivals or is_in_doubt):
-            site.voting.start(Risk.EAGER if is_at_limit else Risk(has_rivals))
+        is_exposed = site.has_plan() and (is_at_limit or variant.traffic.is_data_parallel)
+        if site.voting and (is_exposed or variant.traffic.sends_weights):
+            site.voting.start(Risk.LASTING)
+        elif site.voting and site.has_plan() and (has_rivals or is_in_doubt):
+            site.voting.start(Risk(has_rivals))
 
     def _agree(
         self, site: Site, graph: Described, baseline: Baseline, phase: str, patience: float

@@ -44,7 +44,7 @@ def _source(trace: str) -> str:
     """The innermost line, its caller, since it is often a helper's, and the outermost line."""
     frames = re.findall(r'File "(.*)", line (\d+)', trace)[::-1]
     # A step that is all PyTorch's, such as an optimizer's, is located there.
-    for skipped in ((_TORCH, _COMMSAT), _PLUMBING, ()):
+    for skipped in ((_TORCH, _COMMSAT), _PLUMBING, _COMMSAT):
         own = [
             f"{os.path.basename(file)}:{n}" for file, n in frames if not file.startswith(skipped)
         ]

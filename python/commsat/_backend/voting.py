@@ -1,6 +1,6 @@
 """Keeps the ranks on one plan in each call, although each rank picks its Dynamo graph by itself.
 
-Usually all graphs of a function that could run together share a plan, and a call costs nothing.
+If all graphs of a function that could run together are sure to share a plan, a call costs nothing.
 Otherwise the ranks vote before each call, and run the original code unless they are unanimous.
 Any rank may start to vote. Its peers notice when they next stall, and join in. Voting ends after
 enough unanimous calls, and starts again when a rank picks another plan than the one they chose.
@@ -34,11 +34,11 @@ class Risk(IntEnum):
     NONE = 0
     RIVALS = 1
     """It has graphs with different plans that could stand in for each other."""
-    EAGER = 2
-    """It has reached the recompile limit, so Dynamo may run the function eagerly."""
+    LASTING = 2
+    """In any call, it may run eagerly at the recompile limit, or meet a batch of a new length."""
 
 
-_UNANIMOUS = {Risk.NONE: "safe", Risk.RIVALS: "unanimous", Risk.EAGER: "unanimous for now"}
+_UNANIMOUS = {Risk.NONE: "safe", Risk.RIVALS: "unanimous", Risk.LASTING: "unanimous for now"}
 _SPLIT = "split"
 _LATE = "late"  # A rank did not vote in time, but will obey when it does.
 _SKIPPED = "skipped"  # A rank has entered the call without a vote.

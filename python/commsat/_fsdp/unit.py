@@ -24,6 +24,7 @@ from torch.nn import Module
 from commsat._native import Error
 
 from .collectives import COMPILED, gather
+from .roll_call import RollCall
 from .weight import Weight
 
 Place = tuple[Module, str]
@@ -53,6 +54,7 @@ class Unit:
     is_gathered: bool = False
     has_run_eagerly: bool = False
     is_accumulating_eagerly: bool = False
+    roll_call: RollCall | None = None
     prefetched: dict[str, list[FSDPModule]] = field(default_factory=dict)
     """The argument of each prefetch setter of `FSDPModule` that the user has called."""
 
@@ -99,13 +101,7 @@ class Unit:
     @torch.compiler.disable
     def before_eager(self, args: Any, kwargs: Any, is_past_limit: bool) -> Any:
         if is_past_limit and self.weights and all(x.key in COMPILED for x in self.weights):
-            raise Error(
-                f"Dynamo has stopped compiling the sharded `{type(self.module).__name__}` on rank "
-                f"{torch.distributed.get_rank()}, so its collectives would not match those of "
-                "ranks that still run it compiled\n"
-                "Raise torch._dynamo.config.recompile_limit, or avoid the recompilations that "
-                "TORCH_LOGS=recompiles shows."
-            )
+            self._await_eager_peers()
         self.initialize()
         self.has_run_eagerly = True
         if torch.is_grad_enabled():
@@ -113,6 +109,21 @@ class Unit:
         for setter, modules in self.prefetched.items():
             getattr(FSDPModule, setter)(self.module, list(filter(_runs_eagerly, modules)))
         return self.hooks.before(self.module, args, kwargs) or (args, kwargs)
+
+    def _await_eager_peers(self) -> None:
+        first = self.weights[0]
+        ranks = sorted(first.fsdp_param.sharded_param.device_mesh.mesh.flatten().tolist())
+        try:
+            self.roll_call = self.roll_call or RollCall(f"eager {first.number}", ranks)
+            self.roll_call.hold()
+        except Error as error:
+            raise Error(
+                f"Dynamo has stopped compiling the sharded `{type(self.module).__name__}` on rank "
+                f"{torch.distributed.get_rank()}, so its collectives would not match those of "
+                f"ranks that still run it compiled: {error}\n"
+                "Raise torch._dynamo.config.recompile_limit, or avoid the recompilations that "
+                "TORCH_LOGS=recompiles shows."
+            ) from None
 
     @torch.compiler.disable
     def after_eager(self, args: Any, output: Any) -> Any:
