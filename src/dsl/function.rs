@@ -5,6 +5,8 @@
 
 use std::cmp::Ordering;
 
+use itertools::Itertools;
+
 use super::Sort;
 use crate::ir::{
     Attr, Class, DType, Group, Int, Op, Operator, Real, Replication, TensorType, Type,
@@ -22,12 +24,30 @@ pub(crate) struct Facts<'a> {
     pub literal: Option<&'a Attr>,
     /// How many collectives in a row it waits for. Only a search keeps count.
     pub rounds: usize,
+    /// Whether it holds no more than a tensor of a narrower dtype. Only a search keeps track.
+    pub is_widened: bool,
 }
 
 impl Facts<'_> {
     /// The `rounds` of an `op`, from those of its operands.
     pub fn rounds_after(op: Op, operands: impl Iterator<Item = usize>) -> usize {
         operands.max().unwrap_or(0) + usize::from(op.is(Class::Collective))
+    }
+
+    /// Whether an `op` with a result of type `ty` is widened: it is a widening cast, or it views or
+    /// scales one tensor that is.
+    pub fn widens(op: Op, ty: &Type, operands: &[Facts]) -> bool {
+        let width = |ty: &Type| ty.tensor().map(|tensor| tensor.dtype.bytes());
+        let is_whole = |x: &&Facts| x.ty.shape() == ty.shape();
+        let source = match operands {
+            [only] if op.is(Class::View) => Some(only),
+            _ if op.is(Class::Pointwise) => operands.iter().filter(is_whole).exactly_one().ok(),
+            _ => None,
+        };
+        source.is_some_and(|x| match width(x.ty).cmp(&width(ty)) {
+            Ordering::Less => op == Op::Cast,
+            Ordering::Equal | Ordering::Greater => x.is_widened,
+        })
     }
 }
 
@@ -166,6 +186,8 @@ functions! {
     };
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
+    /// Whether `x` comes from a narrower tensor by a cast, views and scales. An estimate, meant for `limit`.
+    "widened" "widened(x)" (x: Facts) -> Condition = x.is_widened;
     /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators, views, reductions and collectives.
     "computed_from" "computed_from(x, y)" (_x: Facts, _y: Facts) -> Condition = None::<bool>?;
     /// The type of a tensor, for an operator's `type`.
@@ -243,6 +265,21 @@ functions! {
         let items = indices.iter().map(|i| item(list, i.as_int()?.as_const()?).cloned());
         Attr::List(items.collect::<Option<_>>()?)
     };
+    /// `list` without the item at index `i`.
+    "removed" "removed(list, i)" (list: &[Attr], i: i64) -> List = {
+        let at = index_in(list.len(), i)?;
+        Attr::list(list[..at].iter().chain(&list[at + 1..]).cloned())
+    };
+    /// The items of `a`, and then those of `b`.
+    "joined" "joined(a, b)" (a: &[Attr], b: &[Attr]) -> List = Attr::list(a.iter().chain(b).cloned());
+    /// The items of `list` from index `start` up to `end`, where 0 <= `start` <= `end` <= its length.
+    "sliced" "sliced(list, start, end)" (list: &[Attr], start: i64, end: i64) -> List =
+        Attr::list(list.get(usize::try_from(start).ok()?..usize::try_from(end).ok()?)?.iter().cloned());
+    /// `item`, `n` times over, for at most 64 dimensions.
+    "repeated" "repeated(item, n)" (item: &Attr, n: i64) -> List =
+        (0..=64).contains(&n).then(|| Attr::list(vec![item.clone(); n as usize]))?;
+    /// The product of a list of integers.
+    "product_of" "product_of(list)" (list: &[Attr]) -> Number = Int::product(&ints(list)?);
     /// An item of a list of numbers; a negative index counts from the end.
     "[]" "list[i]" (list: &[Attr], i: i64) -> Number = item(list, i)?.clone();
     /// Whether a list holds an item.

@@ -25,6 +25,7 @@ pub(crate) struct NewNode<Id> {
     pub ty: Type,
     replication: Replication,
     rounds: usize,
+    is_widened: bool,
 }
 
 /// A right side that is well typed and has the types of the left.
@@ -124,8 +125,15 @@ impl<'a, V: Values> Builder<'a, V> {
         match operand {
             Operand::Existing(id) => self.values.facts(id),
             Operand::New(index) => {
-                let NewNode { operator, ty, replication, rounds, .. } = &self.nodes[index];
-                Facts { ty, replication, literal: operator.literal(), rounds: *rounds }
+                let NewNode { operator, ty, replication, rounds, is_widened, .. } =
+                    &self.nodes[index];
+                Facts {
+                    ty,
+                    replication,
+                    literal: operator.literal(),
+                    rounds: *rounds,
+                    is_widened: *is_widened,
+                }
             }
         }
     }
@@ -294,7 +302,8 @@ impl<'a, V: Values> Builder<'a, V> {
         let (operator, ty) = Operator::new(op, attrs, &facts.iter().map(|f| f.ty).collect_vec())?;
         let replication = Replication::of(&operator, facts.iter().map(|f| f.replication));
         let rounds = Facts::rounds_after(op, facts.iter().map(|f| f.rounds));
-        self.nodes.push(NewNode { operator, operands, ty, replication, rounds });
+        let is_widened = Facts::widens(op, &ty, &facts);
+        self.nodes.push(NewNode { operator, operands, ty, replication, rounds, is_widened });
         Ok(Operand::New(self.nodes.len() - 1))
     }
 }

@@ -29,6 +29,8 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "folded",
     "joined",
     "sequence",
+    "quantizing",
+    "offsets",
     "norms",
     "recovery",
     "owners",

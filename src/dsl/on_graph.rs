@@ -21,7 +21,13 @@ impl Values for Graph {
     fn facts(&self, id: NodeId) -> Facts<'_> {
         let node = &self[id];
         let literal = node.operator.literal();
-        Facts { ty: &node.ty, replication: &node.replication, literal, rounds: 0 }
+        Facts {
+            ty: &node.ty,
+            replication: &node.replication,
+            literal,
+            rounds: 0,
+            is_widened: false,
+        }
     }
 
     fn definitions(&self, id: NodeId) -> impl Iterator<Item = (&Operator, &[NodeId])> {

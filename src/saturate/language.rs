@@ -48,6 +48,8 @@ pub(super) struct ClassFacts {
     pub literal: Option<Attr>,
     /// The least over its forms, as they were when they came.
     pub rounds: usize,
+    /// Whether any of its forms was, when it came.
+    pub is_widened: bool,
     /// How often the facts above have changed.
     pub revision: u32,
     /// The earliest node of the input that this value is, or that was being rewritten when it arose.
@@ -99,8 +101,11 @@ impl Analysis<ENode> for FactAnalysis {
     fn make(egraph: &mut EGraph, node: &ENode, _: Id) -> ClassFacts {
         let operands = node.children.iter().map(|&child| &egraph[child].data).collect_vec();
         let ty = node.operator.result_type(&operands.iter().map(|facts| &facts.ty).collect_vec());
+        let ty = ty.expect("a node is typed before it is added, and equal values have equal types");
+        let facts = node.children.iter().map(|&child| egraph.facts(child)).collect_vec();
         ClassFacts {
-            ty: ty.expect("a node is typed before it is added, and equal values have equal types"),
+            is_widened: Facts::widens(node.operator.op(), &ty, &facts),
+            ty,
             replication: Replication::of(
                 &node.operator,
                 operands.iter().map(|facts| &facts.replication),
@@ -113,15 +118,17 @@ impl Analysis<ENode> for FactAnalysis {
     }
 
     fn remake(egraph: &mut EGraph, node: &ENode, id: Id) -> ClassFacts {
-        let ClassFacts { origin, rounds, .. } = egraph[id].data;
-        ClassFacts { origin, rounds, ..Self::make(egraph, node, id) }
+        let ClassFacts { origin, rounds, is_widened, .. } = egraph[id].data;
+        ClassFacts { origin, rounds, is_widened, ..Self::make(egraph, node, id) }
     }
 
     /// Replication that is proved of one form of a value holds for all its forms.
     fn merge(&mut self, kept: &mut ClassFacts, other: ClassFacts) -> DidMerge {
         let joined = kept.replication.join(&other.replication);
         let changed = DidMerge(joined != kept.replication, joined != other.replication);
-        kept.revision += u32::from(changed.0 || other.rounds < kept.rounds);
+        let learns = other.rounds < kept.rounds || (other.is_widened && !kept.is_widened);
+        kept.revision += u32::from(changed.0 || learns);
+        kept.is_widened |= other.is_widened;
         kept.replication = joined;
         kept.origin = kept.origin.min(other.origin);
         kept.rounds = kept.rounds.min(other.rounds);
@@ -145,8 +152,14 @@ impl Values for EGraph {
     }
 
     fn facts(&self, id: Id) -> Facts<'_> {
-        let ClassFacts { ty, replication, literal, rounds, .. } = &self[id].data;
-        Facts { ty, replication, literal: literal.as_ref(), rounds: *rounds }
+        let ClassFacts { ty, replication, literal, rounds, is_widened, .. } = &self[id].data;
+        Facts {
+            ty,
+            replication,
+            literal: literal.as_ref(),
+            rounds: *rounds,
+            is_widened: *is_widened,
+        }
     }
 
     fn definitions(&self, id: Id) -> impl Iterator<Item = (&Operator, &[Id])> {

@@ -10,7 +10,7 @@ use petgraph::unionfind::UnionFind;
 
 use super::is_computed;
 use super::levels::is_cut;
-use crate::ir::{Class, Graph, Int, NodeId, Op};
+use crate::ir::{Class, DType, Graph, Int, NodeId, Op};
 
 /// A computed scalar or constant with this many users is taken for a setting, such as a scheduled
 /// learning rate or an identity matrix.
@@ -33,6 +33,9 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
         let is_local = node.op() != Op::Input && !node.operator.communicates() && !is_cut(node);
         is_constant.push(is_local && node.operands.iter().all(|id| is_constant[id.0]));
     }
+    // Rules must see how an index was made.
+    let is_index = |id: NodeId| graph[id].ty.tensor().is_some_and(|x| x.dtype == DType::I64);
+    let is_table = |id: NodeId| is_constant[id.0] && !is_index(id);
     // A tensor that is read before a setting and again after it, as a gradient is by a global clip
     // and then by the step, must not tie its two readers together.
     let mut settings_before = vec![0; graph.len()];
@@ -44,9 +47,8 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
         place_of[id.0] = Some(place);
         let mut shared = vec![];
         for &operand in node.operands.iter().filter(|&&id| !graph[id].op().is(Class::Generator)) {
-            let is_loose = || {
-                !node.op().is(Class::Collective) && (is_scalar(operand) || is_constant[operand.0])
-            };
+            let is_loose =
+                || !node.op().is(Class::Collective) && (is_scalar(operand) || is_table(operand));
             let mut before = settings_before[operand.0];
             if place_of[operand.0] != Some(place) {
                 shared.extend((!is_loose()).then_some(operand));
