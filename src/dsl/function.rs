@@ -24,8 +24,9 @@ pub(crate) struct Facts<'a> {
     pub literal: Option<&'a Attr>,
     /// How many collectives in a row it waits for. Only a search keeps count.
     pub rounds: usize,
-    /// Whether it holds no more than a tensor of a narrower dtype. Only a search keeps track.
-    pub is_widened: bool,
+    /// The bytes of an element of the narrowest tensor that it is a cast, view or multiple of. Only
+    /// a search keeps track.
+    pub least_width: usize,
 }
 
 impl Facts<'_> {
@@ -34,20 +35,16 @@ impl Facts<'_> {
         operands.max().unwrap_or(0) + usize::from(op.is(Class::Collective))
     }
 
-    /// Whether an `op` with a result of type `ty` is widened: it is a widening cast, or it views or
-    /// scales one tensor that is.
-    pub fn widens(op: Op, ty: &Type, operands: &[Facts]) -> bool {
-        let width = |ty: &Type| ty.tensor().map(|tensor| tensor.dtype.bytes());
-        let is_whole = |x: &&Facts| x.ty.shape() == ty.shape();
+    /// The `least_width` of an `op` whose result has the type `ty`.
+    pub fn least_width_after(op: Op, ty: &Type, operands: &[Facts]) -> usize {
+        let own = ty.tensor().map_or(0, |tensor| tensor.dtype.bytes());
+        let is_whole = |x: &&Facts| x.ty.tensor().is_some() && x.ty.shape() == ty.shape();
         let source = match operands {
             [only] if op.is(Class::View) => Some(only),
             _ if op.is(Class::Pointwise) => operands.iter().filter(is_whole).exactly_one().ok(),
             _ => None,
         };
-        source.is_some_and(|x| match width(x.ty).cmp(&width(ty)) {
-            Ordering::Less => op == Op::Cast,
-            Ordering::Equal | Ordering::Greater => x.is_widened,
-        })
+        source.map_or(own, |x| own.min(x.least_width))
     }
 }
 
@@ -187,7 +184,7 @@ functions! {
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
     /// Whether `x` comes from a narrower tensor by a cast, views and scales. An estimate, meant for `limit`.
-    "widened" "widened(x)" (x: Facts) -> Condition = x.is_widened;
+    "widened" "widened(x)" (x: Facts) -> Condition = x.least_width < x.ty.tensor()?.dtype.bytes();
     /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators, views, reductions and collectives.
     "computed_from" "computed_from(x, y)" (_x: Facts, _y: Facts) -> Condition = None::<bool>?;
     /// The type of a tensor, for an operator's `type`.

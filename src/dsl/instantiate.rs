@@ -25,7 +25,7 @@ pub(crate) struct NewNode<Id> {
     pub ty: Type,
     replication: Replication,
     rounds: usize,
-    is_widened: bool,
+    least_width: usize,
 }
 
 /// A right side that is well typed and has the types of the left.
@@ -125,14 +125,14 @@ impl<'a, V: Values> Builder<'a, V> {
         match operand {
             Operand::Existing(id) => self.values.facts(id),
             Operand::New(index) => {
-                let NewNode { operator, ty, replication, rounds, is_widened, .. } =
+                let NewNode { operator, ty, replication, rounds, least_width, .. } =
                     &self.nodes[index];
                 Facts {
                     ty,
                     replication,
                     literal: operator.literal(),
                     rounds: *rounds,
-                    is_widened: *is_widened,
+                    least_width: *least_width,
                 }
             }
         }
@@ -302,8 +302,8 @@ impl<'a, V: Values> Builder<'a, V> {
         let (operator, ty) = Operator::new(op, attrs, &facts.iter().map(|f| f.ty).collect_vec())?;
         let replication = Replication::of(&operator, facts.iter().map(|f| f.replication));
         let rounds = Facts::rounds_after(op, facts.iter().map(|f| f.rounds));
-        let is_widened = Facts::widens(op, &ty, &facts);
-        self.nodes.push(NewNode { operator, operands, ty, replication, rounds, is_widened });
+        let least_width = Facts::least_width_after(op, &ty, &facts);
+        self.nodes.push(NewNode { operator, operands, ty, replication, rounds, least_width });
         Ok(Operand::New(self.nodes.len() - 1))
     }
 }

@@ -26,7 +26,7 @@ impl Values for Graph {
             replication: &node.replication,
             literal,
             rounds: 0,
-            is_widened: false,
+            least_width: usize::MAX,
         }
     }
 

@@ -48,8 +48,8 @@ pub(super) struct ClassFacts {
     pub literal: Option<Attr>,
     /// The least over its forms, as they were when they came.
     pub rounds: usize,
-    /// Whether any of its forms was, when it came.
-    pub is_widened: bool,
+    /// The least over its forms too.
+    pub least_width: usize,
     /// How often the facts above have changed.
     pub revision: u32,
     /// The earliest node of the input that this value is, or that was being rewritten when it arose.
@@ -104,7 +104,7 @@ impl Analysis<ENode> for FactAnalysis {
         let ty = ty.expect("a node is typed before it is added, and equal values have equal types");
         let facts = node.children.iter().map(|&child| egraph.facts(child)).collect_vec();
         ClassFacts {
-            is_widened: Facts::widens(node.operator.op(), &ty, &facts),
+            least_width: Facts::least_width_after(node.operator.op(), &ty, &facts),
             ty,
             replication: Replication::of(
                 &node.operator,
@@ -118,17 +118,17 @@ impl Analysis<ENode> for FactAnalysis {
     }
 
     fn remake(egraph: &mut EGraph, node: &ENode, id: Id) -> ClassFacts {
-        let ClassFacts { origin, rounds, is_widened, .. } = egraph[id].data;
-        ClassFacts { origin, rounds, is_widened, ..Self::make(egraph, node, id) }
+        let ClassFacts { origin, rounds, least_width, .. } = egraph[id].data;
+        ClassFacts { origin, rounds, least_width, ..Self::make(egraph, node, id) }
     }
 
     /// Replication that is proved of one form of a value holds for all its forms.
     fn merge(&mut self, kept: &mut ClassFacts, other: ClassFacts) -> DidMerge {
         let joined = kept.replication.join(&other.replication);
         let changed = DidMerge(joined != kept.replication, joined != other.replication);
-        let learns = other.rounds < kept.rounds || (other.is_widened && !kept.is_widened);
+        let learns = other.rounds < kept.rounds || other.least_width < kept.least_width;
         kept.revision += u32::from(changed.0 || learns);
-        kept.is_widened |= other.is_widened;
+        kept.least_width = kept.least_width.min(other.least_width);
         kept.replication = joined;
         kept.origin = kept.origin.min(other.origin);
         kept.rounds = kept.rounds.min(other.rounds);
@@ -152,13 +152,13 @@ impl Values for EGraph {
     }
 
     fn facts(&self, id: Id) -> Facts<'_> {
-        let ClassFacts { ty, replication, literal, rounds, is_widened, .. } = &self[id].data;
+        let ClassFacts { ty, replication, literal, rounds, least_width, .. } = &self[id].data;
         Facts {
             ty,
             replication,
             literal: literal.as_ref(),
             rounds: *rounds,
-            is_widened: *is_widened,
+            least_width: *least_width,
         }
     }
 
