@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -14,9 +15,11 @@ from . import nodes
 
 def is_apart(x: Tensor, original: Tensor, held: set[StorageWeakRef | None]) -> bool:
     """Whether `x` is in none of `held`, and either fills its memory or lies in it as before."""
-    ours, theirs = ((y.untyped_storage().nbytes(), y.storage_offset()) for y in (x, original))
-    places = ((x.numel() * x.element_size(), 0), theirs)
-    is_placed = any(statically_known_true(sym_eq(ours, place)) for place in places)
+    # PyTorch 2.11 cannot trace arithmetic on the symbolic size of a storage.
+    with disable_proxy_modes_tracing():
+        ours, theirs = ((y.untyped_storage().nbytes(), y.storage_offset()) for y in (x, original))
+        places = ((x.numel() * x.element_size(), 0), theirs)
+        is_placed = any(statically_known_true(sym_eq(ours, place)) for place in places)
     return is_placed and nodes.storage(x) not in held
 
 
