@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from commsat._backend import offer, unseen
 from commsat._fsdp import roll_call
-from ranks import on_ranks, profiled, random, warnings_of_commsat
+from ranks import NO_KERNELS, on_ranks, profiled, random, warnings_of_commsat
 from torch import nn
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
@@ -28,8 +28,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 WIDTH, HIDDEN, WORDS = 6, 9, 11
 """The last two are odd, so that shards are uneven."""
-
-NO_KERNELS = {"fallback_by_default": True}
 
 
 class Block(nn.Module):

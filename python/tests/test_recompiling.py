@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from commsat._backend import voting
 from commsat._backend.history import HISTORY
 from ranks import (
+    NO_KERNELS,
     ORIGINAL,
     PLANNED,
     close,
@@ -21,9 +22,6 @@ from ranks import (
     random,
     total,
 )
-
-# These tests are about which collectives run, and need no generated kernels.
-NO_KERNELS = {"fallback_by_default": True}
 
 
 def compiled(step, dynamic=None, **options):

@@ -6,7 +6,7 @@ import commsat
 import pytest
 import spellings
 import torch
-from ranks import ROOT, on_ranks, profiled, random
+from ranks import NO_KERNELS, ROOT, on_ranks, profiled, random
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -54,7 +54,7 @@ def test_stock_muon_gives_each_rank_whole_matrices(rank, cluster):
         return torch.optim.Muon(weights, lr=torch.tensor(0.02)), weights
 
     (theirs, wanted), (ours, got) = optimizer(), optimizer()
-    options = {"cluster": cluster, "inductor": {"fallback_by_default": True}}
+    options = {"cluster": cluster, "inductor": NO_KERNELS}
     step = torch.compile(ours.step, backend="commsat", options=options)
     theirs.step(), step(), theirs.step()
     _, launched = profiled(step)

@@ -75,7 +75,12 @@ class Inputs:
         return None
 
 
+def is_local_tensor(origin: Any) -> bool:
+    """Whether AOTAutograd describes a placeholder as this rank's part of a DTensor."""
+    return isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor"
+
+
 def _index(origin: Any) -> int | None:
-    if isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor":
+    if is_local_tensor(origin):
         origin = origin.base
     return origin.idx if isinstance(origin, PlainAOTInput) else None

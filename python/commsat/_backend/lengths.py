@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import SymInt, Tensor
-from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
 from torch.fx import GraphModule, Node
 
 from . import nodes, updates
 from .baseline import Baseline
 from .core import closure, operands_of
-from .inputs import Inputs
+from .inputs import Inputs, is_local_tensor
 
 Shapes = Mapping[str, Sequence[Any]]
 """The shapes of a function's inputs, by name."""
@@ -37,15 +36,10 @@ def may_change(baseline: Baseline, inputs: Inputs) -> bool:
 
     def is_steady(node: Node, x: Tensor) -> bool:
         known = inputs.behind(node)
-        is_shared = _is_dtensor(node) or bool(known and known.replicas)
+        is_shared = is_local_tensor(node.meta.get("desc")) or bool(known and known.replicas)
         return x.ndim == 0 or is_shared or str(x.shape) in shapes
 
     return not all(is_steady(node, x) for node, x in tensors.items())
-
-
-def _is_dtensor(node: Node) -> bool:
-    origin = node.meta.get("desc")
-    return isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor"
 
 
 @dataclass
@@ -68,6 +62,7 @@ class Traffic:
         parameters = {node: x.name for node, x in known.items() if x and x.is_parameter}
         data = (node for node in known if node not in parameters and nodes.tensors_of(node))
         activations = closure(data, lambda node: node.users)
+        has_own_lengths = may_change(baseline, inputs)
         for node in filter(nodes.is_collective, graph.nodes):
             group = nodes.group_of(node)
             behind = () if node in activations else closure([node], operands_of)
@@ -76,7 +71,7 @@ class Traffic:
             if is_backward:
                 self.is_data_parallel |= group not in self._with_activations
             elif weights:
-                self.is_data_parallel = self.is_data_parallel or may_change(baseline, inputs)
+                self.is_data_parallel |= has_own_lengths
             elif any(x.ndim > 1 for x in nodes.tensors_of(node)):
                 self._with_activations.add(group)
 
