@@ -485,6 +485,22 @@ def test_graphs_of_unlike_sizes_with_no_plan(rank, reshard):
 
 
 @on_ranks(2)
+def test_other_backends_gather_alike_for_unlike_sizes(rank):
+    def layers():
+        return nn.Sequential(*(nn.Sequential(Block(), nn.LayerNorm(WIDTH)) for _ in range(3)))
+
+    def sent(rows):
+        torch._dynamo.reset()
+        ours, theirs = pair(layers, lambda shard, model: shard(model))
+        graphs = recorded(ours)
+        train_alike(ours, theirs, random(rows, WIDTH), steps=1)
+        launches = (node for node in graphs[1].graph.nodes if "c10d" in str(node.target))
+        return [(node.target, node.meta["val"].shape) for node in launches]
+
+    assert sent(1) == sent(256) == sent([1, 256][rank])
+
+
+@on_ranks(2)
 def test_checkpointed_dropout(rank):
     ours, theirs = pair(lambda: checkpoint_wrapper(encoder_layer(0.5)), lambda shard, x: shard(x))
     ours.compile(backend="commsat", options={"inductor": {**NO_KERNELS, "fallback_random": True}})

@@ -21,6 +21,7 @@ from torch._guards import CompileContext, TracingContext
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, record_original_output_strides
 from torch.fx import GraphModule
 
+from commsat._fsdp import IS_COMPARED
 from commsat._native import Error
 from commsat._options import checked, from_environment
 from commsat._report import RECORDS, report
@@ -96,6 +97,7 @@ def compile_graph(
     # Inductor's passes change the graph that they are given.
     original, shapes = GraphModule(module, _copied(module.graph)), lengths.of_inputs(module)
     patches |= saved.partitioner(patches)
+    token = IS_COMPARED.set(True)
     try:
         with autograd_config.patch(_AUTOGRAD_CONFIG):
             compiled = _inductor(module, example_inputs, rewrite_and_compile, patches)
@@ -108,6 +110,8 @@ def compile_graph(
         if isinstance(error, Error) or is_planned:
             return backward.raising(error)
         raise
+    finally:
+        IS_COMPARED.reset(token)
     compilation.finish(shapes, _is_at_recompile_limit())
     RECORDS.extend(compilation.records)
     if compilation.records and "report" in options:

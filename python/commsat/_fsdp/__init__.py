@@ -7,6 +7,7 @@ that is called eagerly. Where Dynamo traces the call, functional collectives rep
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 Sharded = TypeVar("Sharded", bound="Module | Sequence[Module]")
+
+IS_COMPARED = ContextVar("IS_COMPARED", default=False)
+"""Whether the backend that is compiling makes sure that the ranks' collectives match."""
 
 
 def fully_shard(module: Sharded, *, mesh: DeviceMesh | None = None, **options: Any) -> Sharded:

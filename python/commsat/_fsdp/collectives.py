@@ -15,8 +15,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Placement
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
+
+from . import IS_COMPARED
 
 _c10d = torch.ops._c10d_functional
 
@@ -94,6 +97,25 @@ def gather(
     with _tagged(policy):
         source = param if accumulator is None else param.detach()
         return _Gather.apply(source, accumulator, LAYOUTS[key], divisor)
+
+
+@torch.compiler.allow_in_graph
+def settle() -> None:
+    """Keeps the partitioner from recomputing what has been computed from gathered weights so far.
+
+    It would choose by the sizes of this rank's batch, and so ranks could gather different weights
+    in the backward pass. commsat's backend compares the ranks' graphs, and needs no such ban.
+    """
+    mode = get_proxy_mode()
+    if mode is None or IS_COMPARED.get():
+        return
+    weights: set[Node] = set()
+    for node in mode.tracer.graph.nodes:
+        operands = node.all_input_nodes
+        if node.meta.get("ac_graph_id") == sys.maxsize or (operands and weights >= set(operands)):
+            weights.add(node)
+        elif not weights.isdisjoint(operands):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from torch.nn import Module
 
 from commsat._native import Error
 
-from .collectives import COMPILED, gather
+from .collectives import COMPILED, gather, settle
 from .roll_call import RollCall
 from .weight import Weight
 
@@ -80,7 +80,9 @@ class Unit:
         # A checkpointed region may have no side effects, but these two cancel.
         _unchecked(self._register, gathered, True)
         try:
-            return _cast(self.forward(*args, **kwargs), policy.output_dtype)
+            output = self.forward(*args, **kwargs)
+            settle()
+            return _cast(output, policy.output_dtype)
         finally:
             _unchecked(self._register, registered, False)
 
