@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from muon_gpu import timer
+from gpu_timer import timer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from muon_gpu import B, C, timer
+from gpu_timer import timer
 from peer_kernels import bench
 from torch import Tensor
 
@@ -25,6 +25,7 @@ SHAPES = [
     *("32x1024x1024", "2x1024x4096", "3x2048x8192", "3x4096x14336", "1x1024x32768"),
 ]
 PEAK_SIDE = 8192
+B, C = -4.775, 2.0315
 
 # Takes two factors and an addend, which is scaled as in a Newton-Schulz step.
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]

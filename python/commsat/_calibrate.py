@@ -95,6 +95,7 @@ def cluster_file(
     lines += [f"interference = {interference:.2f}", f"start_us = {_by_protocol(link.hop_us)}"]
     lines += ['library = "gloo"'] * (library(watch.everyone, watch.device) == "gloo")
     lines += ["", "[gpu]", *(f"{name} = {figure:.6g}" for name, figure in watch.gpu().items())]
+    lines += ["symmetric_kernel = true"] * watch.is_hopper()
     for name, (rate, hop_us) in {"link": link, "network": network}.items():
         lines += ["", f"[{name}]", f"gb_per_s = {rate:.6g}", f"ll_gb_per_s = {rate:.6g}"]
         lines += [f"message_us = {link.hop_us:.6g}"]

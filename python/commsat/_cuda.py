@@ -20,7 +20,7 @@ from commsat._plan import helper
 _ALIGNMENT = 256
 # In seconds. A socket counts the milliseconds of a wait in 32 bits.
 _LONGEST_TIMEOUT = 2_000_000
-_DTYPES = {
+DTYPES = {
     "bool": torch.bool,
     "f8e4m3fn": torch.float8_e4m3fn,
     "f8e5m2": torch.float8_e5m2,
@@ -59,7 +59,7 @@ class CudaStep:
             for note in self._loaded.ready():
                 logging.getLogger("commsat").warning(note)
         self._inputs, self._outputs = (
-            {name: (_DTYPES[dtype], shape) for name, dtype, shape in tensors}
+            {name: (DTYPES[dtype], shape) for name, dtype, shape in tensors}
             for tensors in plan.tensors()
         )
         self._updated, self._check_overlap = plan.updated(), helper("_check_overlap")

@@ -16,7 +16,7 @@ from commsat._native import Error
 _EQUAL, _UNEQUAL, _FAILED = b"=", b"~", b"!"
 
 # How many plans each list of ranks has loaded, which gives each plan keys of its own.
-_LOADED: Counter[tuple[int, ...]] = Counter()
+_LOADED: Counter[tuple[object, ...]] = Counter()
 
 
 class Peers:
@@ -26,9 +26,9 @@ class Peers:
     they do while a plan is loaded but not while it runs.
     """
 
-    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
-        _LOADED[tuple(ranks)] += 1
-        self.prefix = _store.channel(f"cuda/{_LOADED[tuple(ranks)]}", ranks, timeout)
+    def __init__(self, ranks: Sequence[int], timeout: float, name: str = "cuda") -> None:
+        _LOADED[(name, *ranks)] += 1
+        self.prefix = _store.channel(f"{name}/{_LOADED[(name, *ranks)]}", ranks, timeout)
         self.store = _store.store()
         self.ranks, self.timeout, self.round = ranks, timeout, 0
 

@@ -39,6 +39,9 @@ class Stopwatch:
         self.device = memory.device
         self.on_gpu = memory.device.type != "cpu"
 
+    def is_hopper(self) -> bool:
+        return bool(self.on_gpu and torch.cuda.get_device_capability(self.device) == (9, 0))
+
     def gpu(self) -> dict[str, float]:
         """The table `[gpu]` of a cluster file."""
         launch_us = self._least_us(self.memory[:4].neg, repeats=100)

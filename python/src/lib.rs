@@ -9,16 +9,20 @@ use serde_json::{Map, Value, json};
 
 pyo3::create_exception!(commsat, Error, PyException, "Bad input, or a check that failed.");
 
-/// Does `work` while Python's other threads run. A panic becomes an error that callers can catch,
-/// so that a rank can still tell its peers.
+/// Does `work` while Python's other threads run.
 fn detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, commsat::Error> + Send,
 ) -> PyResult<T> {
-    let outcome = py.detach(|| match catch_unwind(AssertUnwindSafe(work)) {
+    py.detach(|| caught(work))
+}
+
+/// A panic becomes an error that callers can catch, so that a rank can still tell its peers.
+fn caught<T>(work: impl FnOnce() -> Result<T, commsat::Error>) -> PyResult<T> {
+    let outcome = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(outcome) => outcome.map_err(|why| why.to_string()),
         Err(_) => Err("commsat has a bug; its standard error says where".to_owned()),
-    });
+    };
     outcome.map_err(|why| Error::new_err(why.trim_start_matches("error: ").to_owned()))
 }
 
@@ -50,7 +54,7 @@ mod _native {
 
     #[pymodule_export]
     use super::Error;
-    use super::{detached, invalid, options};
+    use super::{caught, detached, invalid, options};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -135,6 +139,10 @@ mod _native {
             live::groups(&self.0)
         }
 
+        fn world_size(&self) -> usize {
+            live::world_size(&self.0)
+        }
+
         fn text(&self) -> String {
             self.0.text()
         }
@@ -216,6 +224,61 @@ mod _native {
         }
     }
 
+    /// Its calls keep the GIL, since letting go of it costs more than a launch.
+    #[pyclass(frozen)]
+    struct Operators(Mutex<python::Operators>);
+
+    impl Operators {
+        fn with<T>(
+            &self,
+            work: impl FnOnce(&mut python::Operators) -> Result<T, commsat::Error>,
+        ) -> PyResult<T> {
+            caught(|| work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)))
+        }
+    }
+
+    #[pymethods]
+    impl Operators {
+        #[new]
+        fn new(py: Python<'_>, device: usize) -> PyResult<Self> {
+            detached(py, || python::Operators::open(device).map(Mutex::new).map(Self))
+        }
+
+        fn can_signal(&self, uuid: [u8; 16]) -> PyResult<bool> {
+            self.with(|all| all.can_signal(&uuid))
+        }
+
+        fn product(
+            &self,
+            is_bf16: bool,
+            matrices: Vec<python::Matrices>,
+            factors: [f64; 2],
+            symmetric: bool,
+        ) -> PyResult<(usize, usize)> {
+            self.with(|all| all.product(is_bf16, &matrices, factors, symmetric))
+        }
+
+        fn collective(
+            &self,
+            plan: &RankPlan,
+            ranks: Vec<usize>,
+            processors: usize,
+            timeout: Duration,
+        ) -> PyResult<(usize, usize)> {
+            self.with(|all| all.collective(&plan.0, ranks, processors, timeout))
+        }
+
+        fn launch(
+            &self,
+            number: usize,
+            stream: u64,
+            arenas: Vec<u64>,
+            tensors: Vec<u64>,
+        ) -> PyResult<()> {
+            self.with(|all| all.launch(number, stream, &arenas, &tensors))
+        }
+    }
+
     #[pyclass(frozen)]
     struct Options(commsat::Options);
 
@@ -251,8 +314,11 @@ mod _native {
             cluster: Option<&str>,
             tf32: bool,
             has_own_lengths: bool,
+            kernels: bool,
         ) -> PyResult<Self> {
-            detached(py, || live::for_job(&self.0, cluster, tf32, has_own_lengths).map(Self))
+            detached(py, || {
+                live::for_job(&self.0, cluster, tf32, has_own_lengths, kernels).map(Self)
+            })
         }
 
         fn rewrite(&self, py: Python<'_>, input: &Program) -> PyResult<Optimization> {

@@ -57,6 +57,8 @@ def nothing_is_copied(graph, folder):
     plan = commsat.optimize(commsat.capture(layer, [x], folder / "job"), objective="bytes")
     step, on_gpu = commsat.load(plan, runtime="cuda"), x.cuda()
     layer.cuda()
+    # The first two calls compare the replicas on the host.
+    step(on_gpu)
     step(on_gpu)
     with torch.profiler.profile() as profile:
         # The input is still being computed when the call begins.

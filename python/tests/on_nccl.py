@@ -7,6 +7,8 @@ import commsat
 import torch
 import torch.distributed as dist
 from ranks import gather, profiled, random
+from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -37,6 +39,37 @@ def both_ways(step):
     return run
 
 
+def training(shard, **options):
+    """The gradients of a small sharded model, which is compiled if there are `options`."""
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU()) for _ in range(3)]
+    model = nn.Sequential(*blocks).cuda()
+    for part in [*blocks, model]:
+        shard(part)
+    if options:
+        model.compile(backend="commsat", options=options)
+
+    def run(x):
+        model.zero_grad()
+        model(x).square().sum().backward()
+        return [param.grad.to_local() for param in model.parameters()]
+
+    return run
+
+
+def replaying(step):
+    """CUDA graph trees warm up in the first call, record in the second and then replay."""
+
+    def run(weight, grad):
+        results = []
+        for scale in range(1, 5):
+            torch.compiler.cudagraph_mark_step_begin()
+            results.append(step(weight, grad.roll(scale, 0)).clone())
+        return results
+
+    return run
+
+
 def compare(name, fast, plain, arguments, tolerance, is_rewritten):
     fast(*arguments)
     (got, launched), wanted = profiled(fast, *arguments), plain(*arguments)
@@ -57,10 +90,10 @@ def main():
     dist.init_process_group("nccl")
     mesh = init_device_mesh("cuda", (world,))
 
-    def compiled(step):
-        return torch.compile(
-            step, backend="commsat", options={"objective": "bytes", "timeout": 300}
-        )
+    options = {"objective": "bytes", "timeout": 300}
+
+    def compiled(step, **more):
+        return torch.compile(step, backend="commsat", options=options | more)
 
     def gathers_nothing(launched):
         return set(launched) == {"allreduce"}
@@ -73,6 +106,15 @@ def main():
     arguments = [x, *(DTensor.from_local(w.clone(), mesh, [Shard(1 - i % 2)]) for i, w in local)]
     fast, plain = both_ways(compiled(branches)), both_ways(branches)
     compare("training", fast, plain, arguments, 1e-4, lambda launched: launched == {"allreduce": 2})
+
+    fast = replaying(compiled(muon, mode="reduce-overhead"))
+    # A replayed CUDA graph makes no calls for the profiler to count.
+    compare("replay", fast, replaying(muon), shards, BF16_NOISE, lambda launched: not launched)
+
+    fast, plain = training(commsat.fully_shard, **options, cluster=None), training(fsdp.fully_shard)
+    x = random(16, 64).cuda()
+    compare("sharding", fast, plain, [x], 1e-4, lambda launched: sum(launched.values()) <= 6)
+    assert not any(graph["kept"] for graph in commsat.report().graphs[-2:]), commsat.report()
 
     with tempfile.TemporaryDirectory() as own:
         folder = [own]

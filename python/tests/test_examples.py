@@ -9,7 +9,7 @@ import pytest
 from ranks import PATIENCE_SECONDS, ROOT
 
 
-def torchrun(ranks, script, *arguments):
+def torchrun(ranks, script, *arguments, status=0):
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [
         sys.executable,
@@ -26,7 +26,7 @@ def torchrun(ranks, script, *arguments):
         finally:
             # Unlike a kill, this lets torchrun end its ranks.
             launched.terminate()
-    assert launched.returncode == 0
+    assert launched.returncode == status
     return output
 
 
@@ -44,7 +44,16 @@ def test_the_tensor_parallel_example_reduces_less_often():
 
 
 def test_the_backend_is_right_on_four_nccl_ranks(gpu):
-    assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 4
+    assert torchrun(4, "python/tests/on_nccl.py").count("agrees") == 6
+
+
+def test_the_kernels_work_as_cuda_operators(gpu):
+    assert torchrun(2, "python/tests/on_kernels.py").count("passes") == 6
+
+
+def test_a_cuda_operator_names_the_rank_that_it_waits_for(gpu):
+    output = torchrun(2, "python/tests/on_kernels.py", "an_absent_rank_is_named", status=1)
+    assert "commsat: rank 1 did not arrive" in output
 
 
 def test_the_cuda_runtime_works_on_pytorchs_tensors(gpu):

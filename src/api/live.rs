@@ -32,17 +32,21 @@ pub fn gather_us(cluster: &str, ranks: usize, bytes: u64) -> Result<f64> {
 }
 
 /// `optimizer` for the machines of the cluster file `cluster`, or else for its own. With
-/// `has_own_lengths`, its plans let a rank change a size that no collective depends on.
+/// `has_own_lengths`, its plans let a rank change a size that no collective depends on. Without
+/// `kernels`, they use none of commsat's.
 pub fn for_job(
     optimizer: &Optimizer,
     cluster: Option<&str>,
     tf32: bool,
     has_own_lengths: bool,
+    kernels: bool,
 ) -> Result<Optimizer> {
     let mut options = optimize::Options { has_own_lengths, ..optimizer.options.clone() };
     if let Some(text) = cluster {
         options.cluster = options.cluster.with_machines_of(parse(text)?);
     }
+    let target = &mut options.cluster.target;
+    (target.peer_kernels, target.symmetric_kernel) = (kernels, kernels);
     if tf32 {
         options.cluster.allow_tf32();
     }
@@ -94,4 +98,9 @@ pub fn groups(program: &Program) -> Vec<Vec<usize>> {
     let groups = program.graph.collectives().map(|(_, node)| node.operator.group()).unique();
     let parts = groups.flat_map(|group| group.parts()).filter(|part| part.len() > 1);
     parts.map(|part| part.iter().copied().sorted().collect()).unique().collect()
+}
+
+/// How many ranks run `program`.
+pub fn world_size(program: &Program) -> usize {
+    program.graph.world_size()
 }

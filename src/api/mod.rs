@@ -6,6 +6,7 @@
 pub(crate) mod files;
 pub mod live;
 mod on_cuda;
+mod operators;
 mod optimizer;
 mod options;
 mod program;
@@ -14,6 +15,7 @@ pub(crate) mod rules;
 mod staged;
 
 pub use on_cuda::{OnCuda, RankPlan, TensorType};
+pub use operators::{Matrices, Operators};
 pub use optimizer::{Optimization, Optimizer};
 pub(crate) use options::byte_size;
 pub use options::{ImportOptions, Options, Prices};

@@ -30,7 +30,7 @@ pub type Share = Box<dyn FnMut(Vec<u8>) -> std::result::Result<Vec<Vec<u8>>, Str
 
 /// What one rank does, before it is on a GPU.
 pub struct RankPlan {
-    plan: Plan,
+    pub(super) plan: Plan,
     stored: Tensors,
     updated: Vec<String>,
 }

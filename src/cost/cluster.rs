@@ -92,6 +92,9 @@ pub(super) struct Gpu {
     /// Whether f32 products run on the tensor cores, at half their rate.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tf32: bool,
+    /// Whether it runs commsat's kernel for symmetric products, as Hopper does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub symmetric_kernel: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -170,6 +173,11 @@ impl Cluster {
     /// The machines of `other`, with this cluster's overrides and target.
     pub fn with_machines_of(&self, other: Self) -> Self {
         Self { costs: self.costs.clone(), target: self.target.clone(), ..other }
+    }
+
+    /// Whether a plan must say which products use the kernel for symmetric ones.
+    pub fn needs_mirror_marks(&self) -> bool {
+        self.gpu.symmetric_kernel && self.target.symmetric_kernel && self.target.as_operators
     }
 
     pub fn allow_tf32(&mut self) {

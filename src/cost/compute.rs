@@ -3,7 +3,7 @@
 
 use super::cluster::Gpu;
 use super::{attention, bytes, elements, largest};
-use crate::ir::{Cost, DType, Operator, Type};
+use crate::ir::{Cost, DType, Int, Operator, Type};
 
 /// How the kernels for one kind of arithmetic unit cut up a product.
 struct Tiling {
@@ -36,6 +36,13 @@ const SCALAR_CORES: Tiling = Tiling {
 
 /// The share of the peak rate that fused attention sustains, with a softmax between its products.
 const ATTENTION_EFFICIENCY: f64 = 0.5;
+
+/// The side of the tile that two processors compute in the kernel for symmetric products.
+const SYMMETRIC_TILE: f64 = 256.0;
+/// What a tile on the diagonal costs, beside one below it.
+const DIAGONAL_SHARE: f64 = 2.0 / 3.0;
+/// What it costs to even out the last wave by splitting its tiles, and to add up their parts.
+const SPLIT_US: f64 = 9.0;
 
 /// `batch` products of an `m` × `k` by a `k` × `n` matrix.
 #[derive(Clone, Copy)]
@@ -84,6 +91,23 @@ impl Gpu {
         self.launch_us + self.memory_us(traffic)
     }
 
+    /// The time of the kernel that computes one triangle, if this GPU has it for such factors.
+    pub fn symmetric_us(&self, operands: &[&Type], result: &Type) -> Option<f64> {
+        let [.., left, right] = operands else { return None };
+        let Product { dtype, batch, m, k, .. } = Product::of(left, right, result)?;
+        let is_static = left.shape().iter().all(Int::is_static);
+        if !(self.symmetric_kernel && is_static && matches!(dtype, DType::BF16 | DType::F16)) {
+            return None;
+        }
+        let (rows, pairs) = ((m / SYMMETRIC_TILE).ceil(), self.processors as f64 / 2.0);
+        let waves = batch * rows * ((rows - 1.0) / 2.0 + DIAGONAL_SHARE) / pairs;
+        let flops = 2.0 * SYMMETRIC_TILE * SYMMETRIC_TILE * (k + TENSOR_CORES.overhead);
+        let wave_us = flops * pairs / self.flops_per_us(dtype);
+        let arithmetic = (waves.ceil() * wave_us).min(waves * wave_us + SPLIT_US);
+        let traffic = bytes(left) + bytes(result);
+        Some(self.launch_us + self.matmul_start_us + arithmetic.max(self.memory_us(traffic)))
+    }
+
     fn product_us(&self, product: Product, traffic: f64) -> f64 {
         let Product { dtype, batch, m, n, k } = product;
         let tiling = if self.tensor_share(dtype).is_some() { TENSOR_CORES } else { SCALAR_CORES };
@@ -125,7 +149,7 @@ mod tests {
 
     use super::*;
     use crate::cost::{Cluster, fit};
-    use crate::ir::{Attr, Int, Op, TensorType};
+    use crate::ir::{Attr, Op, TensorType};
 
     struct Timed {
         operator: Operator,
@@ -171,6 +195,7 @@ mod tests {
             tensor_tflops: 989.0 * tensor,
             scalar_tflops: 67.0 * scalar,
             tf32: false,
+            symmetric_kernel: true,
         };
         let ratios = |factors| fitted.iter().map(|row| row.ratio(gpu(factors))).collect();
         let (fit, preset) = (gpu(fit::factors(ratios)), Cluster::default().gpu);

@@ -12,17 +12,27 @@ impl Cluster {
         let size = |id: &NodeId| bytes(&graph[*id].ty);
         if let [collective, epilogue @ ..] = &launch.parts[..] {
             let price = |part| self.launch_price(graph, part, homes);
-            let epilogue_us = match self.runs_peer_kernel(&node.operator) {
-                true => self.epilogue_us(launch.epilogue_traffic.iter().map(size).sum()),
-                false => epilogue.iter().map(|part| price(part).time_us).sum(),
-            };
             let alone = price(collective);
-            Price { time_us: alone.time_us + epilogue_us, ..alone }
+            if !self.runs_peer_kernel(&node.operator) {
+                let epilogue_us: f64 = epilogue.iter().map(|part| price(part).time_us).sum();
+                return Price { time_us: alone.time_us + epilogue_us, ..alone };
+            }
+            let is_result = |id: &&NodeId| launch.writes.contains(id);
+            let written = launch.epilogue_traffic.iter().filter(is_result).map(size).sum();
+            let read = launch.epilogue_traffic.iter().map(size).sum::<f64>() - written;
+            match launch.shares_rows {
+                true => self.with_shared_epilogue(alone, node, read, written),
+                false => {
+                    Price { time_us: alone.time_us + self.epilogue_us(read + written), ..alone }
+                }
+            }
         } else if node.op().is(Class::Pointwise) || node.op().is(Class::Reduction) {
             // A broadcast operand is read once, and a generated one is not read at all.
             let read = |id: &NodeId| homes[id.0].map_or(0.0, |home| size(&home).min(size(id)));
             let traffic = launch.reads.iter().map(read).chain(launch.writes.iter().map(size)).sum();
             Price { time_us: self.fused_us(graph, &launch.nodes, traffic), ..Price::default() }
+        } else if node.op().multiplies_matrices() && node.symmetry.mirrors() {
+            self.symmetric_price(&node.operator, &operand_types(graph, launch.nodes[0]), &node.ty)
         } else {
             self.price(&node.operator, &operand_types(graph, launch.nodes[0]), &node.ty)
         }

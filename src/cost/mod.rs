@@ -84,6 +84,15 @@ impl Cluster {
         Price { time_us: self.costs.time_us(operator, operands, price.time_us), ..price }
     }
 
+    /// The price of a product of which one triangle may stand for both.
+    pub fn symmetric_price(&self, operator: &Operator, operands: &[&Type], result: &Type) -> Price {
+        let whole_us = self.gpu.operator_us(operator, operands, result);
+        let half_us =
+            self.gpu.symmetric_us(operands, result).filter(|_| self.target.symmetric_kernel);
+        let time_us = half_us.map_or(whole_us, |half_us| half_us.min(whole_us));
+        Price { time_us: self.costs.time_us(operator, operands, time_us), ..Price::default() }
+    }
+
     /// The price of an operator whose neighbours are not yet chosen.
     pub fn price_in_context(
         &self,

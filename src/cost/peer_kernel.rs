@@ -3,8 +3,8 @@
 //! These prices are modelled from the cluster's links, and have not been checked on several GPUs.
 
 use super::collective::{Kind, nodes_spanned};
-use super::{Cluster, Price, bytes, elements, largest};
-use crate::ir::{Op, Operator, Type};
+use super::{Cluster, Price, bytes, largest};
+use crate::ir::{Node, Op, Operator, Type};
 
 /// The share of a link that loads sustain, since each also sends a request the other way.
 const READ_EFFICIENCY: f64 = 0.9;
@@ -33,28 +33,48 @@ impl Cluster {
         self.gpu.streaming_us(traffic) - self.gpu.launch_us
     }
 
-    /// What is saved if `operator` takes a norm as its epilogue, which would else be two kernels.
-    /// One reads the sum. The other reads the rows again, as f32 that narrow floats are written to.
+    /// The price of a two-shot `sum` whose ranks each run the epilogue on their share of the rows.
+    /// Its second shot moves the bytes that the epilogue has `written` instead of the sum.
+    pub(super) fn with_shared_epilogue(
+        &self,
+        alone: Price,
+        sum: &Node,
+        read: f64,
+        written: f64,
+    ) -> Price {
+        let ranks = largest(sum.operator.group().size());
+        let saved = (bytes(&sum.ty) - written) * (ranks - 1.0) / ranks;
+        let time_us =
+            alone.time_us - self.peer_us(saved) + self.epilogue_us(read / ranks + written);
+        Price { time_us, wire_bytes: alone.wire_bytes - saved, ..alone }
+    }
+
+    /// What is saved if `operator` takes a norm as its epilogue: a kernel that reads the sum. Only
+    /// that is counted, so that NCCL wins wherever it would beside the best separate norm.
     pub(super) fn epilogue_saving_us(&self, operator: &Operator, sum: &Type) -> f64 {
-        if operator.op() != Op::AllReduce || !self.runs_peer_kernel(operator) {
-            return 0.0;
-        }
-        let wide = elements(sum.shape()) * size_of::<f32>() as f64;
-        let again = if bytes(sum) < wide { 2.0 * wide } else { wide };
-        self.gpu.streaming_us(bytes(sum)) + self.gpu.streaming_us(again)
+        let is_fused = operator.op() == Op::AllReduce && self.runs_peer_kernel(operator);
+        if is_fused { self.gpu.streaming_us(bytes(sum)) } else { 0.0 }
     }
 
     /// The price of a peer kernel on an operand of `sent` bytes.
     pub(super) fn peer_kernel_price(&self, operator: &Operator, kind: Kind, sent: f64) -> Price {
         let (shots, ranks) = (operator.shots(), largest(operator.group().size()));
-        let wire_bytes = match (kind, shots) {
-            (Kind::AllReduce, 1) => sent * (ranks - 1.0),
-            _ => kind.wire_bytes(sent, ranks),
+        let (hop_us, message_us) = (self.link.ring_hop_us.simple, self.link.message_us);
+        let (wire_bytes, fixed_us) = if (kind, shots) == (Kind::AllReduce, 1) {
+            // The data is its own flag, so the ranks never meet. Each reads and clears what arrives.
+            let inbox_us = self.epilogue_us(2.0 * ranks * sent);
+            (sent * (ranks - 1.0), self.link.ring_hop_us.ll + message_us + inbox_us)
+        } else {
+            // The ranks meet twice, each time by a fence and a flag, and each shot waits for its first load.
+            let copy_us =
+                if self.target.as_operators { self.gpu.streaming_us(2.0 * sent) } else { 0.0 };
+            (kind.wire_bytes(sent, ranks), 2.0 * hop_us + shots as f64 * message_us + copy_us)
         };
-        // The ranks meet twice, each time by a fence and a flag, and each shot waits for its first load.
-        let latency_us = 2.0 * self.link.ring_hop_us.simple + shots as f64 * self.link.message_us;
-        let transfer_us = wire_bytes / (READ_EFFICIENCY * self.link.gb_per_s * 1e3);
-        let time_us = self.gpu.launch_us + latency_us + transfer_us;
+        let time_us = self.gpu.launch_us + fixed_us + self.peer_us(wire_bytes);
         Price { time_us, wire_bytes, collectives: 1 }
+    }
+
+    fn peer_us(&self, wire_bytes: f64) -> f64 {
+        wire_bytes / (READ_EFFICIENCY * self.link.gb_per_s * 1e3)
     }
 }

@@ -9,7 +9,8 @@ use itertools::Itertools;
 
 use super::Sort;
 use crate::ir::{
-    Attr, Class, DType, Group, Int, Op, Operator, Real, Replication, TensorType, Type,
+    Attr, Class, DType, Group, Int, NodeId, Op, Operator, Real, Replication, Symmetry, TensorType,
+    Type,
 };
 
 /// On a ring this long, a bf16 Gram matrix has about four times the error of one rounding.
@@ -20,6 +21,7 @@ const SHORT_RING: usize = 64;
 pub(crate) struct Facts<'a> {
     pub ty: &'a Type,
     pub replication: &'a Replication,
+    pub symmetry: Symmetry<NodeId>,
     /// The value of a plain number.
     pub literal: Option<&'a Attr>,
     /// How many collectives in a row it waits for. Only a search keeps count.
@@ -73,6 +75,10 @@ impl Function {
     /// Whether it is `computed_from`, which facts alone cannot answer.
     pub fn follows_definitions(&self) -> bool {
         self.name == "computed_from"
+    }
+
+    pub fn asks_for_symmetry(&self) -> bool {
+        matches!(self.name, "symmetric" | "commute")
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -148,6 +154,10 @@ macro_rules! functions {
 functions! {
     /// Whether `x` is proved equal on the ranks of each part of `g`.
     "replicated" "replicated(x, g)" (x: Facts, g: &Group) -> Condition = x.replication.covers(g);
+    /// Whether each matrix of the variable `x` is proved equal to its transpose, apart from the order of its sums.
+    "symmetric" "symmetric(x)" (x: Facts) -> Condition = x.symmetry.mirrors();
+    /// Whether the variables `a` and `b` are proved, over the reals, to be polynomials in one symmetric matrix.
+    "commute" "commute(a, b)" (a: Facts, b: Facts) -> Condition = a.symmetry.commutes_with(b.symmetry);
     /// The number of dimensions of `x`.
     "ndim" "ndim(x)" (x: Facts) -> Number = shape(x)?.len();
     /// The size of dimension `d`, which counts from the end if it is negative.

@@ -130,6 +130,7 @@ impl<'a, V: Values> Builder<'a, V> {
                 Facts {
                     ty,
                     replication,
+                    symmetry: Default::default(),
                     literal: operator.literal(),
                     rounds: *rounds,
                     least_width: *least_width,

@@ -24,6 +24,7 @@ impl Values for Graph {
         Facts {
             ty: &node.ty,
             replication: &node.replication,
+            symmetry: node.symmetry,
             literal,
             rounds: 0,
             least_width: usize::MAX,

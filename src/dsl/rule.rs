@@ -291,6 +291,16 @@ impl Rule {
         self.left.iter().chain(&self.right).chain(guards).flat_map(Term::subterms).collect()
     }
 
+    /// The arguments of each function that asks whether matrices are symmetric.
+    pub fn symmetric_terms(&self) -> impl Iterator<Item = &[Term]> {
+        self.subterms().into_iter().filter_map(|term| match term {
+            Term::Function(function, arguments) if function.asks_for_symmetry() => {
+                Some(&**arguments)
+            }
+            _ => None,
+        })
+    }
+
     /// Whether it replaces a reduction across ranks with other collectives. Those may depend on a
     /// size that the reduction does not, such as the length of a local sum.
     pub fn undoes_reduction(&self) -> bool {

@@ -39,9 +39,12 @@ pub(super) fn with_epilogues(graph: &Graph, launches: Vec<Launch>) -> Vec<Launch
     }
     let groups = launches.into_iter().enumerate().into_group_map_by(|(index, _)| heads[*index]);
     let in_order = groups.into_iter().sorted_by_key(|(_, members)| members[members.len() - 1].0);
+    let is_uniform = graph.nodes().all(|(_, node)| {
+        node.op() != Op::ByRank && node.ty.shape().iter().all(|size| size.as_const().is_some())
+    });
     let joined = in_order.map(|(head, members)| {
         let members = members.into_iter().sorted_by_key(|(index, _)| *index != head);
-        join(graph, members.map(|(_, launch)| launch).collect(), &escapes)
+        join(graph, members.map(|(_, launch)| launch).collect(), &escapes, is_uniform)
     });
     joined.collect()
 }
@@ -150,8 +153,9 @@ fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
     bases
 }
 
-/// `escapes` says which values another launch reads, or are results.
-fn join(graph: &Graph, mut members: Vec<Launch>, escapes: &[bool]) -> Launch {
+/// `escapes` says which values another launch reads, or are results. If `is_uniform`, all ranks
+/// have the same kernels and buffers.
+fn join(graph: &Graph, mut members: Vec<Launch>, escapes: &[bool], is_uniform: bool) -> Launch {
     if members.len() == 1 {
         return members.remove(0);
     }
@@ -160,7 +164,24 @@ fn join(graph: &Graph, mut members: Vec<Launch>, escapes: &[bool]) -> Launch {
     let reads = all(|member| &member.reads).filter(|&id| !nodes.contains(&same_rows(graph, id)));
     let (reads, writes) =
         (reads.unique().collect_vec(), all(|member| &member.writes).collect_vec());
-    let moved = reads[1..].iter().chain(writes.iter().filter(|id| escapes[id.0]));
-    let epilogue_traffic = moved.copied().collect();
-    Launch { nodes, reads, writes, parts: members, epilogue_traffic }
+    let results = writes.iter().copied().filter(|id| escapes[id.0]).collect_vec();
+    let shares_rows = is_uniform && gains_by_rows(graph, &graph[nodes[0]], &results);
+    let epilogue_traffic = [&reads[1..], &results].concat();
+    Launch { nodes, reads, writes, parts: members, epilogue_traffic, shares_rows }
+}
+
+/// Whether the epilogue's `results` are equal on all ranks, and no more to send than the sum.
+fn gains_by_rows(graph: &Graph, sum: &Node, results: &[NodeId]) -> bool {
+    let group = sum.operator.group();
+    let size = |node: &Node| {
+        let (rows, width) = matrix(node.ty.shape())?;
+        Some((rows.as_const()?, width.as_const()? * node.ty.tensor()?.dtype.bytes() as i64))
+    };
+    let Some((rows, row_bytes)) = size(sum) else { return false };
+    let results = results.iter().map(|&id| &graph[id]);
+    let sent =
+        results.map(|x| size(x).filter(|size| size.0 == rows && x.replication.covers(group)));
+    sum.operator.shots() == 2
+        && group.size().as_const().is_some_and(|ranks| rows >= ranks)
+        && sent.map(|size| Some(size?.1)).sum::<Option<i64>>().is_some_and(|sent| sent <= row_bytes)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::{Attr, Class, Group, Op, Operator, Original, Replication, Type};
+use super::{Attr, Class, Group, Op, Operator, Original, Replication, Symmetry, Type};
 
 /// A node's place in its graph's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,8 +21,7 @@ pub(crate) struct Node {
     pub operands: Vec<NodeId>,
     pub ty: Type,
     pub replication: Replication,
-    /// Whether each of its matrices is [proved](super::symmetry) to equal its transpose.
-    pub is_symmetric: bool,
+    pub symmetry: Symmetry<NodeId>,
     /// The line of the user's program that this came from, as `file.py:12`.
     pub source: Option<Arc<str>>,
     /// The PyTorch call whose translation ended in this node, or in one that this was made for.
@@ -163,9 +162,9 @@ impl Graph {
         };
         let replication =
             Replication::of(&operator, operands.iter().map(|&id| &self[id].replication));
-        let is_symmetric = self.is_symmetric(&operator, &operands);
+        let symmetry = self.symmetry(&operator, &operands, &ty);
         self.nodes.push(Node {
-            is_symmetric,
+            symmetry,
             name,
             operator,
             operands,

@@ -26,6 +26,8 @@ pub(crate) struct Launch {
     pub parts: Vec<Launch>,
     /// The values that its epilogue reads from memory or writes to it.
     pub epilogue_traffic: Vec<NodeId>,
+    /// Whether each rank runs the epilogue on its share of the rows, and then fetches the others'.
+    pub shares_rows: bool,
 }
 
 impl Graph {

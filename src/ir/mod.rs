@@ -39,6 +39,7 @@ pub(crate) use polynomial::Polynomial;
 pub(crate) use rebuild::Rebuild;
 pub(crate) use replication::Replication;
 pub(crate) use stages::{Stage, Stages, Symbols};
+pub(crate) use symmetry::Symmetry;
 pub(crate) use types::{TensorType, Type};
 
 /// The most ranks that a job may have.

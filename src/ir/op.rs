@@ -98,7 +98,7 @@ attributes! {
     shape, send, receive: Ints, size = true -> Vec<Int> = |x| x.as_list_of(|n| n.as_int().cloned());
     sizes: Sizes, size = false -> Option<&Int> = |x| Some(x.as_int());
     value, alpha, beta: Number, size = false -> &Attr = Some;
-    descending, wide, padded: Bool, size = false -> bool = |x| Some(*x == Attr::Bool(true));
+    descending, wide, padded, mirror: Bool, size = false -> bool = |x| Some(*x == Attr::Bool(true));
     symbol, target: Text, size = false -> &str = Attr::as_text;
     dtype: DType, size = false -> DType = Attr::as_dtype;
     group: Group, size = false -> &Group = Attr::as_group;
@@ -288,10 +288,12 @@ operators! {
     Argmin "argmin" (ONE, dim) in Lanewise -> arg_extreme, Exact, Streaming, Local;
 
     /// The product of the last two dimensions; the others broadcast. If `wide`, the factors are
-    /// floats narrower than f32, and the result is left in f32.
-    Matmul "matmul" (TWO, wide = false) -> matmul, Accumulates, Gemm, Local;
+    /// floats narrower than f32, and the result is left in f32. If `mirror`, and the result is
+    /// proved symmetric over the reals, one triangle of it may stand for both.
+    Matmul "matmul" (TWO, wide = false, mirror = false) -> matmul, Accumulates, Gemm, Local;
     /// `beta` * c + `alpha` * matmul(a, b) for floats c, a, b, rounded once. Neither factor is 0.
-    Addmm "addmm" (THREE, alpha = 1i64, beta = 1i64) -> addmm, Accumulates, Gemm, Local;
+    Addmm "addmm" (THREE, alpha = 1i64, beta = 1i64, mirror = false)
+        -> addmm, Accumulates, Gemm, Local;
 
     /// Dimension i of the result is dimension `perm[i]` of the operand.
     Transpose "transpose" (ONE, perm) in View -> transpose, Exact, Free, Local;
@@ -385,6 +387,10 @@ impl Op {
     /// Whether its second operand holds indices into `dim` of its first.
     pub fn takes_indices(self) -> bool {
         matches!(self.info().cost, Cost::Gather | Cost::Scatter)
+    }
+
+    pub fn multiplies_matrices(self) -> bool {
+        self.info().cost == Cost::Gemm
     }
 
     pub fn combiner(self) -> Option<ReduceOp> {

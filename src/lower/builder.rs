@@ -2,8 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use commsat_runtime::plan::{Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, Step, View, Work};
+use commsat_runtime::plan::{
+    Binary, BufferId, ExprId, Kernel, Op as Expr, Plan, Share, Step, View, Work,
+};
 use commsat_runtime::{DType, Number};
+use itertools::Itertools;
 
 use super::layout::Layouts;
 use super::{arena, vocabulary};
@@ -63,10 +66,14 @@ pub(super) struct Builder<'a> {
     /// The node being lowered, after which new steps are named.
     current: NodeId,
     /// The collectives that have a `wait`.
-    awaited: HashSet<NodeId>,
+    pub awaited: HashSet<NodeId>,
     /// For each collective not yet awaited, its number and where its result arrives.
     in_flight: HashMap<NodeId, (usize, View)>,
     launched: usize,
+    /// For a pointwise result that only a `concat` uses, that node and the operand that it becomes.
+    parts: HashMap<NodeId, (NodeId, usize)>,
+    /// The memory of each such `concat`, once a part has been written there.
+    joined: HashMap<NodeId, View>,
 }
 
 impl<'a> Builder<'a> {
@@ -75,7 +82,20 @@ impl<'a> Builder<'a> {
         let waits = graph.nodes().filter(|(_, node)| node.op() == Op::Wait);
         let awaited = waits.map(|(_, wait)| wait.operands[0]).collect();
         let (current, in_flight) = (NodeId(0), HashMap::new());
-        Self { graph, layouts, rank, values, plan, current, awaited, in_flight, launched: 0 }
+        let (parts, joined) = (parts_of_concats(graph), HashMap::new());
+        Self {
+            graph,
+            layouts,
+            rank,
+            values,
+            plan,
+            current,
+            awaited,
+            in_flight,
+            launched: 0,
+            parts,
+            joined,
+        }
     }
 
     pub fn passive(&mut self, id: NodeId) {
@@ -118,10 +138,13 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn end_epilogue(&mut self) {
+    pub fn end_epilogue(&mut self, shares_rows: bool) {
         for (since, step) in self.plan.steps.iter_mut().rev().enumerate() {
             if let Work::Collective(collective) = &mut step.work {
-                collective.peer_kernel.iter_mut().for_each(|kernel| kernel.epilogue = since);
+                if let Some(kernel) = &mut collective.peer_kernel {
+                    kernel.epilogue = since;
+                    kernel.share = if shares_rows { Share::Rows } else { kernel.share };
+                }
                 return;
             }
         }
@@ -181,9 +204,24 @@ impl<'a> Builder<'a> {
         view
     }
 
-    /// New memory for the node's result, in its layout.
+    /// Memory for the node's result, in its layout.
     pub fn allocate(&mut self, id: NodeId) -> View {
-        self.buffer(vocabulary::dtype(&self.graph[id].ty), &self.shape(id), &self.layouts[id])
+        self.joined.get(&id).cloned().unwrap_or_else(|| {
+            self.buffer(vocabulary::dtype(&self.graph[id].ty), &self.shape(id), &self.layouts[id])
+        })
+    }
+
+    /// The same for a pointwise result, which is written straight into the `concat` that uses it.
+    pub fn allocate_part(&mut self, id: NodeId) -> View {
+        let Some(&(concat, nth)) = self.parts.get(&id) else { return self.allocate(id) };
+        let (node, whole) = (&self.graph[concat], self.allocate(concat));
+        let (dim, shape) = (node.operator.dim(), self.shape(id));
+        let length = |&part: &NodeId| self.shape(part)[dim];
+        let start = node.operands[..nth].iter().map(length).sum();
+        let place = whole.slice(dim, start, length(&node.operands[nth]), 1).reshape(&shape);
+        self.joined.insert(concat, whole);
+        let lies_as_chosen = |place: &View| place.permute(&self.layouts[id]).is_contiguous();
+        place.filter(lies_as_chosen).unwrap_or_else(|| self.allocate(id))
     }
 
     pub fn buffer(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> View {
@@ -206,7 +244,8 @@ impl<'a> Builder<'a> {
         let mut kernel = Kernel::new(&to.shape);
         let element = from.read(&mut kernel);
         kernel.store(element, to);
-        if !to.is_empty() {
+        let is_there = matches!(from.source, Source::Memory) && from.view.buffer == to.buffer;
+        if !to.is_empty() && !is_there {
             self.step(Work::Kernel(kernel));
         }
     }
@@ -223,4 +262,18 @@ impl<'a> Builder<'a> {
     pub fn step(&mut self, work: Work) {
         self.plan.steps.push(Step { name: self.graph[self.current].name.to_string(), work });
     }
+}
+
+fn parts_of_concats(graph: &Graph) -> HashMap<NodeId, (NodeId, usize)> {
+    let operands = graph.nodes().flat_map(|(_, node)| node.operands.iter().copied());
+    let uses = operands.chain(graph.results()).counts();
+    let source = |mut id: NodeId| {
+        while uses[&id] == 1 && graph[id].op() == Op::Reshape {
+            id = graph[id].operands[0];
+        }
+        (uses[&id] == 1 && graph[id].op().is(Class::Pointwise)).then_some(id)
+    };
+    let concats = graph.nodes().filter(|(_, node)| node.op() == Op::Concat);
+    let parts = concats.flat_map(|(id, node)| (0..).zip(&node.operands).map(move |x| (id, x)));
+    parts.filter_map(|(concat, (nth, &part))| Some((source(part)?, (concat, nth)))).collect()
 }

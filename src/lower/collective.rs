@@ -5,7 +5,7 @@
 
 use commsat_runtime::Number;
 use commsat_runtime::plan::{
-    Collective, CollectiveKind, PEER_ALIGNMENT, PeerKernel, Splits, View, Work,
+    Collective, CollectiveKind, PEER_ALIGNMENT, PeerKernel, Share, Splits, View, Work,
 };
 
 use super::builder::{Builder, Source, Value};
@@ -51,8 +51,12 @@ impl Builder<'_> {
     fn exchange(&mut self, id: NodeId, kind: CollectiveKind, mut input: View, out: &View) {
         let operator = &self.graph[id].operator;
         let (members, shots) = (operator.group().peers(self.rank).to_vec(), operator.shots());
-        let peer_kernel =
-            (shots > 0).then(|| PeerKernel { two_shot: shots == 2, ..PeerKernel::default() });
+        let row_bytes = input.shape.last().unwrap_or(&1) * input.dtype.size();
+        let is_whole = shots == 1 && row_bytes.is_multiple_of(size_of::<u32>());
+        let share =
+            if is_whole || operator.op() != Op::AllReduce { Share::Whole } else { Share::Columns };
+        let overlaps = self.awaited.contains(&id);
+        let peer_kernel = (shots > 0).then(|| PeerKernel { share, overlaps, ..Default::default() });
         if shots > 0 && input.offset * input.dtype.size() as isize % PEER_ALIGNMENT as isize != 0 {
             let aligned =
                 self.buffer(input.dtype, &input.shape, &Vec::from_iter(0..input.shape.len()));

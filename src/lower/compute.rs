@@ -34,7 +34,7 @@ impl Builder<'_> {
             let value = kernel.push(vocabulary::dtype(&node.ty), pointwise(node.op(), &operands));
             computed.insert(id, value);
             if writes.contains(&id) {
-                let to = self.allocate(id);
+                let to = self.allocate_part(id);
                 kernel.store(value, &to);
                 self.define(id, to);
             }
@@ -99,7 +99,7 @@ impl Builder<'_> {
         let scaled = |&c| (scale(node.operator.beta()), self.stored(c).broadcast(&out.shape));
         let addend = addend.first().map(scaled);
         let alpha = if addend.is_some() { scale(node.operator.alpha()) } else { Number::Int(1) };
-        let (out, symmetric) = (out.clone(), node.is_symmetric);
+        let (out, symmetric) = (out.clone(), node.symmetry.mirrors());
         self.step(Work::Matmul(Box::new(Matmul { a, b, alpha, addend, out, symmetric })));
     }
 

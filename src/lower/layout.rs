@@ -38,7 +38,7 @@ impl Layouts {
         for task in tasks {
             match task {
                 Task::Passive(id) => layouts.passive(graph, *id),
-                Task::EndEpilogue => {}
+                Task::EndEpilogue { .. } => {}
                 Task::Launch(launch) => {
                     let order = layouts.launched(graph, launch);
                     // Graph results must be row-major. Only a kernel can write them so directly.

@@ -33,7 +33,9 @@ enum Task {
     Passive(NodeId),
     Launch(Launch),
     /// The steps since the last collective are its epilogue.
-    EndEpilogue,
+    EndEpilogue {
+        shares_rows: bool,
+    },
 }
 
 impl<'a> Lowering<'a> {
@@ -50,7 +52,7 @@ impl<'a> Lowering<'a> {
             match task {
                 Task::Passive(id) if needed[id.0] => builder.passive(*id),
                 Task::Passive(_) => {}
-                Task::EndEpilogue => builder.end_epilogue(),
+                Task::EndEpilogue { shares_rows } => builder.end_epilogue(*shares_rows),
                 Task::Launch(launch) => {
                     let nodes =
                         Vec::from_iter(launch.nodes.iter().copied().filter(|id| needed[id.0]));
@@ -121,7 +123,7 @@ fn tasks(graph: &Graph) -> Vec<Task> {
         for part in launch.parts {
             place(part.reads.clone(), Some(Task::Launch(part)));
         }
-        place(vec![], Some(Task::EndEpilogue));
+        place(vec![], Some(Task::EndEpilogue { shares_rows: launch.shares_rows }));
     }
     place(graph.results().collect(), None);
     tasks

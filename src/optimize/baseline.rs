@@ -42,6 +42,7 @@ impl Baseline {
         options: &Options,
     ) -> Result<()> {
         let mut rules = rules.clone();
+        let options = &options.without_mirror_marks();
         for pack in &mut rules.packs {
             pack.rules.retain(|rule| self.rules.contains(&rule.name));
         }

@@ -116,7 +116,7 @@ impl Padder<'_> {
             let mut items = whole.nodes().filter(|(_, node)| node.op() == Op::Item);
             items
                 .find(|(_, item)| item.operator.symbol() == symbol)
-                .map(|(_, item)| item.operands[0])
+                .map(|(_, item)| on_the_device(whole, item.operands[0]))
         };
         let elements: Vec<NodeId> = splits.iter().map(read).collect::<Option<_>>()?;
         let mut vectors =
@@ -127,7 +127,7 @@ impl Padder<'_> {
             None => {
                 let one = [("shape", Attr::list([1i64]))];
                 let part = |&id: &NodeId| {
-                    let element = self.trimmed(id);
+                    let element = (!is_host_read(&whole[id])).then(|| self.trimmed(id))?;
                     self.rebuild.new.add("", Op::Reshape, &[element], &one).ok()
                 };
                 let parts: Vec<_> = elements.iter().map(part).collect::<Option<_>>()?;
@@ -235,13 +235,40 @@ fn vector_of(graph: &Graph, mut element: NodeId, index: usize) -> Option<NodeId>
         element = graph[element].operands[0];
     }
     let node = &graph[element];
-    (node.op() == Op::Slice && *node.operator.start() == index.into()).then(|| node.operands[0])
+    let is_at_index = match node.op() {
+        Op::Slice => *node.operator.start() == index.into(),
+        _ => is_host_read(node) && node.operator.args().contains(&index.into()),
+    };
+    is_at_index.then(|| on_the_device(graph, node.operands[0]))
+}
+
+/// Whether `node` is one of the calls by which the PyTorch backend brings a number to the host.
+fn is_host_read(node: &Node) -> bool {
+    const TARGETS: [&str; 3] =
+        ["aten._local_scalar_dense.default", "aten.select.int", "prims.device_put.default"];
+    node.op() == Op::Call
+        && node.operator.kept().is_some()
+        && TARGETS.contains(&node.operator.target())
+}
+
+/// The tensor that `id` is, before it was copied to the host.
+fn on_the_device(graph: &Graph, id: NodeId) -> NodeId {
+    let node = &graph[id];
+    let is_copy = is_host_read(node) && node.operator.target() != "aten.select.int";
+    if is_copy { on_the_device(graph, node.operands[0]) } else { id }
 }
 
 fn without_unread_items(graph: &Graph) -> Graph {
     let symbols: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.symbols()).collect();
-    let operands = graph.nodes().flat_map(|(_, node)| node.operands.iter().copied());
-    let used: HashSet<_> = operands.chain(graph.results()).collect();
-    let is_read = |node: &Node| node.op() != Op::Item || symbols.contains(node.operator.symbol());
-    graph.keeping(|id| used.contains(&id) || is_read(&graph[id])).pruned()
+    let mut used: HashSet<_> = graph.results().collect();
+    for (id, node) in graph.nodes().rev() {
+        let is_unread = match node.op() {
+            Op::Item => !symbols.contains(node.operator.symbol()),
+            _ => is_host_read(node),
+        };
+        if used.contains(&id) || !is_unread {
+            used.extend(node.operands.iter().copied().chain([id]));
+        }
+    }
+    graph.keeping(|id| used.contains(&id)).pruned()
 }

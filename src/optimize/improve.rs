@@ -142,8 +142,8 @@ impl Improver<'_> {
         best.into_iter().flat_map(|best| self.with_batches(best, rules).0).chain(as_given).collect()
     }
 
-    /// As [`Self::by_windows`], once with the batches that pay, if any do, and once with none. Also
-    /// gives each region's best score, beside a node of the input that the region stands for.
+    /// As [`Self::by_windows`], with the deep batches that pay, with the shallow ones, and with none.
+    /// Also gives each region's best score, beside a node of the input that the region stands for.
     fn with_batches(
         &mut self,
         found: Rewritten,
@@ -156,20 +156,23 @@ impl Improver<'_> {
         let solutions = self.solve_all(&all, rules);
         let mut scores = solutions.iter().map(|solution| solution.score).collect_vec();
 
-        let mut is_chosen = (0..all.len()).map(|index| index < singles.len()).collect_vec();
-        let mut choices = vec![is_chosen.clone()];
-        for (index, batch) in (singles.len()..).zip(&batches) {
-            if scores[index] < batch.members.iter().map(|&member| scores[member]).sum() {
-                is_chosen[index] = true;
-                for &member in &batch.members {
-                    is_chosen[member] = false;
-                    scores[member] = scores[index] / batch.members.len() as i128;
+        // For each single region, the one among `all` that stands for it.
+        let mut owners = (0..singles.len()).collect_vec();
+        let mut choices = vec![owners.clone()];
+        for is_deep in [false, true] {
+            for (index, batch) in (singles.len()..).zip(&batches) {
+                let apart = batch.members.iter().map(|&member| scores[member]).sum();
+                if batch.is_deep == is_deep && scores[index] < apart {
+                    for &member in &batch.members {
+                        owners[member] = index;
+                        scores[member] = scores[index] / batch.members.len() as i128;
+                    }
                 }
             }
+            choices.extend((!choices.contains(&owners)).then(|| owners.clone()));
         }
-        choices.extend((is_chosen != choices[0]).then_some(is_chosen));
-        let joined = choices.into_par_iter().rev().map(|is_chosen| {
-            let chosen = is_chosen.iter().positions(|&chosen| chosen);
+        let joined = choices.into_par_iter().rev().map(|owners| {
+            let chosen = owners.into_iter().sorted().dedup();
             found.with(&chosen.map(|index| (all[index], &*solutions[index])).collect_vec())
         });
         let origins = singles.iter().map(|region| found.origins[region.members[0].0]);

@@ -4,6 +4,7 @@ mod baseline;
 mod capacity;
 mod check;
 mod explain;
+mod half;
 mod improve;
 mod recover;
 pub(crate) mod regions;

@@ -9,7 +9,7 @@ use super::Options;
 use super::solve::{Solution, within_bound};
 use crate::cost::Objective;
 use crate::extract::{Cost as Score, extract};
-use crate::ir::{Class, Cost, Graph, Group, NodeId, Op, Operator, Replication};
+use crate::ir::{Class, Graph, Group, NodeId, Op, Operator, Replication};
 use crate::saturate::{Budget, Chosen, Rewrites, Saturated, saturate};
 
 /// A region with more inputs than this is taken for the layers of a model. The whole batch on every
@@ -104,7 +104,7 @@ fn distance_from_whole(operator: &Operator, result: &Replication) -> Score {
         weight(0)
     } else if op.is(Class::Collective) || op == Op::ByRank {
         weight(3)
-    } else if op.info().cost == Cost::Gemm {
+    } else if op.multiplies_matrices() {
         weight(2) * Score::from(*result != Replication::Everywhere)
     } else {
         // A stack hides that its matrices are independent.

@@ -60,9 +60,20 @@ impl Options {
         self.objective.score(estimate(graph, &self.cluster).price())
     }
 
+    /// The options for what runs with a framework's own products, as an input does there.
+    pub(super) fn without_mirror_marks(&self) -> Self {
+        let mut options = self.clone();
+        options.cluster.target.symmetric_kernel &= !self.cluster.needs_mirror_marks();
+        options
+    }
+
     pub(super) fn choices<'a>(&self, saturated: &'a Saturated, graph: &'a Graph) -> Choices<'a> {
         saturated.choices(graph, |operator, operands, result| {
-            self.objective.score(self.cluster.price_in_context(operator, operands, result.ty))
+            let price = match result.symmetry.mirrors() && operator.op().multiplies_matrices() {
+                true => self.cluster.symmetric_price(operator, operands, result.ty),
+                false => self.cluster.price_in_context(operator, operands, result.ty),
+            };
+            self.objective.score(price)
         })
     }
 }
@@ -82,7 +93,7 @@ pub(crate) struct Optimized {
     /// In how many regions a budget ran out, so that a better plan may exist.
     pub unfinished_regions: usize,
     pub assumptions: Vec<String>,
-    /// What the plan's buckets and pipelines do to the numbers.
+    /// What the plan's buckets, pipelines and kernels do to the numbers.
     schedule_numerics: Numerics,
 }
 
@@ -105,6 +116,9 @@ impl Optimized {
 }
 
 pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Result<Optimized> {
+    // Another kernel adds in another order.
+    let is_exact = options.numerics == Numerics::Exact;
+    let options = &if is_exact { options.without_mirror_marks() } else { options.clone() };
     rewrite_and(graph, rules, options, |given, before, candidates| {
         let default_limit = default_memory_limit(before.peak_bytes);
         let goal = Goal {
@@ -145,19 +159,25 @@ fn rewrite_and(
         let bounded = options.capacity.map(|capacity| on_device(&given, capacity));
         let start = bounded.as_ref().unwrap_or(&given);
         let input = start.without_waits().pruned();
-        let (Improved { mut candidates, fired, unfinished_regions }, before) =
-            rayon::join(|| improve(&input, rules, options), || estimate(&given, &options.cluster));
+        let (Improved { mut candidates, fired, unfinished_regions }, before) = rayon::join(
+            || improve(&input, rules, options),
+            || estimate(&given, &options.without_mirror_marks().cluster),
+        );
         let graphs = candidates.iter().map(|candidate| &candidate.graph).collect_vec();
         let padded = bounded.as_ref().map(|bounded| estimate(bounded, &options.cluster));
         let Scheduled { graph: mut plan, estimate: after, origin } =
             choose(start, padded.as_ref().unwrap_or(&before), &graphs)?;
+        let may_mark = options.cluster.needs_mirror_marks();
+        let marked = may_mark.then(|| plan.with_mirror_marks()).flatten();
+        let rounds = origin.rounds || marked.is_some();
+        plan = marked.unwrap_or(plan);
         verify(&plan)?;
         verify_effects(&plan, start)?;
         let trusted = rules.trusted_definitions(graph).chain(rules.trusted_definitions(&plan));
         plan.assumptions = start.assumptions.iter().cloned().chain(trusted).unique().collect();
         Ok(Optimized {
             steps: origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps),
-            schedule_numerics: if origin.rounds { Numerics::Reassociate } else { Numerics::Exact },
+            schedule_numerics: if rounds { Numerics::Reassociate } else { Numerics::Exact },
             assumptions: plan.assumptions.iter().cloned().chain(priced_sizes(start)).collect(),
             given,
             input,

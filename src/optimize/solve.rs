@@ -6,6 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Options;
+use super::half::Halves;
 use crate::dsl::{Numerics, Rule, RuleSet, Stage};
 use crate::extract::extract;
 use crate::ir::{Graph, NodeId, Op, Operator, Rebuild};
@@ -68,26 +69,27 @@ impl Rules {
 
 pub(super) fn solve(graph: &Graph, rules: &Rules, options: &Options) -> Solution {
     let mut restarts = None;
+    let halves = rules.aggressive.as_ref().map(|_| Halves::find(graph));
     let bounded = within_bound(&rules.bounded, Numerics::Reassociate, |bounded| {
         let mut saturated = saturate(graph, bounded, Budget::for_graph(graph));
-        if let (None, Some(aggressive)) = (&restarts, &rules.aggressive) {
-            restarts = Some((aggressive, saturated.restarts(graph, aggressive)));
+        if let (None, Some(aggressive), Some(halves)) = (&restarts, &rules.aggressive, &halves) {
+            let found = saturated.restarts(graph, aggressive, |id| halves.contains(id));
+            restarts = Some((aggressive, found));
         }
         cheapest(graph, &mut saturated, options)
     });
-    let Some((aggressive, restarts)) = restarts else { return bounded };
+    let Some(((aggressive, restarts), halves)) = restarts.zip(halves) else { return bounded };
 
     // Fences may hide something from the bounded rules, so their own plan stays in the race.
-    let (fenced, origins) = with_fences(graph, &restarts);
+    let (fenced, origins) = with_fences(graph, &restarts, halves);
     let mut saturated = saturate(&fenced, aggressive, Budget::for_graph(&fenced));
     let aggressive = cheapest(&fenced, &mut saturated, options).with_origins(&origins);
     let (fired, complete) =
         (&aggressive.fired | &bounded.fired, aggressive.complete && bounded.complete);
-    Solution {
-        fired,
-        complete,
-        ..if aggressive.score < bounded.score { aggressive } else { bounded }
-    }
+    // A plan that only moved into f16 would be reported as no more than reassociated.
+    let is_needed = aggressive.steps.iter().any(|step| step.numerics() == Numerics::Aggressive);
+    let wins = is_needed && aggressive.score < bounded.score;
+    Solution { fired, complete, ..if wins { aggressive } else { bounded } }
 }
 
 /// What `search` finds, repeated without each irreversible rule that its proof uses backwards.
@@ -136,16 +138,20 @@ fn cheapest(graph: &Graph, saturated: &mut Saturated, options: &Options) -> Solu
     }
 }
 
-/// `graph` with a fence after each of `restarts`, and for each node the one that it stands for.
-fn with_fences(graph: &Graph, restarts: &[NodeId]) -> (Graph, Vec<NodeId>) {
+/// `graph` with its `halves` in f16 and a fence after each of `restarts`, and for each node the one
+/// that it stands for.
+fn with_fences(graph: &Graph, restarts: &[NodeId], mut halves: Halves) -> (Graph, Vec<NodeId>) {
     let (mut rebuild, mut origins) = (Rebuild::new(graph), vec![]);
     for (id, _) in graph.nodes() {
-        let value = rebuild.value(id);
-        if restarts.contains(&id) {
-            let fence = rebuild.new.add("", Op::Fence, &[value], &[]);
-            rebuild.replace(id, fence.unwrap_or(value));
-        }
+        halves.copy(&mut rebuild, id, |new, value| match restarts.contains(&id) {
+            true => new.add("", Op::Fence, &[value], &[]).unwrap_or(value),
+            false => value,
+        });
         origins.resize(rebuild.new.len(), id);
     }
-    (rebuild.finish(), origins)
+    let fenced = rebuild.finish();
+    let live = fenced.liveness();
+    let is_kept = |id: NodeId| live[id.0] || fenced[id].op() == Op::Input;
+    let origins = fenced.nodes().filter(|(id, _)| is_kept(*id)).map(|(id, _)| origins[id.0]);
+    (fenced.keeping(is_kept), origins.collect())
 }

@@ -48,7 +48,7 @@ pub(crate) struct Origin {
 }
 
 impl Saturated {
-    /// `price` is given an operator, its operands' types and the facts of its result.
+    /// `price` is given an operator, its operands' types and the facts that it proves of its result.
     pub fn choices<'a>(
         &'a self,
         input: &'a Graph,
@@ -59,10 +59,12 @@ impl Saturated {
         let number = |id: Id| self.number_among(&classes, id);
         let choice = |class: Id, node: &ENode| {
             let operands = node.children.iter().map(|&child| &egraph[child].data.ty).collect_vec();
+            let symmetry = super::symmetry::of(egraph, class, node);
             Choice {
                 children: node.children.iter().map(|&child| number(child)).unique().collect(),
                 // One more than the input's own nodes get below, so that a tie changes nothing.
-                cost: price(&node.operator, &operands, egraph.facts(class)) + 1,
+                cost: price(&node.operator, &operands, Facts { symmetry, ..egraph.facts(class) })
+                    + 1,
                 pivotal: node.operator.op().is(Class::Collective),
             }
         };

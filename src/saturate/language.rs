@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 use super::Step;
 use super::frontier::Frontier;
 use crate::dsl::{Facts, Values};
-use crate::ir::{Attr, Group, NodeId, Op, Operator, Replication, Type};
+use crate::ir::{Attr, Group, NodeId, Op, Operator, Replication, Symmetry, Type};
 
 pub(super) type EGraph = egg::EGraph<ENode, FactAnalysis>;
 
@@ -45,6 +45,8 @@ impl Language for ENode {
 pub(super) struct ClassFacts {
     pub ty: Type,
     pub replication: Replication,
+    /// As of the last [refresh](super::symmetry::refresh). A base is the id of a class.
+    pub symmetry: Symmetry<NodeId>,
     pub literal: Option<Attr>,
     /// The least over its forms, as they were when they came.
     pub rounds: usize,
@@ -110,6 +112,7 @@ impl Analysis<ENode> for FactAnalysis {
                 &node.operator,
                 operands.iter().map(|facts| &facts.replication),
             ),
+            symmetry: Symmetry::Unknown,
             literal: node.operator.literal().cloned(),
             rounds: Facts::rounds_after(node.operator.op(), operands.iter().map(|f| f.rounds)),
             revision: 0,
@@ -152,10 +155,12 @@ impl Values for EGraph {
     }
 
     fn facts(&self, id: Id) -> Facts<'_> {
-        let ClassFacts { ty, replication, literal, rounds, least_width, .. } = &self[id].data;
+        let ClassFacts { ty, replication, symmetry, literal, rounds, least_width, .. } =
+            &self[id].data;
         Facts {
             ty,
             replication,
+            symmetry: *symmetry,
             literal: literal.as_ref(),
             rounds: *rounds,
             least_width: *least_width,

@@ -6,6 +6,7 @@ mod language;
 mod proof;
 mod restart;
 mod rewrite;
+mod symmetry;
 
 use egg::Id;
 use itertools::Itertools;
@@ -15,7 +16,7 @@ pub(crate) use proof::Step;
 pub(crate) use rewrite::Rewrites;
 
 use crate::dsl::{Refusal, Rule};
-use crate::ir::{Cost, Graph, NodeId, Op};
+use crate::ir::{Graph, NodeId, Op};
 use language::{EGraph, ENode, FactAnalysis};
 
 /// Limits on the work. They never count time, since ranks that optimize apart must agree.
@@ -35,7 +36,7 @@ impl Budget {
     /// Recovery repeats an owner's work once for each matrix, so it may need a copy for each input.
     pub fn for_recovery(graph: &Graph) -> Self {
         let usual = Self::for_graph(graph);
-        let products = graph.nodes().filter(|(_, node)| node.op().info().cost == Cost::Gemm);
+        let products = graph.nodes().filter(|(_, node)| node.op().multiplies_matrices());
         Self {
             nodes: usual.nodes + 20 * graph.inputs().count() * products.count().min(100),
             ..usual
@@ -78,6 +79,9 @@ pub(crate) fn saturate(graph: &Graph, rewrites: &Rewrites, budget: Budget) -> Sa
     (egraph.analysis.node_limit, egraph.analysis.cut_short) = (limit, false);
     let is_due = |iteration, rule: &Rule| iteration > 0 || !(is_settled && is_reversible(rule));
     let complete = run(&mut egraph, rewrites, budget.iterations, is_due);
+    if graph.nodes().any(|(_, node)| node.op().multiplies_matrices()) {
+        symmetry::refresh(&mut egraph);
+    }
     let has_conflict = !classes.iter().map(|&id| egraph.find(id)).all_unique();
     let outputs = graph.outputs.iter().map(|id| originals[id.0]).collect();
     Saturated { egraph, originals, outputs, has_conflict, complete }

@@ -28,6 +28,7 @@ pub(crate) struct Rewrites {
     pub(super) ranks_per_node: usize,
     /// Whether the operand of every gather is also written as a shard of its result.
     inverts_gathers: bool,
+    asks_for_symmetry: bool,
 }
 
 impl Rewrites {
@@ -35,7 +36,8 @@ impl Rewrites {
         let rules = rules.into_iter().cloned().collect_vec();
         let outlines = rules.iter().map(|rule| Outline::of(rule)).collect_vec();
         let reach = outlines.iter().map(|outline| outline.reach).max().unwrap_or(0);
-        Self { rules, outlines, reach, ranks_per_node, inverts_gathers: false }
+        let asks_for_symmetry = rules.iter().any(|rule| rule.symmetric_terms().next().is_some());
+        Self { rules, outlines, reach, ranks_per_node, inverts_gathers: false, asks_for_symmetry }
     }
 
     /// Lets a sharded value be taken from the whole one, which rules that work backwards need.
@@ -172,6 +174,9 @@ pub(super) fn begin_iteration(egraph: &mut EGraph, rewrites: &Rewrites) {
         invert_gathers(egraph, class, rewrites.inverts_gathers);
     }
     egraph.rebuild();
+    if rewrites.asks_for_symmetry {
+        super::symmetry::refresh(egraph);
+    }
     egraph.analysis.first_new = Id::from(egraph.nodes().len());
     let touched = std::mem::take(&mut egraph.analysis.touched);
     egraph.analysis.frontier = Frontier::around(egraph, touched, rewrites.reach);

@@ -179,6 +179,7 @@ impl Generator {
                 let is_narrow = |x: &&Type| x.tensor().is_some_and(|x| x.dtype.is_narrow());
                 (operands.iter().all(is_narrow) && self.chance(0.3)).into()
             }
+            (_, "mirror", _) => false.into(),
             (.., AttrKind::Bool) => self.random.bool().into(),
             (.., AttrKind::ReduceOp) => self.pick(ReduceOp::NAMES).into(),
             (.., AttrKind::DType) if self.chance(0.3) => self.dtype.into(),

@@ -39,6 +39,12 @@ pub fn every_row_length(ranks: usize) -> String {
             scale{i} = div(maximum(amax(abs(shifted{i}), dims=[1]), 1), 127)
             output h{i}, scale{i}, cast(round(div(shifted{i}, scale{i})), dtype=i8) // // //\n"
         );
+        // Its results are small and equal on all ranks, so the ranks share out the rows.
+        text += &format!(
+            "sum{i} = cast(all_reduce(neg(x{i}), op=\"sum\", group=world, shots=2), dtype=f32)
+            top{i} = maximum(amax(abs(sum{i}), dims=[1]), 1)
+            output top{i}, cast(round(mul(div(sum{i}, top{i}), 127)), dtype=i8) // //\n"
+        );
     }
     text
 }

@@ -92,6 +92,9 @@ class _Writer:
         # This halves the price of attention.
         if nodes.name_of(node) and nodes.argument(node, "is_causal") is True:
             spelled += ", is_causal = True"
+        # This says which split size of an exchange the host reads.
+        if nodes.name_of(node) == "select" and type(node.args[2]) is int:
+            spelled += f", {node.args[2]}"
         value = f"torch.ops.commsat_backend.kept({spelled})"
         if node not in call.results:
             whole = self._define(node, value, "")

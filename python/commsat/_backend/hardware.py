@@ -10,6 +10,7 @@ from typing import TypedDict
 import torch
 from torch.distributed import ProcessGroup
 
+from commsat import kernels
 from commsat._calibrate import library
 
 # The names of GPUs on NVLink. Cards that go by "PCIe" or "NVL", and MIG slices, match none.
@@ -26,6 +27,8 @@ class Machine(TypedDict):
     library: str
     """What runs the collectives."""
     tf32: bool
+    kernels: bool
+    """Whether it can run commsat's own kernels."""
     preset: str | None
     """The preset that describes a node of such ranks, if one does."""
 
@@ -36,11 +39,17 @@ def host() -> str:
 
 
 def machine(group: ProcessGroup, device: torch.device) -> Machine:
-    runs_collectives = library(group, device)
+    runs_collectives, has_kernels = library(group, device), kernels.run_on(device)
     if device.type != "cuda":
         vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
         processor = f"{device.type} with {vectors} and {threads} threads"
-        return Machine(processor=processor, library=runs_collectives, tf32=False, preset=None)
+        return Machine(
+            processor=processor,
+            library=runs_collectives,
+            tf32=False,
+            kernels=has_kernels,
+            preset=None,
+        )
     gpu = torch.cuda.get_device_properties(device)
     uses_nvlink = runs_collectives == "nccl" and os.environ.get("NCCL_P2P_DISABLE", "0") == "0"
     presets = (preset for name, preset in _PRESETS.items() if re.fullmatch(name, gpu.name))
@@ -48,5 +57,6 @@ def machine(group: ProcessGroup, device: torch.device) -> Machine:
         processor=gpu.name,
         library=runs_collectives,
         tf32=gpu.major >= 8 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        kernels=has_kernels,
         preset=next(presets, None) if uses_nvlink else None,
     )

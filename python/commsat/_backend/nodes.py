@@ -78,6 +78,7 @@ def is_wait(node: Node) -> bool:
 
 def is_collective(node: Node) -> bool:
     communicates = "c10d" in namespace_of(node) or name_of(node) == "shard_dim_alltoall"
+    communicates |= (namespace_of(node), name_of(node)) == ("commsat", "collective")
     return communicates and not is_wait(node)
 
 

@@ -18,6 +18,9 @@ log = logging.getLogger("commsat")
 Plans = list[str | None]
 """The `.graph` text for each partition, or `None` to keep it."""
 
+WITH_KERNELS = "// All ranks can run commsat's kernels.\n"
+"""Ends a plan that may use them. Replicas would drift if only some ranks did."""
+
 
 @dataclass(frozen=True)
 class Offer:

@@ -167,7 +167,8 @@ class _Draft:
         used = {node for node in members if not inside.issuperset(node.users)}
         outputs, views = _without_views(set(filter(nodes.tensors_of, used)), members, whole.strided)
         # A later partition may need a symbol that no node takes from this one.
-        used.update(whole.holders.values(), (x for view in views for x in view.all_input_nodes))
+        used.update(whole.holders.values() if end.op != "output" else ())
+        used.update(x for view in views for x in view.all_input_nodes)
 
         inputs = {x for node in members for x in node.all_input_nodes}
         symbols = {

@@ -11,7 +11,7 @@ from commsat._cache import Cached
 from commsat._native import Optimization, Optimizer, Program
 from commsat._report import Finding, Findings
 
-from .offer import Offer, Plans, log, output_name, replicated_inputs
+from .offer import WITH_KERNELS, Offer, Plans, log, output_name, replicated_inputs
 
 # A smaller predicted gain is not worth a change of the graph.
 _LEAST_GAIN = 0.01
@@ -29,7 +29,8 @@ class Search:
         """`cluster` is the text of the file to price by, unless the options name one."""
         tf32 = all(offer.machine and offer.machine["tf32"] for offer in offers)
         has_own_lengths = any(offer.has_own_lengths for offer in offers)
-        optimizer = self.optimizer.for_job(cluster, tf32, has_own_lengths)
+        kernels = all(offer.machine and offer.machine["kernels"] for offer in offers)
+        optimizer = self.optimizer.for_job(cluster, tf32, has_own_lengths, kernels)
         identities = [offer.identity() for offer in offers]
         cached = Cached("plans", [optimizer.description(), identities, self.baseline_key])
         if (found := cached.read()) is None:
@@ -42,9 +43,13 @@ class Search:
                 log.info("no plan for partition %d is predicted to gain", index)
         parts = [finding for _, finding in found]
         findings = Findings(
-            cluster=cluster, tf32=tf32, has_own_lengths=has_own_lengths, parts=parts
+            cluster=cluster,
+            tf32=tf32,
+            has_own_lengths=has_own_lengths,
+            kernels=kernels,
+            parts=parts,
         )
-        return [plan for plan, _ in found], findings
+        return [plan and plan + WITH_KERNELS * kernels for plan, _ in found], findings
 
     def _search(
         self, offers: Sequence[Offer], optimizer: Optimizer
@@ -71,6 +76,9 @@ class Search:
     def _gains(self, outcome: Optimization) -> bool:
         report = json.loads(outcome.report())
         before, after = report["before"], report["after"]
+        # Only a capacity does away with a host read, and the user has given it for that.
+        if after["host_syncs"] < before["host_syncs"]:
+            return True
         if self.objective == "time":
             return bool(after["time_us"] < before["time_us"] * (1 - _LEAST_GAIN))
         sides = [(x["wire_bytes"], sum(x["collectives"].values())) for x in (after, before)]

@@ -25,7 +25,7 @@ def marked(source: str) -> str:
     """A plan's Python, in which each statement of the step marks the nodes that it has made."""
     module = ast.parse(source)
     build = next(node for node in module.body if isinstance(node, ast.FunctionDef))
-    step = next(node for node in build.body if isinstance(node, ast.FunctionDef))
+    *_, step = (node for node in build.body if isinstance(node, ast.FunctionDef))
     statements, step.body = step.body, []
     for statement in statements:
         step.body.append(statement)

@@ -24,6 +24,8 @@ from .dump import Dump
 from .partitions import Partition
 from .sizes import formula_of
 
+_HOST_READS = ("_local_scalar_dense", "select", "device_put")
+
 
 class Replay:
     def __init__(self, partition: Partition, dump: Dump, values: Sequence[Any]) -> None:
@@ -95,14 +97,18 @@ class Replay:
 
     def finish(self) -> list[Proxy]:
         """Checks that the plan has kept all effects, and returns the host's outputs."""
+        # With a capacity, a plan keeps the splits of an exchange on the device.
+        reads = (x for x in self.partition.calls if nodes.name_of(x) in _HOST_READS)
+        unread = {node for node in reads if node not in self.made}
         ours, theirs = (
-            [node for node, call in made.items() if call.purity]
+            [node for node, call in made.items() if call.purity and node not in unread]
             for made in (self.made, self.partition.calls)
         )
         if ours != theirs:
             raise Error("the plan does not make this rank's calls with effects in their order")
-        if self._pending:
-            raise Error(f"no value that the plan has gives `{self._pending[0].name}`")
+        needed = (*self.partition.host_outputs, *(() if unread else self._pending))
+        if lost := [node for node in needed if node not in self.copies]:
+            raise Error(f"no value that the plan has gives `{lost[0].name}`")
         outputs = (self._as_node(self.copies[node]) for node in self.partition.host_outputs)
         return [Proxy(node, self.tracer) for node in outputs]
 

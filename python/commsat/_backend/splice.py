@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
@@ -20,6 +21,7 @@ from commsat._plan import builder
 from . import hazards, layout, nodes, provenance
 from .calls import Call
 from .dump import Dump
+from .offer import WITH_KERNELS
 from .partitions import Partition
 from .replay import Replay
 
@@ -60,7 +62,7 @@ def trace(
     groups = [*(nodes.process_group(node) for node in partition.collectives()), *groups]
     device = nodes.tensors_of(partition.collectives()[0])[0].device
     build = builder(source, "<commsat plan>")
-    step = build(device, ranks=ranks, groups=groups)
+    step = build(device, ranks=ranks, groups=groups, kernels=plan.endswith(WITH_KERNELS))
 
     def run(replay: Replay) -> Sequence[Tensor]:
         # A kept call that reads an integer from a tensor returns the integer itself.
@@ -107,7 +109,11 @@ def _traced(
         held, outputs = {nodes.storage(x) for x in values if isinstance(x, Tensor)}, []
         for x, node in zip(step(replays[0]), partition.outputs, strict=True):
             original = node.meta["val"]
-            if node in partition.strided:
+            # With a capacity, rows that return to their sender get back their static number.
+            is_static = all(type(size) is int for size in x.shape)
+            if is_static and nodes.symbols_in(original) & partition.symbols:
+                x = x.clone(memory_format=torch.contiguous_format)
+            elif node in partition.strided:
                 x = layout.stored(layout.own(x, original, held))
             else:
                 x = layout.with_strides(x, original, not layout.is_apart(x, original, held))

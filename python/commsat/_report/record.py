@@ -36,6 +36,7 @@ class Findings(TypedDict):
     """The text of the cluster file, unless the options name one."""
     tf32: bool
     has_own_lengths: bool
+    kernels: bool
     parts: list[Finding]
 
 
@@ -93,7 +94,9 @@ class Record:
     def _priced(self) -> Optimizer:
         assert self.optimizer and self.findings
         found = self.findings
-        return self.optimizer.for_job(found["cluster"], found["tf32"], found["has_own_lengths"])
+        return self.optimizer.for_job(
+            found["cluster"], found["tf32"], found["has_own_lengths"], found["kernels"]
+        )
 
     @functools.cached_property
     def _left(self) -> list[dict[str, str]]:

@@ -9,7 +9,11 @@ mod api;
 mod compiler;
 mod executor;
 #[allow(unsafe_code)]
+mod launcher;
+#[allow(unsafe_code)]
 mod loaded;
+#[allow(unsafe_code)]
+mod operators;
 mod placement;
 mod program;
 #[allow(unsafe_code)]
@@ -21,5 +25,6 @@ mod symmetric_product;
 mod tune;
 
 pub use executor::{Cuda, Settings};
+pub use operators::{Members, Operators};
 pub use resident::Resident;
 pub use survey::{Library, Survey, compile};

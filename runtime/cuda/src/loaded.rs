@@ -1,24 +1,23 @@
 //! Loads a program onto a GPU and launches it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
-use commsat_runtime::plan::{EXTERNAL_SPAN, Plan};
+use commsat_runtime::plan::Plan;
 use commsat_runtime::{Error, Peers, Result, Tensor};
-use cudarc::driver::{CudaEvent, CudaFunction};
+use cudarc::driver::CudaEvent;
 use itertools::Itertools;
 
-use crate::api::blas::{Blas, Prepared};
+use crate::api::blas::WORKSPACE_BYTES;
 use crate::api::driver::{Allocation, Gpu, Replay, Stream};
 use crate::api::nccl::{Call, Communicator};
-use crate::program::{
-    Argument, Device, DeviceProgram, KernelLaunch, Launch, Transfer, UnsizedCall, fault,
-};
+use crate::launcher::{Launcher, Libraries, Memory};
+use crate::program::{Device, DeviceProgram, Launch, Transfer, UnsizedCall, fault};
 use crate::symmetric_memory::SymmetricMemory;
-use crate::{Cuda, compiler, symmetric_product, tune};
+use crate::{Cuda, tune};
 
 /// How many runs the host may be ahead, so that it never blocks in the driver on a full queue
 /// while another rank of its process needs the driver.
@@ -28,10 +27,10 @@ const RUNS_AHEAD: usize = 16;
 pub(crate) struct Loaded<'a> {
     graph: Option<Replay>,
     communicators: Vec<Rc<Communicator>>,
-    gemms: Vec<Prepared>,
-    blas: Option<Blas>,
-    kernels: Vec<CudaFunction>,
-    symmetric_products: HashMap<symmetric_product::Variant, symmetric_product::Kernels>,
+    launcher: Launcher,
+    libraries: Libraries,
+    /// For cuBLASLt.
+    workspace: Allocation,
     symmetric: Option<SymmetricMemory>,
     pub arena: Rc<Allocation>,
     /// Where the tensors are that the plan uses but does not own.
@@ -68,14 +67,9 @@ impl<'a> Loaded<'a> {
         }
         cuda.kept
             .restore(plan, |kept, place| gpu.copy(kept, 0..place.len(), &arena, place.start))?;
-        let cubin = compiler::cubin(&program.source(), cuda.architecture)?;
-        let kernels = gpu.load(cubin, program.kernel_names())?;
-        let load = |variant| Ok((variant, symmetric_product::Kernels::load(&gpu, variant)?));
-        let symmetric_products = program.symmetric_variants().map(load).collect::<Result<_>>()?;
-        let blas = (!program.gemms.is_empty()).then(|| Blas::new(&gpu)).transpose()?;
-        let prepare = |blas: &Blas, gemm| blas.prepare(gemm, cuda.settings.tune);
-        let gemms = blas.iter().cartesian_product(&program.gemms);
-        let gemms = gemms.map(|(blas, gemm)| prepare(blas, gemm)).try_collect()?;
+        let mut libraries = Libraries::default();
+        let launcher = Launcher::new(&gpu, &mut libraries, &program, cuda.settings.tune)?;
+        let workspace = gpu.allocate(if program.gemms.is_empty() { 0 } else { WORKSPACE_BYTES })?;
         let communicators = cuda.communicators.connect(&program.groups, &cuda.placement, peers)?;
 
         let symmetric = peer_access.map(|_| {
@@ -93,10 +87,9 @@ impl<'a> Loaded<'a> {
         let mut loaded = Self {
             graph,
             communicators,
-            gemms,
-            blas,
-            kernels,
-            symmetric_products,
+            launcher,
+            libraries,
+            workspace,
             symmetric,
             arena: Rc::new(arena),
             external: vec![],
@@ -119,7 +112,7 @@ impl<'a> Loaded<'a> {
     fn load_products(&self, peers: &mut dyn Peers) -> Result<()> {
         // SAFETY: these are the program's own products.
         let launch = |gemm| unsafe { self.launch(&Launch::Gemm(gemm), &mut vec![]) };
-        (0..self.gemms.len()).try_for_each(launch)?;
+        (0..self.launcher.gemms.len()).try_for_each(launch)?;
         self.finish(peers)
     }
 
@@ -127,16 +120,12 @@ impl<'a> Loaded<'a> {
     fn tune(&mut self, model: &str, peers: &mut dyn Peers) -> Result<()> {
         self.start()?;
         self.finish(peers)?;
-        let memory = (self.blas.as_ref(), self.arena.address);
+        let mut gemms = std::mem::take(&mut self.launcher.gemms);
+        let memory = (self.libraries.blas.as_ref(), &*self);
         // SAFETY: the products are the program's, and no product writes an input.
-        unsafe { tune::tune((&self.gpu, model), memory, &mut self.gemms, peers) }
-    }
-
-    /// Where an address of the program is on the GPU. That of an empty view may be anywhere.
-    pub(crate) fn address(&self, address: usize) -> u64 {
-        let external =
-            (address / EXTERNAL_SPAN).checked_sub(1).and_then(|nth| self.external.get(nth));
-        external.unwrap_or(&self.arena.address) + (address % EXTERNAL_SPAN) as u64
+        unsafe { tune::tune((&self.gpu, model), memory, &mut gemms, peers) }?;
+        self.launcher.gemms = gemms;
+        Ok(())
     }
 
     /// For when the ranks will not unload together: memory must not be freed while a peer maps it.
@@ -258,17 +247,9 @@ impl<'a> Loaded<'a> {
         let (gpu, at) = (&self.gpu, |address| self.address(address));
         match launch {
             // SAFETY: by the caller's promise.
-            Launch::Kernel(kernel) => unsafe { self.launch_kernel(kernel, gpu.compute()) },
-            Launch::Gemm(gemm) => {
-                let blas = self.blas.as_ref().expect("a program with products has cuBLASLt");
-                // SAFETY: by the caller's promise.
-                unsafe { blas.launch(gpu, &self.gemms[*gemm], at) }
-            }
-            Launch::Symmetric(product) => {
-                let kernels = &self.symmetric_products[&product.variant];
-                // SAFETY: by the caller's promise.
-                unsafe { kernels.launch(gpu.compute(), product, at) }
-            }
+            Launch::Kernel(_) | Launch::Gemm(_) | Launch::Symmetric(_) => unsafe {
+                self.launcher.compute(&self.libraries, launch, gpu.compute(), self)
+            },
             Launch::Collective { transfers, overlaps, .. } => {
                 // SAFETY: by the caller's promise.
                 let send = |stream: Stream, transfer: &Transfer| unsafe {
@@ -282,7 +263,7 @@ impl<'a> Loaded<'a> {
                             }
                             None => Ok(()),
                         },
-                        Transfer::Kernel(kernel) => self.launch_kernel(kernel, stream),
+                        Transfer::Kernel(kernel) => self.launcher.kernel(kernel, stream, self),
                     }
                 };
                 let send_all = |stream| transfers.iter().try_for_each(|one| send(stream, one));
@@ -302,24 +283,22 @@ impl<'a> Loaded<'a> {
         self.await_gpu()?;
         Ok(call.sized(&self.gpu.download(&self.arena, call.tables.clone())?))
     }
+}
 
-    /// # Safety
-    /// As for [`Self::launch`].
-    unsafe fn launch_kernel(&self, launch: &KernelLaunch, stream: Stream) -> Result<()> {
-        let KernelLaunch { kernel, blocks, threads, arguments } = launch;
-        let blocks = i32::try_from(*blocks)
-            .map_err(|_| Error::Failed("a kernel is too large for one launch".into()))?;
-        let arguments = arguments.iter().map(|argument| match *argument {
-            Argument::Address(offset) => Ok(self.address(offset)),
-            Argument::Value(value) => Ok(value as u64),
-            Argument::Peer { rank, slot } => self
-                .symmetric
-                .as_ref()
-                .expect("a program with peers has mapped them")
-                .address(rank, slot),
-        });
-        let arguments: Vec<_> = arguments.try_collect()?;
-        // SAFETY: the kernel's parameters were generated together with these arguments.
-        unsafe { stream.launch(&self.kernels[*kernel], blocks as u32, *threads as u32, &arguments) }
+impl Memory for Loaded<'_> {
+    fn arena(&self) -> u64 {
+        self.arena.address
+    }
+
+    fn external(&self) -> &[u64] {
+        &self.external
+    }
+
+    fn workspace(&self) -> u64 {
+        self.workspace.address
+    }
+
+    fn peer(&self, rank: usize, slot: usize) -> Result<u64> {
+        self.symmetric.as_ref().expect("a program with peers has mapped them").address(rank, slot)
     }
 }

@@ -4,6 +4,7 @@ use commsat_runtime::plan::{ALIGNMENT, Plan};
 use commsat_runtime::{Error, Peers, Result};
 
 use crate::Cuda;
+use crate::launcher::Memory;
 use crate::loaded::Loaded;
 use crate::placement::Communicators;
 
@@ -44,12 +45,12 @@ impl<'a> Resident<'a> {
         let (loaded, (inputs, outputs)) = (&self.loaded, tensors.split_at(plan.inputs.len()));
         for ((_, place), given) in inputs {
             // SAFETY: both hold the tensor's bytes until this returns.
-            unsafe { gpu.copy_raw(**given, loaded.address(place.start), place.len()) }?;
+            unsafe { gpu.compute().copy(**given, loaded.address(place.start), place.len()) }?;
         }
         loaded.start()?;
         for ((_, place), given) in outputs {
             // SAFETY: as above.
-            unsafe { gpu.copy_raw(loaded.address(place.start), **given, place.len()) }?;
+            unsafe { gpu.compute().copy(loaded.address(place.start), **given, place.len()) }?;
         }
         loaded.await_gpu()?;
         // A rank that gives up lets its NCCL kernels send garbage, which only its word reveals.

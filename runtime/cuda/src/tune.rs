@@ -10,6 +10,7 @@ use itertools::Itertools;
 
 use crate::api::blas::{self, Blas, Prepared};
 use crate::api::driver::{self, Gpu};
+use crate::launcher::Memory;
 
 const ROUNDS: usize = 3;
 const LAUNCHES: usize = 4;
@@ -19,10 +20,10 @@ const MARGIN: f64 = 0.98;
 /// `model` names the GPU.
 ///
 /// # Safety
-/// The products' matrices must lie in memory at `base`, and their results must not be needed.
+/// The products' matrices must lie in `memory`, and their results must not be needed.
 pub(crate) unsafe fn tune(
     (gpu, model): (&Gpu, &str),
-    (blas, base): (Option<&Blas>, u64),
+    (blas, memory): (Option<&Blas>, &impl Memory),
     products: &mut [Prepared],
     peers: &mut dyn Peers,
 ) -> Result<()> {
@@ -36,7 +37,7 @@ pub(crate) unsafe fn tune(
     for (key, product) in keys.iter().zip(&mut *products).unique_by(|(key, _)| *key) {
         if let Some(blas) = blas.filter(|_| !is_taken(key)) {
             // SAFETY: by the caller's promise.
-            let mut time = || unsafe { fastest(gpu, blas, product, base) };
+            let mut time = || unsafe { fastest(gpu, blas, product, memory) };
             let entry = CacheEntry::new("kernels", key.clone());
             let choice = entry.read_or_make(|| time().map(|index| vec![b'0' + index as u8]))?;
             chosen.extend([&choice, key.as_bytes()].concat());
@@ -59,12 +60,18 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 ///
 /// # Safety
 /// As for [`tune`].
-unsafe fn fastest(gpu: &Gpu, blas: &Blas, product: &mut Prepared, base: u64) -> Result<usize> {
+unsafe fn fastest(
+    gpu: &Gpu,
+    blas: &Blas,
+    product: &mut Prepared,
+    memory: &impl Memory,
+) -> Result<usize> {
     let mut times = vec![f64::INFINITY; product.candidates()];
     for (_, index) in (0..ROUNDS).cartesian_product(0..times.len()) {
         product.choose(index);
+        let (workspace, at) = (memory.workspace(), |address| memory.address(address));
         // SAFETY: by the caller's promise.
-        let launch = |_| unsafe { blas.launch(gpu, product, |at| base + at as u64) };
+        let launch = |_| unsafe { blas.launch(gpu.compute(), product, workspace, at) };
         launch(0)?;
         let start = gpu.mark()?;
         (0..LAUNCHES).try_for_each(launch)?;

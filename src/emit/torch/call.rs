@@ -30,8 +30,11 @@ struct Scope<'a> {
 
 impl Writer<'_> {
     pub(super) fn call(&mut self, node: &Node) -> Written {
+        let operands: Vec<_> = node.operands.iter().map(|&id| self.value(id)).try_collect()?;
+        if let Some(function) = self.functions.get(&*node.name) {
+            return Ok(format!("{function}({})", operands.join(", ")));
+        }
         if let Some(number) = node.operator.kept() {
-            let operands: Vec<_> = node.operands.iter().map(|&id| self.value(id)).try_collect()?;
             let (number, name) = (self.int(number)?, string(&node.name));
             return Ok(format!("_kept({number}, {name}, [{}])", operands.join(", ")));
         }
@@ -40,8 +43,7 @@ impl Writer<'_> {
             return Err(format!("`{target}` depends on strides, which a graph does not record"));
         }
         let mut scope = Scope::default();
-        for &id in &node.operands {
-            let value = self.value(id)?;
+        for (&id, value) in node.operands.iter().zip(operands) {
             let is_tensor = self.graph[id].ty.tensor().is_some();
             scope.operands.push(if is_tensor { laid_out(value, target) } else { value });
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -76,6 +77,9 @@ def _check_overlap(inputs: Mapping[str, Any], updated: Sequence[str]) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.numel()}
+    # A tensor that is being traced has no address.
+    if any(isinstance(x, torch._subclasses.FakeTensor) for x in tensors.values()):
+        return
     earlier: list[tuple[int, str]] = []
     for start, end, name in sorted((*_extent(x), name) for name, x in tensors.items()):
         earlier = [(reach, other) for reach, other in earlier if reach > start > 0]
@@ -174,6 +178,7 @@ class _Group(NamedTuple):
     name: str
     size: int
     order: list[int]
+    position: int
 
 
 def _group(
@@ -181,7 +186,7 @@ def _group(
     ranks: Sequence[int] | None,
     known: Sequence[dist.ProcessGroup] | None,
 ) -> _Group:
-    own = _Group("", 1, [0])
+    own = _Group("", 1, [0], 0)
     world: Any = dist.group.WORLD
     for part in parts:
         members = [rank if ranks is None else ranks[rank] for rank in part]
@@ -194,7 +199,7 @@ def _group(
             if group is None:
                 raise ValueError(f"the plan needs a process group of the ranks {members}")
             order = [dist.get_group_rank(group, rank) for rank in members]
-            own = _Group(group.group_name, len(members), order)
+            own = _Group(group.group_name, len(members), order, members.index(dist.get_rank()))
     return own
 
 
@@ -225,16 +230,22 @@ _WIRE = {
 
 def _scattered(x: Tensor, dim: int, group: _Group) -> Tensor:
     """The equal shares of `dim`, end to end along dimension 0, in the process group's order."""
-    if dim == 0 and group.order == sorted(group.order):
-        return x
-    shares = x.tensor_split(group.size, dim)
-    return torch.cat([shares[group.order.index(slot)] for slot in range(group.size)])
+    if group.order == sorted(group.order):
+        if dim == 0:
+            return x
+        shares = x.unflatten(dim, (group.size, x.shape[dim] // group.size))
+        return shares.movedim(dim, 0).flatten(0, 1)
+    pieces = x.tensor_split(group.size, dim)
+    return torch.cat([pieces[group.order.index(slot)] for slot in range(group.size)])
 
 
 def _joined(x: Tensor, dim: int, group: _Group, sizes: Sequence[int] | None = None) -> Tensor:
     """Undoes `_scattered`, and trims each share to its size."""
-    if dim == 0 and group.order == sorted(group.order) and sizes is None:
-        return x
+    if group.order == sorted(group.order) and sizes is None:
+        if dim == 0:
+            return x
+        parts = x.unflatten(0, (group.size, x.shape[0] // group.size))
+        return parts.movedim(0, dim).flatten(dim, dim + 1)
     slots = x.tensor_split(group.size)
     shares = [slots[slot] for slot in group.order]
     if sizes is not None:
@@ -296,6 +307,13 @@ def _all_to_all(x: Tensor, split_dim: int, concat_dim: int, group: _Group) -> _P
     return _Pending(launched, lambda y: _joined(_from_wire(y, dtype), concat_dim, group))
 
 
+def _all_to_all_by_columns(x: Tensor, split_dim: int, concat_dim: int, group: _Group) -> _Pending:
+    """Sends the transposes of its matrices, which needs no copy if their columns are contiguous."""
+    turned = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    launched, finish = _all_to_all(x.mT, turned[split_dim], turned[concat_dim], group)
+    return _Pending(launched, lambda y: finish(y).mT) if finish else _Pending(x, None)
+
+
 def _all_to_all_v(x: Tensor, send: list[int], receive: list[int], group: _Group) -> _Pending:
     if group.size == 1:
         return _Pending(x, None)
@@ -314,16 +332,94 @@ def _all_to_all_v(x: Tensor, send: list[int], receive: list[int], group: _Group)
 
 
 def _all_to_all_vdev(
-    x: Tensor, send: Tensor, receive: Tensor, capacity: int, padded: bool, group: _Group
+    x: Tensor,
+    send: Tensor,
+    receive: Tensor,
+    capacity: int,
+    padded: bool,
+    most: tuple[int, int],
+    group: _Group,
 ) -> _Pending:
-    """PyTorch's collectives take their splits from the host, so this waits for them."""
-    sent, arriving = torch.stack([send, receive]).tolist()
-    if min(sent) < 0 or sum(sent) > len(x) or (sum(sent) < len(x) and not padded):
-        raise ValueError(f"the splits {sent} do not divide {len(x)} rows")
-    if sum(arriving) > capacity:
-        raise ValueError(f"{sum(arriving)} rows arrive, but the capacity is {capacity}")
-    rows = _all_to_all_v(x[: sum(sent)], sent, arriving, group).wait()
-    return _Pending(_pad(rows, 0, 0, capacity - len(rows), 0), None)
+    """Two exchanges of fixed size, given the `most` rows and capacity of any rank.
+
+    Row i travels by way of the rank at position i % size. So each rank forwards an equal share of
+    what any other receives, however skewed the splits are.
+    """
+    size, own = group.size, group.position
+    tables = _all_gather(send.unsqueeze(0), 0, group).wait()
+    divides = send.sum() <= len(x) if padded else send.sum() == len(x)
+    torch._assert_async(divides & (send >= 0).all(), f"the splits do not divide {len(x)} rows")
+    torch._assert_async((tables[:, own] == receive).all(), "two ranks disagree on their splits")
+    torch._assert_async(
+        receive.sum() <= capacity, f"more rows arrive than the capacity, {capacity}"
+    )
+
+    share, slots = most[0] // size + 1, most[1] // size + size
+    dealt = _pad(x, 0, 0, share * size - len(x), 0).unflatten(0, (share, size)).transpose(0, 1)
+    held = _all_to_all(dealt, 0, 0, group).wait().flatten(0, 1)
+
+    # These are indexed by the forwarder, the target and the source.
+    ends, via = tables.cumsum(1).T, torch.arange(size, device=x.device).view(-1, 1, 1)
+    starts = ends - tables.T
+    first, last = ((rows - via + size - 1) // size for rows in (starts, ends))
+    filled = (last - first).cumsum(2)
+    shift = last - filled
+
+    slot = torch.arange(slots, device=x.device).repeat(size, 1)
+    source = torch.searchsorted(filled[own].contiguous(), slot, right=True).clamp(max=size - 1)
+    taken = (source * share + shift[own].gather(1, source) + slot).clamp(0, len(held) - 1)
+    arrived = _all_to_all(held[taken], 0, 0, group).wait().flatten(0, 1)
+
+    place, totals = torch.arange(capacity, device=x.device), tables[:, own].cumsum(0)
+    source = torch.searchsorted(totals, place, right=True).clamp(max=size - 1)
+    row = place - totals[source] + ends[own][source]
+    taken = row % size * slots + row // size - shift[:, own][row % size, source]
+    rows = arrived[taken.clamp(0, len(arrived) - 1)]
+    is_sent = (place < totals[-1]).view(-1, *[1] * (x.ndim - 1))
+    return _Pending(torch.where(is_sent, rows, rows.new_zeros([])), None)
+
+
+def _has_kernels(device: torch.device) -> bool:
+    """Whether commsat is installed, and its operators run on `device`."""
+    if not all(map(importlib.util.find_spec, ["commsat", "commsat.kernels"])):
+        return False
+    return bool(importlib.import_module("commsat.kernels").run_on(device))
+
+
+def _peer_kernel(group: _Group, kernels: bool, graph: str) -> Callable[..., Any]:
+    """Replaces a function by commsat's operator, which runs `graph` to the same results."""
+
+    def run(*operands: Tensor) -> Any:
+        return torch.ops.commsat.collective(operands, graph, group.name)
+
+    is_used = kernels and group.size > 1 and group.order == sorted(group.order)
+    return lambda statements: run if is_used else statements
+
+
+def _product(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    symmetric: bool,
+    kernels: bool,
+) -> Any:
+    if kernels:
+        # The result lies as the operand of its size does, so an iteration keeps one layout.
+        alike = [x for x in (c, a, b) if x is not None and x.shape == (*a.shape[:-1], b.shape[-1])]
+        by_columns = not symmetric and bool(alike) and alike[0].stride(-2) < alike[0].stride(-1)
+        return torch.ops.commsat.product(a, b, c, alpha, beta, symmetric, by_columns)
+    if c is None:
+        return torch.mm(a, b) if a.ndim == 2 else torch.bmm(a, b)
+    return (torch.addmm if a.ndim == 2 else torch.baddbmm)(c, a, b, alpha=alpha, beta=beta)
+
+
+def _side_by_side(*tensors: Tensor) -> Sequence[Tensor]:
+    """The same tensors. Inductor computes the operands of a `_foreach_` call in one kernel."""
+    is_traced = torch.compiler.is_compiling() or type(tensors[0]) is not Tensor
+    return torch._foreach_mul(tensors, 1) if is_traced and tensors[0].is_cuda else tensors
 
 
 def _broadcast(x: Tensor, root: int, group: _Group) -> _Pending:

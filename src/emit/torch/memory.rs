@@ -18,7 +18,8 @@ impl Writer<'_> {
             let (inputs, updated) = (inputs.join(", "), updated.format(", "));
             self.lines.push(format!("_check_overlap({{{inputs}}}, [{updated}])"));
         }
-        self.lines.extend(graph.nodes().filter_map(|(_, node)| schema_check(node)).unique());
+        let calls = graph.nodes().filter(|(_, node)| !self.functions.contains_key(&*node.name));
+        self.lines.extend(calls.filter_map(|(_, node)| schema_check(node)).unique());
     }
 
     /// Writes the updates back and returns the outputs.

@@ -7,6 +7,9 @@ mod module;
 mod number;
 mod operator;
 mod originals;
+mod peer_kernels;
+mod products;
+mod side_by_side;
 mod spelling;
 
 use std::collections::{HashMap, HashSet};
@@ -14,16 +17,19 @@ use std::collections::{HashMap, HashSet};
 use itertools::Itertools;
 
 pub use self::module::HELPERS;
+use self::peer_kernels::Outlined;
+use self::products::Products;
 use self::spelling::{Names, escaped, string};
 use crate::diagnostic::{Error, Result};
-use crate::format::text::GroupNames;
+use crate::format::text::{self, GroupNames};
 use crate::ir::{Class, Graph, Group, Int, Node, NodeId, Op, Type};
 
-const BUILD: &str = r#"def build(device=None, *, ranks=None, groups=None):
+const BUILD: &str = r#"def build(device=None, *, ranks=None, groups=None, kernels=True):
     """Returns the step. Call this on every rank, after `init_process_group`.
 
     `device` is this rank's GPU under NCCL, else the CPU. `ranks` are those of the job that run the
     plan, by default all. `groups` are process groups to use; by default new ones are made.
+    With `kernels`, the step uses commsat's CUDA kernels if commsat is installed.
     """"#;
 
 /// Python, or why there is none.
@@ -36,20 +42,19 @@ pub(crate) fn print(
     weights_file: Option<&str>,
     only_rank: Option<usize>,
 ) -> Result<String> {
-    let graph = &originals::restore(graph);
-    let mut writer = Writer {
-        graph,
-        only_rank,
-        group_names: GroupNames::of(graph),
-        names: Names::default(),
-        variables: vec![],
-        symbols: HashMap::new(),
-        groups: vec![],
-        temporaries: vec![],
-        lines: vec![],
-    };
-    writer.name_nodes();
-    writer.body().map_err(|why| Error::new(format!("cannot write Python for {why}")))?;
+    let (outlined, peer_kernels) = peer_kernels::outline(graph);
+    let restored = originals::restore(&outlined);
+    let (grouped, groups) = side_by_side::group(&restored, &side_by_side::pointwise_floats(graph));
+    let mut writer = Writer::new(&grouped, only_rank, GroupNames::of(graph), Names::default());
+    writer.products = Products::of(graph);
+    writer.functions.extend(groups.into_iter().map(|call| (call, "_side_by_side".to_owned())));
+    let written =
+        peer_kernels.into_iter().try_for_each(|kernel| writer.define(kernel)).and_then(|()| {
+            writer.check_memory();
+            writer.statements()?;
+            writer.finish().map_err(|why| format!("the results: {why}"))
+        });
+    written.map_err(|why| Error::new(format!("cannot write Python for {why}")))?;
     Ok(module::assemble(graph.world_size(), &writer.build(weights_file)))
 }
 
@@ -68,21 +73,78 @@ struct Writer<'a> {
     temporaries: Vec<String>,
     /// The body of the step.
     lines: Vec<String>,
+    products: Products,
+    /// For the name of a call that stands for a peer kernel or a group, its function.
+    functions: HashMap<String, String>,
+    /// The lines of the peer kernels' functions.
+    definitions: Vec<String>,
 }
 
-impl Writer<'_> {
-    fn name_nodes(&mut self) {
-        let names = self.graph.nodes().map(|(_, node)| match node.op() {
+impl<'a> Writer<'a> {
+    fn new(
+        graph: &'a Graph,
+        only_rank: Option<usize>,
+        group_names: GroupNames,
+        mut names: Names,
+    ) -> Self {
+        let variables = graph.nodes().map(|(_, node)| match node.op() {
             Op::Literal => String::new(),
-            Op::Item => self.names.claim(node.operator.symbol()),
-            _ => self.names.claim(&node.name),
+            Op::Item => names.claim(node.operator.symbol()),
+            _ => names.claim(&node.name),
         });
-        self.variables = names.collect();
+        let variables = variables.collect();
+        let (symbols, groups, temporaries, lines, products, functions, definitions) =
+            Default::default();
+        Self {
+            graph,
+            only_rank,
+            group_names,
+            names,
+            variables,
+            symbols,
+            groups,
+            temporaries,
+            lines,
+            products,
+            functions,
+            definitions,
+        }
     }
 
-    fn body(&mut self) -> std::result::Result<(), String> {
+    /// Defines the function that runs a peer kernel, or else its statements.
+    fn define(&mut self, (call, outlined): (String, Outlined)) -> std::result::Result<(), String> {
+        let Outlined { statements, kernel, group } = outlined;
+        let (statements, variable) = (originals::restore(&statements), self.group(&group));
+        let function = self.names.claim(&call.replace("_results", "_kernel"));
+        let mut names = Names::default();
+        names.claim(&variable);
+        let mut inner =
+            Writer::new(&statements, self.only_rank, GroupNames::of(&statements), names);
+        inner.groups = vec![(group, variable.clone())];
+        inner.statements()?;
+        let named =
+            |ids: &[NodeId]| ids.iter().map(|id| inner.variables[id.0].clone()).collect_vec();
+        let parameters = named(&statements.inputs().map(|(id, _)| id).collect_vec()).join(", ");
+        let results = format!("return {}", spelling::tuple(&named(&statements.outputs)));
+
+        let lines = &mut self.definitions;
+        lines.push(String::new());
+        if let Some(kernel) = kernel {
+            lines.push(format!("@_peer_kernel({variable}, kernels, ("));
+            let text = text::print(&kernel, None);
+            // Inductor copies an operator's arguments into comments, which a line break would end.
+            let statements = text.lines().filter(|line| !line.is_empty());
+            lines.extend(statements.map(|line| format!("    \"{};\"", escaped(line))));
+            lines.push("))".to_owned());
+        }
+        lines.push(format!("def {function}({parameters}):"));
+        lines.extend(inner.lines.iter().chain([&results]).map(|line| format!("    {line}")));
+        self.functions.insert(call, function);
+        Ok(())
+    }
+
+    fn statements(&mut self) -> std::result::Result<(), String> {
         let graph = self.graph;
-        self.check_memory();
         graph.inputs().for_each(|(id, _)| self.read_symbols(id));
         for (id, input) in graph.inputs().filter(|(_, input)| input.ty == Type::Integer) {
             self.symbols.entry(input.name.to_string()).or_insert(self.variables[id.0].clone());
@@ -111,7 +173,7 @@ impl Writer<'_> {
                 self.lines.push(format!("del {}", self.temporaries.drain(..).format(", ")));
             }
         }
-        self.finish().map_err(|why| format!("the results: {why}"))
+        Ok(())
     }
 
     fn group(&mut self, group: &Group) -> String {
@@ -147,6 +209,16 @@ impl Writer<'_> {
             let (file, dtypes) = (string(file), dtypes.format(", "));
             lines.push(format!("stored = _stored({file}, rank, {{{dtypes}}}, device)"));
         }
+        if self
+            .definitions
+            .iter()
+            .chain(&self.lines)
+            .flat_map(|x| module::words(x))
+            .contains("kernels")
+        {
+            lines.push("kernels = kernels and _has_kernels(device)".to_owned());
+        }
+        lines.extend(self.definitions.iter().cloned());
         lines.extend([String::new(), "@_takes({".to_owned()]);
         lines.extend(graph.inputs().map(|(_, node)| format!("    {},", self.declaration(node))));
         let stored = if weights_file.is_some() { ", stored" } else { "" };

@@ -9,6 +9,7 @@ pub const HELPERS: &str = include_str!("helpers.py");
 
 /// Each import, with a name that shows it to be needed.
 const IMPORTS: &[(&str, &str)] = &[
+    ("import importlib.util", "importlib"),
     ("import json", "json"),
     ("import math", "math"),
     ("import operator", "operator"),

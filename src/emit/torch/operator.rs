@@ -38,6 +38,12 @@ impl Writer<'_> {
         factors.all(|shape| shape.len() == 3 && shape[0] == node.ty.shape()[0])
     }
 
+    /// The keyword arguments for the factors of an `addmm` that are not 1.
+    fn factors(&self, node: &Node) -> Written {
+        let factors = node.operator.named_attrs().filter(|(name, _)| *name != "mirror");
+        factors.map(|(name, x)| self.number(x).map(|x| format!(", {name}={x}"))).collect()
+    }
+
     fn apply(&mut self, node: &Node, operands: &[String]) -> Written {
         let (operator, op) = (&node.operator, node.op());
         let [a, b, c] = [0, 1, 2].map(|index| operands.get(index).map_or("", String::as_str));
@@ -133,6 +139,14 @@ impl Writer<'_> {
                 format!("{a}{cast}.{}({}, keepdim=True)", op.name(), dim())
             }
 
+            Op::Matmul | Op::Addmm if let Some(&symmetric) = self.products.own.get(&*node.name) => {
+                let symmetric = if symmetric { "True" } else { "False" };
+                let operands = match op {
+                    Op::Matmul => format!("{a}, {b}"),
+                    _ => format!("{b}, {c}, {a}{}", self.factors(node)?),
+                };
+                format!("_product({operands}, symmetric={symmetric}, kernels=kernels)")
+            }
             Op::Matmul if operator.wide() => format!("_wide_matmul({a}, {b})"),
             Op::Matmul if self.multiplies_stacks(node) => format!("torch.bmm({a}, {b})"),
             Op::Matmul => infix("@"),
@@ -142,10 +156,7 @@ impl Writer<'_> {
                     _ if self.multiplies_stacks(node) => "torch.baddbmm",
                     _ => "_batched_addmm",
                 };
-                let factors = operator.named_attrs();
-                let factors =
-                    factors.map(|(name, x)| self.number(x).map(|x| format!(", {name}={x}")));
-                format!("{name}({a}, {b}, {c}{})", factors.collect::<Written>()?)
+                format!("{name}({a}, {b}, {c}{})", self.factors(node)?)
             }
 
             Op::Transpose => format!("{a}.permute({:?})", operator.perm()),
@@ -207,7 +218,9 @@ impl Writer<'_> {
             }
             Op::AllToAll => {
                 let (split, concat) = (operator.split_dim(), operator.concat_dim());
-                format!("_all_to_all({a}, {split}, {concat}, {})", self.group(operator.group()))
+                let by_columns = self.products.by_columns.contains(&*node.name);
+                let name = if by_columns { "_all_to_all_by_columns" } else { "_all_to_all" };
+                format!("{name}({a}, {split}, {concat}, {})", self.group(operator.group()))
             }
             Op::AllToAllV => {
                 let [send, receive] =
@@ -219,7 +232,11 @@ impl Writer<'_> {
                 let (capacity, group) =
                     (self.int(operator.capacity())?, self.group(operator.group()));
                 let padded = if operator.padded() { "True" } else { "False" };
-                format!("_all_to_all_vdev({a}, {b}, {c}, {capacity}, {padded}, {group})")
+                let most = |size: &Int| size.values().and_then(|all| all.iter().copied().max());
+                let most = most(&self.graph[node.operands[0]].ty.shape()[0])
+                    .zip(most(operator.capacity()));
+                let most = most.ok_or("its rows are not static")?;
+                format!("_all_to_all_vdev({a}, {b}, {c}, {capacity}, {padded}, {most:?}, {group})")
             }
             Op::Broadcast => {
                 let root = self.int(operator.root())?;

@@ -9,7 +9,7 @@ const KEYWORDS: &str = "False None True and as assert async await break class co
     return try while with yield";
 
 /// What the body of a plan refers to. Its helpers start with `_`, which no variable does.
-const RESERVED: &str = "bool device float getattr groups int math operator range rank ranks step \
+const RESERVED: &str = "bool device float getattr groups int kernels math operator range rank ranks step \
     stored torch";
 
 /// The variables of a plan.

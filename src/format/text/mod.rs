@@ -20,6 +20,7 @@ pub(crate) fn version_of(graph: &Graph) -> u64 {
             || operator.inner_collectives().count() > 0
             || operator.purity() == Purity::Ordered
             || operator.kept().is_some()
+            || (operator.op().multiplies_matrices() && operator.mirror())
     };
     if graph.nodes().any(|(_, node)| is_new(node)) || !graph.guesses.is_empty() { 2 } else { 1 }
 }

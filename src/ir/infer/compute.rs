@@ -101,7 +101,7 @@ pub(in crate::ir) fn addmm(operator: &Operator, operands: &[&Type]) -> Inferred 
     require(shapes_agree(sum.shape(), product.shape(), None), "the addend is the larger")?;
     // Libraries skip a term whose factor is 0 in single precision, and so lose its NaNs.
     let usable = |x: f64| (x as f32).is_normal();
-    let factors = operator.attrs().iter().map(|factor| factor.to_real());
+    let factors = [operator.alpha(), operator.beta()].map(|factor| factor.to_real());
     let usable = factors.into_iter().all(|factor| factor.is_some_and(|f| f.values().all(usable)));
     require(usable, "`alpha` and `beta` must be finite and not 0")?;
     Ok(product)

@@ -1,5 +1,5 @@
 //! Writes like regions as one, whose replicated work runs on a stack of their tensors. The stack
-//! has one layer for each rank, so the rules can hand each rank a whole layer.
+//! has as many layers for each rank, so the rules can hand each rank whole layers.
 //!
 //! What each rank does on its own data stays apart, since stacking it would only add copies.
 
@@ -8,12 +8,21 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::Region;
+use crate::cost::bytes;
 use crate::ir::{Attr, AttrKind, Class, CollectiveOp, Graph, Int, Node, NodeId, Op, Replication};
+
+/// A rank's layers of one value hold at most this many bytes, unless it has only one. Larger
+/// products fill a GPU alone, so a deeper stack would only take more memory.
+const DEEP_BYTES: f64 = (16 << 20) as f64;
+/// Each region in a batch makes its search longer.
+const DEEP_REGIONS: usize = 64;
 
 pub(crate) struct Batch {
     /// The indices of the regions that it stands for.
     pub members: Vec<usize>,
     pub region: Region,
+    /// Whether each rank has several layers. Its members are then in shallow batches too.
+    pub is_deep: bool,
 }
 
 /// Every batch worth pricing. Its regions may differ in the order of their nodes, and in plain
@@ -36,10 +45,16 @@ pub(crate) fn batches(regions: &[Region]) -> Vec<Batch> {
         let in_model = in_model.collect_vec();
         let like_model =
             |&index: &usize| regions[index].reordered(|id| in_model[places[index][id.0].0]);
-        for members in alike.chunks(layers).filter(|members| members.len() > 1) {
+        let largest = model.nodes().filter(|(id, _)| stacked[id.0]).map(|(_, x)| bytes(&x.ty));
+        let depth =
+            ((DEEP_BYTES / largest.fold(1.0, f64::max)) as usize).min(DEEP_REGIONS / layers);
+        let shallow = alike.chunks(layers).filter(|members| members.len() > 1);
+        let deep = alike[..alike.len() / layers * layers].chunks(depth.max(1) * layers);
+        for members in shallow.chain(deep.filter(|members| members.len() > layers)) {
             let parts = members.iter().map(like_model).collect_vec();
-            let region = Stacker::run(&parts, &stacked, layers).ok();
-            batches.extend(region.map(|region| Batch { members: members.to_vec(), region }));
+            let region = Stacker::run(&parts, &stacked, layers.max(members.len())).ok();
+            let (members, is_deep) = (members.to_vec(), members.len() > layers);
+            batches.extend(region.map(|region| Batch { members, region, is_deep }));
         }
     }
     batches

@@ -41,7 +41,7 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
     let mut settings_before = vec![0; graph.len()];
 
     let mut place_of = vec![None; graph.len()];
-    let (mut sets, mut first_user) = (UnionFind::new(graph.len()), HashMap::new());
+    let (mut sets, mut readers) = (UnionFind::new(graph.len()), vec![]);
     for (id, node) in graph.nodes().filter(|(_, node)| is_computed(node) && !is_cut(node)) {
         let place = place(id);
         place_of[id.0] = Some(place);
@@ -59,14 +59,25 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
             }
             settings_before[id.0] = settings_before[id.0].max(before);
         }
-        for operand in shared {
-            let key = (place, operand, settings_before[id.0]);
-            sets.union(id.0, *first_user.entry(key).or_insert(id.0));
-        }
+        readers.extend(shared.into_iter().map(|x| (id, (place, x, settings_before[id.0]))));
+    }
+
+    // A local statistic, as for a log, must not make one matrix's set unlike the others'.
+    let placed = || graph.nodes().filter(|(id, _)| place_of[id.0].is_some());
+    let mut is_statistic = vec![true; graph.len()];
+    let mut is_inner = vec![false; graph.len()];
+    for (id, node) in placed().rev() {
+        let is_light = !node.operator.communicates() && !node.op().multiplies_matrices();
+        is_statistic[sets.find_mut(id.0)] &= is_light && (is_inner[id.0] || is_scalar(id));
+        node.operands.iter().for_each(|x| is_inner[x.0] |= sets.equiv(id.0, x.0));
+    }
+    let readers = readers.into_iter().map(|(id, read)| (id, (read, is_statistic[sets.find(id.0)])));
+    let mut first_reader = HashMap::new();
+    for (id, key) in readers.collect_vec() {
+        sets.union(id.0, *first_reader.entry(key).or_insert(id.0));
     }
 
     // Sets that need each other, as through a norm of them all, are one.
-    let placed = || graph.nodes().filter(|(id, _)| place_of[id.0].is_some());
     let mut needs = DiGraphMap::<usize, ()>::new();
     for (id, node) in placed() {
         let user = needs.add_node(sets.find_mut(id.0));

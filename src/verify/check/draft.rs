@@ -53,6 +53,7 @@ impl Draft<'_> {
                     return Ok(id);
                 }
                 let mut id = self.fresh(*slot)?;
+                id = self.made_symmetric(*slot, id)?;
                 if let Some(source) = source_of(self.rule, *slot) {
                     let (source, op) =
                         (self.operand(source)?, self.generator.pick(&[Op::Add, Op::Mul]));
@@ -80,6 +81,30 @@ impl Draft<'_> {
         self.seen.push(ty.clone());
         let attrs = [("name", name.into()), ("result", Attr::Type(ty.into()))];
         self.graph.add(name, Op::Input, &[], &attrs)
+    }
+
+    /// Gives a variable the symmetry that a guard asks about: it becomes a Gram matrix, or a
+    /// polynomial in the matrix that it is to commute with.
+    fn made_symmetric(&mut self, slot: Slot, id: NodeId) -> Result<NodeId, String> {
+        let asks = |terms: &&[Term]| terms.contains(&Term::Variable(slot));
+        let Some(terms) = self.rule.symmetric_terms().find(asks) else { return Ok(id) };
+        if self.generator.chance(0.2) {
+            return Ok(id);
+        }
+        let partner = terms.iter().flat_map(Term::slots).find_map(|slot| match self.bound[slot] {
+            Some(Bound::Tensor(partner)) => Some(partner),
+            _ => None,
+        });
+        if let Some(partner) = partner {
+            let square = self.graph.add("", Op::Matmul, &[partner; 2], &[])?;
+            return self.graph.add("", Op::Add, &[partner, square], &[]);
+        }
+        let batch = self.graph[id].ty.shape().len().checked_sub(2).ok_or("needs a matrix")?;
+        let perm = Attr::list((0..batch).chain([batch + 1, batch]));
+        let transposed = self.graph.add("", Op::Transpose, &[id], &[("perm", perm)])?;
+        let gram = self.graph.add("", Op::Matmul, &[id, transposed], &[])?;
+        self.seen.extend(self.graph[gram].ty.tensor().cloned());
+        Ok(gram)
     }
 
     fn retry(&mut self, application: &Application) -> Result<NodeId, String> {

@@ -19,8 +19,7 @@ impl Plan {
     /// A tensor stays where it is if it is only part of a buffer, shares one with an earlier tensor,
     /// or is read by other ranks' kernels, which can map nothing but the arena.
     pub fn with_external_buffers(&self) -> Self {
-        let peer_kernel = self.collectives().filter(|collective| collective.peer_kernel.is_some());
-        let mapped = peer_kernel.flat_map(|c| [vec![&c.input], c.other_reads()].concat());
+        let mapped = self.collectives().flat_map(|collective| collective.mapped());
         let mut settled: HashSet<BufferId> = mapped.map(|view| view.buffer).collect();
         let mut plan = self.clone();
         for (nth, (_, view)) in (1..).zip(self.tensors()) {

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 pub use external::EXTERNAL_SPAN;
 pub use kernel::{Binary, Expr, ExprId, Kernel, Op, Reduce, Store, Unary};
-pub use peer_kernel::{BadSplits, PEER_ALIGNMENT, PeerKernel, Splits};
+pub use peer_kernel::{BadSplits, PEER_ALIGNMENT, PeerKernel, Share, Splits};
 pub use view::View;
 
 use crate::Number;

@@ -10,13 +10,27 @@ pub const PEER_ALIGNMENT: usize = 16;
 /// end that has no such kernel, it and its epilogue are ordinary steps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PeerKernel {
-    /// For an all_reduce: whether each member adds up a share and then gathers the others', or
-    /// else adds up the whole.
-    pub two_shot: bool,
+    /// What each member of an all_reduce adds up.
+    pub share: Share,
+    /// Whether compute runs beside it, and so needs most of the GPU.
+    pub overlaps: bool,
     /// How many of the next steps work on the rows of the result, and may run in the same kernel.
     pub epilogue: usize,
     /// When a rank is timed alone, these buffers replace its peers' inputs.
     pub stand_ins: Vec<View>,
+}
+
+/// The part of an all_reduce that one member adds up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Share {
+    /// All of it, in one shot. Its rows must consist of whole 32-bit words.
+    #[default]
+    Whole,
+    /// Some columns, after which it gathers the other sums.
+    Columns,
+    /// Some rows, on which it also runs the epilogue, after which it gathers the other results.
+    /// The members' epilogues must be equal, and read equal operands.
+    Rows,
 }
 
 /// How many rows go to each member and come from each, as contiguous `i64` vectors.
@@ -73,6 +87,15 @@ impl Collective {
         match &self.kind {
             CollectiveKind::AllToAllOnDevice(splits) => vec![&splits.send, &splits.receive],
             _ => self.peer_kernel.iter().flat_map(|kernel| &kernel.stand_ins).collect(),
+        }
+    }
+
+    /// What the peers' kernels read in this rank's memory. A one-shot sum is written to them instead.
+    pub(super) fn mapped(&self) -> Vec<&View> {
+        match (&self.kind, &self.peer_kernel) {
+            (_, None) => vec![],
+            (CollectiveKind::AllReduce(_), Some(kernel)) if kernel.share == Share::Whole => vec![],
+            _ => [vec![&self.input], self.other_reads()].concat(),
         }
     }
 

@@ -161,7 +161,7 @@ fn find_input<'a>(inputs: &'a Tensors, name: &str, view: &View) -> Result<&'a Te
 /// A hash of all that the members of a collective must agree on.
 fn signature(Collective { members, kind, input, out, peer_kernel }: &Collective) -> [u8; 8] {
     let len = (!matches!(kind, CollectiveKind::AllToAll { .. })).then(|| input.len());
-    let how = peer_kernel.as_ref().map(|kernel| (kernel.two_shot, &input.shape));
+    let how = peer_kernel.as_ref().map(|kernel| (kernel.share, kernel.overlaps, &input.shape));
     let mut hasher = DefaultHasher::new();
     (members, input.dtype, len, how).hash(&mut hasher);
     match kind {

@@ -16,7 +16,7 @@ use cudarc::cublaslt::sys::{
 use cudarc::driver::sys::CUstream;
 
 use super::discover::{Wanted, dotted};
-use super::driver::{Allocation, Gpu};
+use super::driver::Stream;
 
 type Layout = cublasLtMatrixLayout_t;
 
@@ -48,7 +48,7 @@ super::bind! {
 }
 
 /// NVIDIA recommends this workspace size for Hopper and later.
-const WORKSPACE_BYTES: usize = 32 << 20;
+pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 const CANDIDATES: usize = 8;
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 
@@ -81,7 +81,6 @@ pub(crate) struct Gemm {
 pub(crate) struct Blas {
     api: &'static Api,
     handle: Owned<cublasLtHandle_t>,
-    workspace: Allocation,
 }
 
 /// A product with its descriptors made and its algorithm chosen.
@@ -90,7 +89,7 @@ pub(crate) struct Prepared {
     operation: Owned<cublasLtMatmulDesc_t>,
     layouts: [Owned<Layout>; 4],
     /// The algorithms are in the order in which cuBLASLt's heuristic ranks them.
-    algorithms: Vec<cublasLtMatmulAlgo_t>,
+    algorithms: Vec<Candidate>,
     chosen: usize,
 }
 
@@ -105,6 +104,10 @@ impl Prepared {
         self.algorithms.len()
     }
 
+    pub(crate) fn workspace_bytes(&self) -> usize {
+        self.algorithms[self.chosen].workspaceSize
+    }
+
     pub(crate) fn choose(&mut self, candidate: usize) {
         self.chosen = candidate.min(self.candidates() - 1);
     }
@@ -112,6 +115,9 @@ impl Prepared {
 
 /// A handle, with the function that destroys it.
 struct Owned<H: Copy>(H, unsafe extern "C" fn(H) -> c_int);
+
+// SAFETY: cuBLASLt ties no handle or descriptor to the thread that made it.
+unsafe impl<H: Copy> Send for Owned<H> {}
 
 impl<H: Copy> Drop for Owned<H> {
     fn drop(&mut self) {
@@ -171,11 +177,11 @@ pub(crate) fn override_settings() {
 }
 
 impl Blas {
-    pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let api = api()?;
         // SAFETY: the call writes one handle.
         let handle = api.create(|new| unsafe { (api.cublasLtCreate)(new) }, api.cublasLtDestroy)?;
-        Ok(Self { api, handle, workspace: gpu.allocate(WORKSPACE_BYTES)? })
+        Ok(Self { api, handle })
     }
 
     /// Takes the heuristic's first choice, and finds others too if `for_tuning`.
@@ -196,7 +202,7 @@ impl Blas {
         // SAFETY: cuBLASLt has filled in these results.
         let best = best[..found as usize].iter().map(|result| unsafe { result.assume_init() });
         let valid = best.filter(|result| result.state == cublasStatus_t::CUBLAS_STATUS_SUCCESS);
-        let algorithms = Vec::from_iter(valid.map(|result| result.algo));
+        let algorithms = Vec::from_iter(valid);
         if algorithms.is_empty() {
             return Err(Error::Failed(format!("cuBLASLt has no algorithm for {gemm:?}")));
         }
@@ -281,11 +287,13 @@ impl Blas {
     }
 
     /// # Safety
-    /// The matrices must lie, where `at` says, in memory that stays allocated until the product has run.
+    /// The matrices must lie, where `at` says, in memory that stays allocated until the product has
+    /// run, as must the product's `workspace`.
     pub(crate) unsafe fn launch(
         &self,
-        gpu: &Gpu,
+        stream: Stream,
         prepared: &Prepared,
+        workspace: u64,
         at: impl Fn(usize) -> u64,
     ) -> Result<()> {
         let Prepared { gemm, operation, layouts, algorithms, chosen } = prepared;
@@ -313,10 +321,10 @@ impl Blas {
                 c_layout,
                 d,
                 d_layout,
-                &algorithms[*chosen],
-                self.workspace.address,
-                WORKSPACE_BYTES,
-                gpu.raw_stream(),
+                &algorithms[*chosen].algo,
+                workspace,
+                prepared.workspace_bytes(),
+                stream.raw(),
             )
         })
     }

@@ -1,5 +1,6 @@
 //! One GPU, with a stream for compute and one for communication, which always rejoins it.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINA
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{
     CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError,
-    LaunchConfig, PushKernelArg, result,
+    result,
 };
 use cudarc::nvrtc::Ptx;
 
@@ -113,10 +114,10 @@ impl Gpu {
     }
 
     pub(crate) fn compute(&self) -> Stream<'_> {
-        Stream(&self.stream)
+        Stream::of(&self.stream)
     }
 
-    pub(super) fn raw_stream(&self) -> sys::CUstream {
+    fn raw_stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
     }
 
@@ -129,7 +130,7 @@ impl Gpu {
         self.communication
             .wait(&self.stream.record_event(None).map_err(failed)?)
             .map_err(failed)?;
-        launch(Stream(&self.communication))?;
+        launch(Stream::of(&self.communication))?;
         self.communication.record_event(None).map_err(failed)
     }
 
@@ -188,17 +189,7 @@ impl Gpu {
         assert!(range.end <= from.bytes.len() && start + range.len() <= to.bytes.len());
         let (from, to) = (from.address + range.start as u64, to.address + start as u64);
         // SAFETY: both ranges lie inside their allocations, which are freed in stream order.
-        unsafe { self.copy_raw(from, to, range.len()) }
-    }
-
-    /// # Safety
-    /// Both addresses must hold `len` bytes until the stream has passed the copy.
-    pub(crate) unsafe fn copy_raw(&self, from: u64, to: u64, len: usize) -> Result<()> {
-        if len == 0 || from == to {
-            return Ok(());
-        }
-        // SAFETY: by the caller's promise.
-        unsafe { result::memcpy_dtod_async(to, from, len, self.raw_stream()) }.map_err(failed)
+        unsafe { self.compute().copy(from, to, range.len()) }
     }
 
     /// Whether the first and the last of `len` bytes at `address` are memory of this GPU.
@@ -267,33 +258,49 @@ impl Gpu {
     }
 }
 
-/// One of a GPU's two streams.
+/// One of a GPU's two streams, or one of a framework's.
 #[derive(Clone, Copy)]
-pub(crate) struct Stream<'a>(&'a Arc<CudaStream>);
+pub(crate) struct Stream<'a>(sys::CUstream, PhantomData<&'a CudaStream>);
 
-impl Stream<'_> {
+impl<'a> Stream<'a> {
+    fn of(stream: &'a CudaStream) -> Self {
+        Self(stream.cu_stream(), PhantomData)
+    }
+
+    /// Whoever launches on it must know that `handle` is a stream.
+    pub(crate) fn foreign(handle: u64) -> Self {
+        Self(handle as sys::CUstream, PhantomData)
+    }
+
     pub(crate) fn raw(self) -> sys::CUstream {
-        self.0.cu_stream()
+        self.0
     }
 
     /// # Safety
-    /// The kernel must take exactly these 64-bit arguments, and touch only memory that stays
+    /// Both addresses must hold `len` bytes until the stream has passed the copy.
+    pub(crate) unsafe fn copy(self, from: u64, to: u64, len: usize) -> Result<()> {
+        if len == 0 || from == to {
+            return Ok(());
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { result::memcpy_dtod_async(to, from, len, self.0) }.map_err(failed)
+    }
+
+    /// # Safety
+    /// The kernel must take exactly these arguments, and touch only memory that stays
     /// allocated until it has run.
-    pub(crate) unsafe fn launch(
+    pub(crate) unsafe fn launch<'b>(
         self,
         kernel: &CudaFunction,
-        blocks: u32,
+        [blocks, rows]: [u32; 2],
         threads: u32,
-        arguments: &[u64],
+        arguments: impl Iterator<Item = &'b [u64]>,
     ) -> Result<()> {
-        let mut launch = self.0.launch_builder(kernel);
-        for argument in arguments {
-            launch.arg(argument);
-        }
-        let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
-        // SAFETY: by the caller's promise.
-        unsafe { launch.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }
-            .map(drop)
+        let arguments = arguments.map(|argument| argument.as_ptr().cast_mut().cast());
+        let (kernel, mut arguments) = (kernel.cu_function(), Vec::from_iter(arguments));
+        let (grid, block) = ((blocks, rows, 1), (threads, 1, 1));
+        // SAFETY: by the caller's promise. The driver only reads the arguments, and does so at once.
+        unsafe { result::launch_kernel(kernel, grid, block, 0, self.0, &mut arguments) }
             .map_err(failed)
     }
 

@@ -10,6 +10,7 @@ mod kernel;
 mod matmul;
 mod peer_kernel;
 mod rows;
+mod side_by_side;
 mod source;
 mod splits;
 mod symmetric;
@@ -22,7 +23,7 @@ use itertools::Itertools;
 
 use self::peer_kernel::Mailbox;
 pub(crate) use self::peer_kernel::PeerAccess;
-use self::source::Function;
+use self::source::{Function, Source};
 pub(crate) use self::splits::UnsizedCall;
 use crate::api::blas::Gemm;
 use crate::api::nccl::Call;
@@ -46,13 +47,16 @@ impl Device {
 
 #[derive(Debug, Default)]
 pub(crate) struct DeviceProgram {
+    pub architecture: u32,
+    /// Where no host reads the fault record, a fault ends in a failed assertion. Its message calls
+    /// the members of the plan's only group by these ranks.
+    pub aborting_ranks: Option<Vec<usize>>,
     /// The memory that the launches use: the plan's arena, the fault record, mailboxes and scratch.
     pub bytes: usize,
     pub fault: Range<usize>,
     /// The addresses that other ranks' kernels need, by slot.
     pub published: Vec<usize>,
-    /// The text of each distinct kernel, before its name and after it.
-    kernels: Vec<[String; 2]>,
+    kernels: Vec<Source>,
     pub gemms: Vec<Gemm>,
     pub groups: Vec<Group>,
     pub launches: Vec<Launch>,
@@ -94,7 +98,7 @@ pub(crate) enum Transfer {
 }
 
 impl Transfer {
-    fn kernel(&self) -> Option<&KernelLaunch> {
+    pub(crate) fn kernel(&self) -> Option<&KernelLaunch> {
         match self {
             Self::Kernel(kernel) => Some(kernel),
             Self::Nccl(..) | Self::Unsized(..) => None,
@@ -108,6 +112,8 @@ pub(crate) struct KernelLaunch {
     pub blocks: usize,
     pub threads: usize,
     pub arguments: Vec<Argument>,
+    /// If the arguments are a table: the rows that it has, and those that the kernel has room for.
+    pub table: Option<[usize; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -127,7 +133,12 @@ impl DeviceProgram {
         let start = plan.arena_bytes().next_multiple_of(ALIGNMENT);
         let fault = start..start + fault::BYTES;
         let mut builder = Builder {
-            program: Self { bytes: fault.end, fault, ..Self::default() },
+            program: Self {
+                architecture: device.architecture,
+                bytes: fault.end,
+                fault,
+                ..Self::default()
+            },
             buffers: plan.buffers.clone(),
             plan,
             device,
@@ -141,10 +152,20 @@ impl DeviceProgram {
         builder.reserve_mailboxes(plan);
         let (completions, scratch_start) = (plan.completions(), builder.program.bytes);
         let mut steps = plan.steps.iter().enumerate();
+        // These steps are all that the last launch does, and a like step may still join them.
+        let mut open = 0..0;
         while let Some((index, step)) = steps.next() {
             (builder.step, builder.scratch_end) = (index, scratch_start);
             match &step.work {
-                Work::Kernel(kernel) => builder.kernel(kernel),
+                Work::Kernel(kernel) => {
+                    let launches = builder.program.launches.len();
+                    builder.kernel(kernel);
+                    if builder.program.launches.len() == launches + 1 {
+                        let follows = open.end == index && !open.is_empty();
+                        let joins = follows && builder.join_launches(&plan.steps[open.clone()]);
+                        open = if joins { open.start } else { index }..index + 1;
+                    }
+                }
                 Work::Matmul(matmul) => builder.matmul(matmul),
                 Work::Cumsum { input, out } => builder.cumsum(input, out),
                 Work::Argsort { input, descending, out } => {
@@ -163,7 +184,7 @@ impl DeviceProgram {
     }
 
     pub(crate) fn kernel_names(&self) -> impl Iterator<Item = String> {
-        (0..self.kernels.len()).map(|index| format!("kernel{index}"))
+        (0..).zip(&self.kernels).map(|(index, kernel)| format!("commsat_{}_{index}", kernel.name))
     }
 
     /// The kernels of symmetric products, each of which is compiled apart from [`Self::source`].
@@ -212,9 +233,11 @@ impl DeviceProgram {
     /// All kernels, as one translation unit.
     pub(crate) fn source(&self) -> String {
         let prelude = include_str!("prelude.cu");
-        let mut source = format!("#define THREADS {THREADS}\n{prelude}\n{}", peer_kernel::SOURCE);
-        for (name, [head, rest]) in self.kernel_names().zip(&self.kernels) {
-            source += &format!("\n{head} {name}{rest}");
+        let ranks = self.aborting_ranks.iter().map(|ranks| ranks.iter().join(", "));
+        let mut source: String = ranks.map(|x| format!("#define ABORTING_RANKS {x}\n")).collect();
+        source += &format!("#define THREADS {THREADS}\n{prelude}\n{}", peer_kernel::SOURCE);
+        for (name, kernel) in self.kernel_names().zip(&self.kernels) {
+            source += &format!("\n{}", kernel.text(&name));
         }
         source
     }
@@ -261,12 +284,15 @@ impl Builder<'_> {
     }
 
     fn compiled(&mut self, function: Function, blocks: usize) -> KernelLaunch {
-        let (threads, (text, arguments)) = (function.threads(), function.finish());
+        let (threads, (source, arguments)) = (function.threads(), function.finish());
+        KernelLaunch { kernel: self.intern(source), blocks, threads, arguments, table: None }
+    }
+
+    fn intern(&mut self, source: Source) -> usize {
         let kernels = &mut self.program.kernels;
-        let kernel = kernels.iter().position(|known| *known == text).unwrap_or_else(|| {
-            kernels.push(text);
+        kernels.iter().position(|known| *known == source).unwrap_or_else(|| {
+            kernels.push(source);
             kernels.len() - 1
-        });
-        KernelLaunch { kernel, blocks, threads, arguments }
+        })
     }
 }

@@ -220,15 +220,35 @@ template <int LANES, bool ALIGNED, class S> void store(S* to, i64 stride, Pack<S
         for (int lane = 0; lane < LANES; ++lane) to[lane * stride] = pack.at[lane];
 }
 
+template <int ROWS, int COLUMNS> struct Table {
+    u64 at[ROWS][COLUMNS];
+};
+
 // The first fault of a run is recorded for the host, which reads it in `fault.rs`.
 enum FaultKind { BAD_INDEX, STALLED, UNFIT, DISAGREE, OVERFLOW };
 constexpr int GAVE_UP = 5;
+
+#ifdef ABORTING_RANKS
+// A framework reads no record. It learns of a fault as of one in its own kernels, by a failed assertion.
+__noinline__ void abort_with(FaultKind kind, i64 a, i64 b, i64 c) {
+    const int ranks[] = {ABORTING_RANKS};
+    if (kind == STALLED) printf("commsat: rank %d did not arrive within the process group's time-out\n", ranks[a]);
+    if (kind == UNFIT) printf("commsat: the splits of rank %d do not divide its %lld rows\n", ranks[a], b);
+    if (kind == DISAGREE) printf("commsat: rank %d sends %lld rows, but %lld are expected\n", ranks[a], b, c);
+    if (kind == OVERFLOW) printf("commsat: %lld rows arrive, but the capacity is %lld\n", a, b);
+    assert(!"a collective of commsat has failed, and the standard output says why");
+}
+#endif
 
 struct Fault {
     u64* record;
     u64 step;
     void report(FaultKind kind, i64 a, i64 b = 0, i64 c = 0) const {
-        if (atomicCAS(record, 0, step + 1) == 0) record[1] = kind, record[2] = a, record[3] = b, record[4] = c;
+        if (atomicCAS(record, 0, step + 1) != 0) return;
+        record[1] = kind, record[2] = a, record[3] = b, record[4] = c;
+#ifdef ABORTING_RANKS
+        abort_with(kind, a, b, c);
+#endif
     }
 };
 

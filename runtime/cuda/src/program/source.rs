@@ -10,6 +10,8 @@ use super::{Argument, Builder, THREADS};
 /// A kernel's parameters and body, with the arguments of one launch.
 #[derive(Default)]
 pub(super) struct Function {
+    /// What a profiler calls it, if it is a collective.
+    name: Option<&'static str>,
     /// Overrides the launch bounds: threads per block, and the blocks that one SM must hold.
     bounds: Option<(usize, usize)>,
     parameters: Vec<String>,
@@ -27,8 +29,8 @@ macro_rules! emit {
 pub(super) use emit;
 
 impl Function {
-    pub(super) fn with_bounds(threads: usize, resident_blocks: usize) -> Self {
-        Self { bounds: Some((threads, resident_blocks)), ..Self::default() }
+    pub(super) fn with_bounds(name: &'static str, threads: usize, resident_blocks: usize) -> Self {
+        Self { name: Some(name), bounds: Some((threads, resident_blocks)), ..Self::default() }
     }
 
     pub(super) fn threads(&self) -> usize {
@@ -59,13 +61,38 @@ impl Function {
         format!("Fault{{{record}, {}}}", self.parameter("u64", Argument::Value(builder.step)))
     }
 
-    /// The kernel's text before its name and after it, and the arguments.
-    pub(super) fn finish(self) -> ([String; 2], Vec<Argument>) {
-        let bounds = self
-            .bounds
-            .map_or("THREADS".into(), |(threads, blocks)| format!("{threads}, {blocks}"));
-        let head = format!("extern \"C\" __global__ __launch_bounds__({bounds}) void");
-        ([head, format!("({}) {{\n{}}}\n", self.parameters.join(", "), self.body)], self.arguments)
+    /// The kernel, and the arguments.
+    pub(super) fn finish(self) -> (Source, Vec<Argument>) {
+        let Self { name, bounds, parameters, arguments, body } = self;
+        (Source { name: name.unwrap_or("kernel"), bounds, parameters, body, rows: None }, arguments)
+    }
+}
+
+/// A kernel, apart from the arguments of any launch.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Source {
+    pub name: &'static str,
+    pub bounds: Option<(usize, usize)>,
+    pub parameters: Vec<String>,
+    pub body: String,
+    /// If it takes a table, with a row of arguments for each row of the grid: the table's length.
+    pub rows: Option<usize>,
+}
+
+impl Source {
+    pub(super) fn text(&self, name: &str) -> String {
+        let Self { bounds, parameters, body, rows, .. } = self;
+        let bounds =
+            bounds.map_or("THREADS".into(), |(threads, blocks)| format!("{threads}, {blocks}"));
+        let head = format!("extern \"C\" __global__ __launch_bounds__({bounds}) void {name}");
+        let Some(rows) = rows else {
+            return format!("{head}({}) {{\n{body}}}\n", parameters.join(", "));
+        };
+        let taken = parameters.iter().enumerate().map(|(nth, parameter)| {
+            format!("    {parameter} = decltype(+p{nth})(table.at[blockIdx.y][{nth}]);\n")
+        });
+        let table = format!("const __grid_constant__ Table<{rows}, {}> table", parameters.len());
+        format!("{head}({table}) {{\n{}{body}}}\n", taken.collect::<String>())
     }
 }
 

@@ -139,7 +139,7 @@ fn fits(found: &Found, operands: &[Option<NodeId>]) -> bool {
 }
 
 /// Adds a call that takes the name and the source of `node`. One with several results has no type.
-fn add_call(
+pub(super) fn add_call(
     graph: &mut Graph,
     node: &Node,
     (target, args): (&Arc<str>, Arc<[Attr]>),
@@ -160,7 +160,13 @@ fn add_call(
 }
 
 /// Adds a result of `call`, named as `node`.
-fn add_get(graph: &mut Graph, node: &Node, call: NodeId, index: usize, ty: &Type) -> NodeId {
+pub(super) fn add_get(
+    graph: &mut Graph,
+    node: &Node,
+    call: NodeId,
+    index: usize,
+    ty: &Type,
+) -> NodeId {
     let results = Type::Tuple(vec![Type::Unknown; index + 1].into());
     let (get, _) = Operator::new(Op::Get, &[("index", index.into())], &[&results])
         .expect("the tuple has that result");

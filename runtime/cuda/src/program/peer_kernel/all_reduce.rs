@@ -1,10 +1,10 @@
 //! An all_reduce in one shot or two, in which a block takes a row at a time.
 //!
-//! In one shot each rank adds up whole rows. In two, it adds up its share of the columns, and then
-//! fetches the other shares. Either way the row ends in registers, where the epilogue finds it.
+//! In one shot each rank adds up whole rows. In two, it adds up its share of the columns or of the
+//! rows, and then fetches the other shares. A row's sum is in registers when the epilogue begins.
 
 use commsat_runtime::DType;
-use commsat_runtime::plan::{Collective, Combine, PEER_ALIGNMENT, PeerKernel, Reduce};
+use commsat_runtime::plan::{Collective, Combine, PEER_ALIGNMENT, PeerKernel, Reduce, Share};
 use itertools::Itertools;
 
 use super::epilogue::{Epilogue, Tiling};
@@ -40,61 +40,125 @@ impl Builder<'_> {
         let threads = (width / lanes).next_power_of_two().clamp(32, most);
         let tiling = Tiling { rows, width, lanes, threads };
 
-        let mut function = resident(threads);
+        let mut function = resident("all_reduce", threads);
         emit!(function, "typedef i64 Index;");
         let epilogue = Epilogue::new(self, tiling, out, peer_kernel.epilogue);
-        let stored = format!("{dtype:?}::Stored");
-        let parts = if is_alone {
-            let views = [input].into_iter().chain(&peer_kernel.stand_ins);
-            let addresses = views.map(|view| Argument::Address(self.address(view)));
-            addresses.map(|address| function.parameter(&format!("{stored}*"), address)).join(", ")
-        } else {
-            self.define_meeting(&mut function, collective);
-            emit!(function, "meet();");
-            let own = (Published::Input, self.address(input));
-            self.peer_pointers(&mut function, collective, own, &stored)
-        };
-        let mut sum =
-            format!("summed<{dtype:?}, {lanes}>(row * {width} + pack * {lanes}, {parts})");
-        if peer_kernel.two_shot && !is_alone {
-            sum = self.add_up_share(&mut function, collective, tiling, &sum);
+        let mut blocks = rows;
+        match self.mailbox(collective).filter(|_| !is_alone).cloned() {
+            None => {
+                let views = [input].into_iter().chain(&peer_kernel.stand_ins);
+                let parts = views.map(|view| function.pointer(self, view)).join(", ");
+                self.on_all_rows(&mut function, &epilogue, &summed(dtype, tiling, &parts));
+            }
+            Some(mailbox) if peer_kernel.share == Share::Whole => {
+                let sum = self.send_to_inboxes(&mut function, collective, tiling, &mailbox);
+                self.on_all_rows(&mut function, &epilogue, &sum);
+            }
+            Some(Mailbox { share, .. }) => {
+                self.define_meeting(&mut function, collective);
+                emit!(function, "meet();");
+                let (own, stored) =
+                    ((Published::Input, self.address(input)), format!("{dtype:?}::Stored"));
+                let parts = self.peer_pointers(&mut function, collective, own, &stored);
+                let sum = summed(dtype, tiling, &parts);
+                let shares = self.peer_pointers(
+                    &mut function,
+                    collective,
+                    (Published::Extra, share.start),
+                    "char",
+                );
+                emit!(
+                    function,
+                    "const auto shares = [=](int peer) {{ return pick(peer, {shares}); }};"
+                );
+                let shared = epilogue.clone().shared_among(members.len(), share.len());
+                if let Some(shared) = shared.filter(|_| peer_kernel.share == Share::Rows) {
+                    blocks = rows.div_ceil(members.len());
+                    self.on_own_rows(&mut function, &shared, members.len(), &sum);
+                } else {
+                    let sum = add_up_columns(&mut function, collective, tiling, &sum);
+                    self.on_all_rows(&mut function, &epilogue, &sum);
+                }
+            }
         }
-        emit!(function, "for (u64 row = blockIdx.x; row < {rows}; row += gridDim.x) {{");
-        epilogue.generate(self, &mut function, &sum);
-        emit!(function, "}}");
-        // No rank may overwrite an input that a peer still reads. Two-shot already ensures that.
-        if !peer_kernel.two_shot && !is_alone {
-            emit!(function, "meet();");
-        }
-        let kernel = self.compiled(function, self.peer_access.grid(rows, threads));
+        let kernel = self.compiled(function, self.peer_access.blocks(collective, blocks, threads));
         self.transfers.push(Transfer::Kernel(kernel));
         Some(epilogue.steps())
     }
 
-    /// Generates the reduce-scatter half of a two-shot all_reduce. `sum` and the result are both
-    /// CUDA expressions for the sum of one `pack` of a `row`.
-    fn add_up_share(
+    /// `sum` is a CUDA expression for the sum of one `pack` of a `row`, as it is throughout.
+    fn on_all_rows(&self, function: &mut Function, epilogue: &Epilogue, sum: &str) {
+        let rows = epilogue.tiling.rows;
+        emit!(function, "for (u64 row = blockIdx.x; row < {rows}; row += gridDim.x) {{");
+        epilogue.generate(self, function, sum);
+        emit!(function, "}}");
+    }
+
+    /// The ranks take the rows in turn. A block fetches only what the blocks that it meets have made.
+    fn on_own_rows(&self, function: &mut Function, epilogue: &Epilogue, ranks: usize, sum: &str) {
+        let rows = epilogue.tiling.rows;
+        let (first, step) = (format!("u64(blockIdx.x) * {ranks}"), format!("gridDim.x * {ranks}"));
+        emit!(function, "for (u64 row = {first} + position; row < {rows}; row += {step}) {{");
+        epilogue.generate(self, function, sum);
+        emit!(function, "}}");
+        emit!(function, "meet();");
+        emit!(function, "for (u64 first = {first}; first < {rows}; first += {step})");
+        emit!(function, "for (int nth = 0; nth < {ranks}; ++nth)");
+        emit!(function, "if (const u64 row = first + (position + nth) % {ranks}; row < {rows}) {{");
+        epilogue.fetch(self, function);
+        emit!(function, "}}");
+    }
+
+    /// Generates the sending half of a one-shot all_reduce, and returns the sum of what arrives.
+    fn send_to_inboxes(
         &mut self,
         function: &mut Function,
         collective: &Collective,
         tiling: Tiling,
-        sum: &str,
+        Mailbox { calls, inboxes, .. }: &Mailbox,
     ) -> String {
-        let Tiling { rows, lanes, threads, .. } = tiling;
-        let (packs, share) = (tiling.packs(), tiling.packs().div_ceil(collective.members.len()));
-        let &Mailbox { share: own, .. } = self.mailbox(collective).expect("the members meet");
-        let pack = format!("Pack<{:?}::Stored, {lanes}>", collective.input.dtype);
-        let shares = self.peer_pointers(function, collective, (Published::Extra, own), &pack);
-        emit!(function, "for (u64 i = threadIdx.x;; i += {threads}) {{");
-        emit!(function, "    const u64 row = blockIdx.x + i / {share} * gridDim.x;");
-        emit!(function, "    const u32 pack = position * {share} + i % {share};");
-        emit!(function, "    if (row >= {rows}) break;");
-        emit!(
-            function,
-            "    if (pack < {packs}) pick(position, {shares})[row * {share} + i % {share}] = {sum};"
-        );
-        emit!(function, "}}");
-        emit!(function, "meet();");
-        format!("pick(pack / {share}, {shares})[row * {share} + pack % {share}]")
+        let (Tiling { rows, lanes, threads, .. }, packs) = (tiling, tiling.packs());
+        let (dtype, ranks) = (collective.input.dtype, collective.members.len());
+        self.define_position(function, collective);
+        let (input, patience) =
+            (function.pointer(self, &collective.input), self.patience(function));
+        let calls = function.parameter("u64*", Argument::Address(*calls));
+        let own = function.parameter("char*", Argument::Address(inboxes.start));
+        let all =
+            self.peer_pointers(function, collective, (Published::Extra, inboxes.start), "char");
+        let arguments = format!("{calls}, {}, {}, {patience}", inboxes.len() / 2, rows * packs);
+        emit!(function, "const Inboxes<{dtype:?}, {lanes}, {ranks}> inboxes({arguments});");
+        emit!(function, "for (u64 row = blockIdx.x; row < {rows}; row += gridDim.x)");
+        emit!(function, "for (int pack = threadIdx.x; pack < {packs}; pack += {threads})");
+        emit!(function, "    inboxes.send({input}, row * {packs} + pack, position, {all});");
+        format!("inboxes.sum({own}, row * {packs} + pack)")
     }
+}
+
+/// The sum of the tensors that `parts` point at.
+fn summed(dtype: DType, Tiling { width, lanes, .. }: Tiling, parts: &str) -> String {
+    format!("summed<{dtype:?}, {lanes}>(row * {width} + pack * {lanes}, {parts})")
+}
+
+/// Generates the reduce-scatter half of a two-shot all_reduce, and returns the sum from the shares.
+fn add_up_columns(
+    function: &mut Function,
+    collective: &Collective,
+    tiling: Tiling,
+    sum: &str,
+) -> String {
+    let Tiling { rows, lanes, threads, .. } = tiling;
+    let (packs, share) = (tiling.packs(), tiling.packs().div_ceil(collective.members.len()));
+    emit!(function, "typedef Pack<{:?}::Stored, {lanes}> Sum;", collective.input.dtype);
+    emit!(function, "for (u64 i = threadIdx.x;; i += {threads}) {{");
+    emit!(function, "    const u64 row = blockIdx.x + i / {share} * gridDim.x;");
+    emit!(function, "    const u32 pack = position * {share} + i % {share};");
+    emit!(function, "    if (row >= {rows}) break;");
+    emit!(
+        function,
+        "    if (pack < {packs}) ((Sum*)shares(position))[row * {share} + i % {share}] = {sum};"
+    );
+    emit!(function, "}}");
+    emit!(function, "meet();");
+    format!("((Sum*)shares(pack / {share}))[row * {share} + pack % {share}]")
 }

@@ -9,6 +9,9 @@ use commsat_runtime::plan::{Binary, BufferId, Expr, ExprId, Kernel, Op, Store, V
 use crate::program::Builder;
 use crate::program::source::{Function, computed, constant, emit, offset};
 
+/// The bytes of eight 64-bit elements.
+const WIDEST_PACK: usize = 64;
+
 /// Describes how a row is divided among the threads of a block.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
@@ -39,19 +42,23 @@ impl Tiling {
 }
 
 /// A result that is in registers, as the variable `held<its index>`.
+#[derive(Clone)]
 struct Held {
     view: View,
     /// Whether it is a number for the whole row, or else an array of the thread's elements.
     is_per_row: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Epilogue<'a> {
-    tiling: Tiling,
+    pub tiling: Tiling,
     kernels: Vec<&'a Kernel>,
     /// The sum, and then each kernel's stores.
     held: Vec<Held>,
     /// These buffers are read after the epilogue, so they must be written to memory.
     lasting: Vec<BufferId>,
+    /// If the ranks share out the rows: their number, and where each held result starts in a share.
+    shared: Option<(usize, Vec<usize>)>,
 }
 
 impl<'a> Epilogue<'a> {
@@ -59,7 +66,7 @@ impl<'a> Epilogue<'a> {
     pub fn new(builder: &Builder<'a>, tiling: Tiling, sum: &View, most: usize) -> Self {
         let (plan, first) = (builder.plan, builder.step + 1);
         let held = vec![Held { view: sum.clone(), is_per_row: false }];
-        let mut epilogue = Self { tiling, kernels: vec![], held, lasting: vec![] };
+        let mut epilogue = Self { tiling, kernels: vec![], held, lasting: vec![], shared: None };
         let collective = &plan.steps[builder.step].work;
         let mut used =
             Vec::from_iter(collective.reads().iter().chain([&sum]).map(|view| view.buffer));
@@ -89,6 +96,53 @@ impl<'a> Epilogue<'a> {
         let read = later.chain(plan.outputs.iter().map(|(_, view)| view)).map(|view| view.buffer);
         epilogue.lasting = read.filter(|&buffer| epilogue.holder(buffer).is_some()).collect();
         epilogue
+    }
+
+    /// The epilogue that writes its results to `shares(position)`, if they fit in so many `bytes`.
+    pub fn shared_among(self, ranks: usize, bytes: usize) -> Option<Self> {
+        let (Tiling { rows, width, .. }, mut end) = (self.tiling, 0);
+        let starts = self.held.iter().map(|Held { view, is_per_row }| {
+            let (start, columns) = (end, if *is_per_row { 1 } else { width });
+            if self.lasting.contains(&view.buffer) {
+                (view.len() == rows * columns).then_some(())?;
+                let len = rows.div_ceil(ranks) * columns * view.dtype.size();
+                end += len.next_multiple_of(WIDEST_PACK);
+            }
+            Some(start)
+        });
+        let starts = starts.collect::<Option<_>>()?;
+        (end <= bytes).then_some(Self { shared: Some((ranks, starts)), ..self })
+    }
+
+    /// Copies the results for the variable `row` from the share of the rank that has made them.
+    pub fn fetch(&self, builder: &Builder, out: &mut Function) {
+        for (index, held) in self.held.iter().enumerate() {
+            let is_lasting = self.lasting.contains(&held.view.buffer);
+            let Some(from) = self.place_in_share(index).filter(|_| is_lasting) else { continue };
+            if held.is_per_row {
+                let (pointer, at) = (out.pointer(builder, &held.view), row_offset(&held.view));
+                emit!(out, "if (threadIdx.x == 0) {pointer}[{at}] = {from};");
+            } else {
+                let access = access(builder, out, &held.view, self.tiling.lanes);
+                self.for_each_pack(out);
+                emit!(out, "    store{access}, {from}); }}");
+            }
+        }
+    }
+
+    /// Where the current pack of a held result, or its number, lies if the ranks share out the rows.
+    fn place_in_share(&self, index: usize) -> Option<String> {
+        let ((ranks, starts), Held { view, is_per_row }) =
+            (self.shared.as_ref()?, &self.held[index]);
+        let (stored, start) = (format!("{:?}::Stored", view.dtype), starts[index]);
+        let (unit, at) = match is_per_row {
+            true => (stored, String::new()),
+            false => (
+                format!("Pack<{stored}, {}>", self.tiling.lanes),
+                format!(" * {} + pack", self.tiling.packs()),
+            ),
+        };
+        Some(format!("(({unit}*)(shares(row % {ranks}) + {start}))[row / {ranks}{at}]"))
     }
 
     pub fn steps(&self) -> usize {
@@ -248,17 +302,18 @@ impl<'a> Epilogue<'a> {
         }
         let (dtype, element) = (view.dtype, self.element(index));
         if *is_per_row {
-            let (pointer, at) = (out.pointer(builder, view), row_offset(view));
-            return emit!(
-                out,
-                "if (threadIdx.x == 0) {pointer}[{at}] = {dtype:?}::encode({element});"
-            );
+            let own = || format!("{}[{}]", out.pointer(builder, view), row_offset(view));
+            let to = self.place_in_share(index).unwrap_or_else(own);
+            return emit!(out, "if (threadIdx.x == 0) {to} = {dtype:?}::encode({element});");
         }
         let lanes = self.tiling.lanes;
         emit!(out, "    Pack<{dtype:?}::Stored, {lanes}> out{index};");
         self.for_each_lane(out);
         emit!(out, "        out{index}.at[lane] = {dtype:?}::encode({element});");
         emit!(out, "    }}");
+        if let Some(to) = self.place_in_share(index) {
+            return emit!(out, "    {to} = out{index};");
+        }
         let (rows, access) = (view.len() / self.tiling.width, access(builder, out, view, lanes));
         emit!(out, "    if (row < {rows}) store{access}, out{index});");
     }

@@ -36,7 +36,7 @@ impl Builder<'_> {
         let count = counts.iter().flatten().all_equal_value().ok()?;
         self.mailbox(collective)?;
         let (rows, mut function) =
-            (Rows::of(count * collective.out.dtype.size()), resident(THREADS));
+            (Rows::of(count * collective.out.dtype.size()), resident("all_to_all", THREADS));
         self.define_meeting(&mut function, collective);
         self.define_peers(
             &mut function,
@@ -57,7 +57,7 @@ impl Builder<'_> {
         if members.len() > 1 && self.mailbox(collective).is_none() {
             return self.all_to_all_by_host(collective, splits, row_bytes);
         }
-        let (rows, mut function) = (Rows::of(row_bytes), resident(THREADS));
+        let (rows, mut function) = (Rows::of(row_bytes), resident("all_to_all", THREADS));
         self.define_meeting(&mut function, collective);
         self.define_peers(&mut function, collective, Published::Input, input, rows.unit);
         self.define_peers(&mut function, collective, Published::Extra, &splits.send, "i64");
@@ -87,7 +87,8 @@ impl Builder<'_> {
             out: (self.address(out), out.shape[0]),
         };
 
-        let (Rows { unit, width }, mut function) = (Rows::of(row_bytes), resident(THREADS));
+        let (Rows { unit, width }, mut function) =
+            (Rows::of(row_bytes), resident("all_to_all", THREADS));
         self.define_meeting(&mut function, collective);
         let first = function.parameter("i64*", Argument::Address(self.address(&tables)));
         emit!(function, "const auto send = [=](int peer) {{ return {first} + peer * {ranks}; }};");
@@ -148,7 +149,8 @@ impl Builder<'_> {
         if self.mailbox(collective).is_some() {
             emit!(function, "meet();");
         }
-        let blocks = self.peer_access.grid((capacity * width).div_ceil(TILE_UNITS), THREADS);
+        let blocks =
+            self.peer_access.blocks(collective, (capacity * width).div_ceil(TILE_UNITS), THREADS);
         let kernel = self.compiled(function, blocks);
         self.transfers.push(Transfer::Kernel(kernel));
     }

@@ -7,9 +7,10 @@ mod all_reduce;
 mod epilogue;
 mod exchange;
 
+use std::ops::Range;
 use std::time::Duration;
 
-use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, PEER_ALIGNMENT, Plan};
+use commsat_runtime::plan::{ALIGNMENT, Collective, CollectiveKind, PEER_ALIGNMENT, Plan, Share};
 use itertools::Itertools;
 
 use super::source::{Function, emit};
@@ -22,6 +23,8 @@ const MAX_RANKS: usize = 8;
 /// The launch bounds guarantee that one SM can hold this many threads at once.
 const RESIDENT_THREADS: usize = 1024;
 const RESIDENT_BLOCKS: usize = 8;
+/// A kernel that compute runs beside takes at most this many blocks, as vLLM's do.
+const OVERLAPPING_BLOCKS: usize = 36;
 
 /// What the ranks have found out together about their GPUs.
 #[derive(Clone, Debug, Default)]
@@ -65,14 +68,24 @@ impl PeerAccess {
     fn grid(&self, wanted: usize, threads: usize) -> usize {
         wanted.min(self.processors * (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS)).max(1)
     }
+
+    /// The same for the kernel of `collective`, which may have to leave room.
+    fn blocks(&self, collective: &Collective, wanted: usize, threads: usize) -> usize {
+        let overlaps = collective.peer_kernel.as_ref().is_some_and(|kernel| kernel.overlaps);
+        self.grid(if overlaps { wanted.min(OVERLAPPING_BLOCKS) } else { wanted }, threads)
+    }
 }
 
 /// A mailbox is the memory through which a group synchronizes. It lives as long as the program.
+#[derive(Clone)]
 pub(super) struct Mailbox {
     members: Vec<usize>,
     flags: usize,
     /// Holds this rank's share of a two-shot sum. Peers finish reading it by the next barrier.
-    share: usize,
+    share: Range<usize>,
+    /// Counts the one-shot sums, which take turns between the two halves of `inboxes`.
+    calls: usize,
+    inboxes: Range<usize>,
 }
 
 /// Names the buffers whose addresses each rank publishes for a collective.
@@ -80,7 +93,7 @@ pub(super) struct Mailbox {
 enum Published {
     Input,
     Flags,
-    /// The share of a sum, or the table of what is sent.
+    /// The share of a sum, the inboxes, or the table of what is sent.
     Extra,
 }
 
@@ -95,23 +108,29 @@ impl Builder<'_> {
         let peer_kernel =
             Vec::from_iter(peer_kernel.filter(|c| self.peer_access.joins(&c.members)));
         for members in peer_kernel.iter().map(|collective| &collective.members).unique() {
-            let share = |Collective { input, .. }: &&Collective| {
-                let rows = input.shape.iter().rev().skip(1).product::<usize>();
-                input.len() * input.dtype.size() / members.len() + rows * PEER_ALIGNMENT
-            };
-            let two_shot = |c: &&&Collective| c.peer_kernel.as_ref().is_some_and(|d| d.two_shot);
+            let ranks = members.len();
             let own = peer_kernel.iter().filter(|collective| collective.members == *members);
-            let blocks = self.peer_access.grid(usize::MAX, 1);
-            let sizes = [
-                blocks * 2 * members.len() * size_of::<u64>(),
-                own.filter(two_shot).map(share).max().unwrap_or(0),
-            ];
-            let [flags, share] = sizes.map(|bytes| {
+            let sums = own.filter(|c| matches!(c.kind, CollectiveKind::AllReduce(_)));
+            let needs = sums.map(|Collective { input, peer_kernel, .. }| {
+                let rows = input.shape.iter().rev().skip(1).product::<usize>();
+                let bytes = input.len() * input.dtype.size();
+                match peer_kernel.as_ref().map(|kernel| kernel.share) {
+                    Some(Share::Whole) => [0, 2 * (ranks * bytes).next_multiple_of(ALIGNMENT)],
+                    _ => {
+                        [bytes / ranks + bytes / rows.max(1) + rows * PEER_ALIGNMENT + ALIGNMENT, 0]
+                    }
+                }
+            });
+            let [share, inboxes] = needs.fold([0; 2], |a, b| [a[0].max(b[0]), a[1].max(b[1])]);
+            let flags = self.peer_access.grid(usize::MAX, 1) * 2 * ranks * size_of::<u64>();
+            let sizes = [flags, share, size_of::<u64>(), inboxes];
+            let [flags, share, calls, inboxes] = sizes.map(|bytes| {
                 let start = self.program.bytes.next_multiple_of(ALIGNMENT);
                 self.program.bytes = start + bytes;
-                start
+                start..start + bytes
             });
-            self.mailboxes.push(Mailbox { members: members.clone(), flags, share });
+            let (members, flags, calls) = (members.clone(), flags.start, calls.start);
+            self.mailboxes.push(Mailbox { members, flags, share, calls, inboxes });
         }
         self.program.published = vec![0; plan.collectives().count() * Published::COUNT];
     }
@@ -152,24 +171,31 @@ impl Builder<'_> {
         collective.members.iter().map(pointer).join(", ")
     }
 
-    /// Defines `position`, and `meet()` for a group that has a mailbox.
-    fn define_meeting(&mut self, function: &mut Function, collective: &Collective) {
+    fn define_position(&self, function: &mut Function, collective: &Collective) {
         let position = function.parameter("u64", Argument::Value(self.position(collective)));
         emit!(function, "const int position = {position};");
+    }
+
+    /// Defines `position`, and `meet()` for a group that has a mailbox.
+    fn define_meeting(&mut self, function: &mut Function, collective: &Collective) {
+        self.define_position(function, collective);
         let Some(&Mailbox { flags, .. }) = self.mailbox(collective) else { return };
         let flags = self.peer_pointers(function, collective, (Published::Flags, flags), "u64");
-        let nanoseconds = self.peer_access.timeout.as_nanos() as usize;
-        let (fault, timeout) =
-            (function.fault(self), function.parameter("u64", Argument::Value(nanoseconds)));
+        let (ranks, patience) = (collective.members.len(), self.patience(function));
         emit!(function, "const auto mailbox = [=](int peer) {{ return pick(peer, {flags}); }};");
-        let ranks = collective.members.len();
-        emit!(function, "const PeerBarrier<{ranks}> meet(mailbox, position, {fault}, {timeout});");
+        emit!(function, "const PeerBarrier<{ranks}> meet(mailbox, position, {patience});");
+    }
+
+    /// The arguments that say where a wait in vain is reported, and after how long.
+    fn patience(&self, function: &mut Function) -> String {
+        let nanoseconds = Argument::Value(self.peer_access.timeout.as_nanos() as usize);
+        format!("{}, {}", function.fault(self), function.parameter("u64", nanoseconds))
     }
 }
 
 /// Starts a kernel whose launch bounds give the occupancy that [`PeerAccess::grid`] assumes.
-fn resident(threads: usize) -> Function {
-    Function::with_bounds(threads, (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS))
+fn resident(name: &'static str, threads: usize) -> Function {
+    Function::with_bounds(name, threads, (RESIDENT_THREADS / threads).min(RESIDENT_BLOCKS))
 }
 
 #[cfg(test)]

@@ -11,6 +11,26 @@ u64 nanoseconds() {
     return now;
 }
 
+// Spins until `late()` is negative. Until then it gives the position of a rank that is waited for.
+// After one time-out nothing waits, so that the rest of the plan soon ends.
+template <class Late> void await(Late late, Fault fault, u64 timeout) {
+    if (late() < 0) return;
+    volatile u64* gave_up = fault.record + GAVE_UP;
+    const u64 start = nanoseconds();
+    for (u32 spins = 1;; ++spins) {
+        const int peer = late();
+        if (peer < 0) return;
+        if (spins % 64) continue;
+        if (*gave_up) return;
+        if (i64(nanoseconds() - start) > i64(timeout)) {
+            fault.report(STALLED, peer);
+#ifndef ABORTING_RANKS
+            *gave_up = 1;
+#endif
+        }
+    }
+}
+
 // Synchronizes the blocks of the same index on all ranks, which must all be resident at once.
 //
 // Each peer writes its barrier count to a flag of this block, which compares it with its own. The
@@ -32,7 +52,7 @@ template <int RANKS> struct PeerBarrier {
         if (threadIdx.x < RANKS) {
             const u64 round = ++own[RANKS];
             asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(theirs), "l"(round) : "memory");
-            if (!has_reached(round)) await(round);
+            await([&] { return has_reached(round) ? -1 : int(threadIdx.x); }, fault, timeout);
         }
         __syncthreads();
     }
@@ -41,20 +61,6 @@ template <int RANKS> struct PeerBarrier {
         u64 flag;
         asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(flag) : "l"(own) : "memory");
         return flag >= round;
-    }
-
-    // After one time-out no barrier waits, so that the rest of the plan soon ends.
-    void await(u64 round) const {
-        volatile u64* gave_up = fault.record + GAVE_UP;
-        const u64 start = nanoseconds();
-        for (u32 spins = 1; !has_reached(round); ++spins) {
-            if (spins % 64) continue;
-            if (*gave_up) return;
-            if (i64(nanoseconds() - start) > i64(timeout)) {
-                fault.report(STALLED, threadIdx.x);
-                *gave_up = 1;
-            }
-        }
     }
 };
 
@@ -72,18 +78,93 @@ template <int LANES, class S> Pack<S, LANES> load_once(const S* from) {
 }
 
 // Adds up one pack of each rank in f32 and in the order of the ranks, so that all get the same bits.
-template <class T, int LANES, class... S> Pack<typename T::Stored, LANES> summed(i64 at, S*... parts) {
-    const Pack<typename T::Stored, LANES> packs[] = {load_once<LANES>(parts + at)...};
+template <class T, int LANES, int RANKS> Pack<typename T::Stored, LANES> added(const Pack<typename T::Stored, LANES> (&packs)[RANKS]) {
     Pack<typename T::Stored, LANES> sum;
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane) {
         float total = T::decode(packs[0].at[lane]);
 #pragma unroll
-        for (int rank = 1; rank < sizeof...(parts); ++rank) total += T::decode(packs[rank].at[lane]);
+        for (int rank = 1; rank < RANKS; ++rank) total += T::decode(packs[rank].at[lane]);
         sum.at[lane] = T::encode(total);
     }
     return sum;
 }
+
+template <class T, int LANES, class... S> Pack<typename T::Stored, LANES> summed(i64 at, S*... parts) {
+    const Pack<typename T::Stored, LANES> packs[] = {load_once<LANES>(parts + at)...};
+    return added<T, LANES>(packs);
+}
+
+// A one-shot sum with no barrier. Each rank writes its packs into every rank's inbox, and polls its own.
+//
+// Words travel inverted, so zero means that one has not arrived, and the reader clears each again. The
+// word of all ones travels as another NaN. Calls take turns between two inboxes: a rank can begin call
+// n + 2 only after each peer has begun call n + 1, and so has cleared what it received in call n.
+template <class T, int LANES, int RANKS> struct Inboxes {
+    typedef Pack<typename T::Stored, LANES> Values;
+    static constexpr int WORDS = sizeof(Values) / 4;
+    typedef Pack<u32, WORDS> Words;
+    union Either { Values values; Words words; };
+
+    // In packs: where this call's inbox starts in each rank's memory, and the length of one rank's part.
+    i64 start, packs;
+    Fault fault;
+    u64 timeout;
+
+    // The blocks of a call add 2^32 to `calls` between them, so all read the same upper half.
+    Inboxes(u64* calls, i64 inbox_bytes, i64 packs, Fault fault, u64 timeout) : packs(packs), fault(fault), timeout(timeout) {
+        __shared__ u32 call;
+        if (threadIdx.x == 0) call = atomicAdd(calls, blockIdx.x == 0 ? (1ull << 32) - (gridDim.x - 1) : 1) >> 32;
+        __syncthreads();
+        start = call % 2 * (inbox_bytes / sizeof(Words));
+    }
+
+    template <class... Inbox> void send(const typename T::Stored* input, i64 pack, int position, Inbox*... inboxes) const {
+        Either sent = {load_once<LANES>(input + pack * LANES)};
+#pragma unroll
+        for (u32& word : sent.words.at) word = ~(word == ~0u ? 0x7fff7fffu : word);
+        (write((Words*)inboxes + start + position * packs + pack, sent.words), ...);
+    }
+
+    Values sum(void* inbox, i64 pack) const {
+        Words* first = (Words*)inbox + start + pack;
+        Either arrived[RANKS];
+        await([&] {
+            int late = -1;
+#pragma unroll
+            for (int rank = 0; rank < RANKS; ++rank) arrived[rank].words = read(first + rank * packs);
+#pragma unroll
+            for (int rank = RANKS - 1; rank >= 0; --rank) {
+#pragma unroll
+                for (u32 word : arrived[rank].words.at) late = word == 0 ? rank : late;
+            }
+            return late;
+        }, fault, timeout);
+        Values parts[RANKS];
+#pragma unroll
+        for (int rank = 0; rank < RANKS; ++rank) {
+            write(first + rank * packs, Words{});
+#pragma unroll
+            for (u32& word : arrived[rank].words.at) word = ~word;
+            parts[rank] = arrived[rank].values;
+        }
+        return added<T, LANES>(parts);
+    }
+
+    static Words read(const Words* from) {
+        Words got;
+        u32* at = got.at;
+        if constexpr (WORDS == 4) asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3]) : "l"(from) : "memory");
+        else for (int i = 0; i < WORDS; ++i) at[i] = ((const volatile u32*)from)[i];
+        return got;
+    }
+
+    static void write(Words* to, Words words) {
+        const u32* at = words.at;
+        if constexpr (WORDS == 4) asm volatile("st.volatile.v4.u32 [%0], {%1, %2, %3, %4};" : : "l"(to), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]) : "memory");
+        else for (int i = 0; i < WORDS; ++i) ((volatile u32*)to)[i] = at[i];
+    }
+};
 
 template <int LANES, class V, V combine(V, V)> V across_warp(V total) {
 #pragma unroll
