@@ -29,6 +29,7 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "folded",
     "joined",
     "sequence",
+    "context",
     "quantizing",
     "offsets",
     "norms",

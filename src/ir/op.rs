@@ -97,7 +97,7 @@ attributes! {
     size, before, after: Int, size = true -> &Int = Attr::as_int;
     shape, send, receive: Ints, size = true -> Vec<Int> = |x| x.as_list_of(|n| n.as_int().cloned());
     sizes: Sizes, size = false -> Option<&Int> = |x| Some(x.as_int());
-    value, alpha, beta: Number, size = false -> &Attr = Some;
+    value, alpha, beta, price: Number, size = false -> &Attr = Some;
     descending, wide, padded, mirror: Bool, size = false -> bool = |x| Some(*x == Attr::Bool(true));
     symbol, target: Text, size = false -> &str = Attr::as_text;
     dtype: DType, size = false -> DType = Attr::as_dtype;
@@ -361,8 +361,11 @@ operators! {
     /// An operator that commsat does not know, called with `args`, where `$0` is the first operand.
     /// If it communicates, `collectives` has a `kind(type, group)` for each time that it does.
     /// A `kept` other than 0 is the number by which the PyTorch backend knows the call's own node.
-    Call "call" (ANY, target, args, result, purity, collectives = Attr::List([].into()), kept = 0i64)
-        -> call, Exact, Opaque, IfPure;
+    /// A `price` other than 0 is the time in µs that its declaration gives it.
+    Call "call" (
+        ANY, target, args, result, purity, collectives = Attr::List([].into()), kept = 0i64,
+        price = 0i64
+    ) -> call, Exact, Opaque, IfPure;
     /// One of the several results of a `call`.
     Get "get" (ONE, index) -> get, Exact, Free, Local;
 }
