@@ -26,6 +26,7 @@ DTYPES = {
     "f8e5m2": torch.float8_e5m2,
     "bf16": torch.bfloat16,
     **{f"f{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"c{bits}": getattr(torch, f"complex{bits}") for bits in (64, 128)},
     **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
@@ -141,6 +142,6 @@ def _stored(plan: RankPlan, inputs: Types, device: torch.device) -> dict[str, Te
 def _as_the_runtime_needs(x: Tensor) -> Tensor:
     """Complete, row-major and aligned, as any tensor is that an operator has just made."""
     torch.ops._c10d_functional.wait_tensor(x)
-    if x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0 and not x.is_neg():
+    if x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0 and not (x.is_neg() or x.is_conj()):
         return x
     return x.clone(memory_format=torch.contiguous_format)

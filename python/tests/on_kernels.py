@@ -6,16 +6,14 @@ Arguments name the checks to run, which are by default all but the last, since t
 import itertools
 import os
 import sys
-import tempfile
 import time
 from datetime import timedelta
-from pathlib import Path
 
-import commsat
-import commsat.kernels
+import commsat.kernels  # noqa: F401
 import torch
 import torch.distributed as dist
 from kernel_programs import decoder, experts, splits
+from operator_programs import loaded
 from ranks import gather, random, warnings_of_commsat
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -39,13 +37,6 @@ def captured(step, *arguments):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         return graph, step(*arguments)
-
-
-def loaded(nodes, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plan.graph")
-        path.write_text(f"commsat graph 1\nworld {dist.get_world_size()}\n{nodes}")
-        return commsat.load(path, **options)
 
 
 def products():

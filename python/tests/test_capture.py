@@ -513,3 +513,12 @@ def test_stored_state_is_compared_only_if_marked(rank, tmp_path):
     same += rank
     with pytest.raises(commsat.Error, match="same` to be replicated"):
         step(torch.zeros(1))
+
+
+@on_ranks(2)
+def test_a_tensor_written_out_in_the_step_is_a_constant(rank, tmp_path):
+    def step(x):
+        return total(x)[torch.tensor([2, 0])]
+
+    x = torch.arange(3.0) + rank
+    close(commsat.load(commsat.optimize(commsat.capture(step, [x], tmp_path)))(x), [step(x)])

@@ -51,6 +51,10 @@ def test_the_kernels_work_as_cuda_operators(gpu):
     assert torchrun(2, "python/tests/on_kernels.py").count("passes") == 6
 
 
+def test_attention_and_permutes_work_on_a_gpu(gpu):
+    assert torchrun(2, "python/tests/on_operators.py").count("passes") == 4
+
+
 def test_a_cuda_operator_names_the_rank_that_it_waits_for(gpu):
     output = torchrun(2, "python/tests/on_kernels.py", "an_absent_rank_is_named", status=1)
     assert "commsat: rank 1 did not arrive" in output

@@ -82,3 +82,31 @@ def test_an_index_is_checked_against_its_own_dimension(tmp_path, name):
                 run(x, index.clone())
         else:
             torch.testing.assert_close(run(x, index.clone()), [wanted])
+
+
+def test_the_gradients_of_a_transformer_run(tmp_path):
+    aten, (g, x), weight = torch.ops.aten, torch.randn(2, 3, 4, 6), torch.randn(6)
+
+    def step(g, x, weight):
+        factor = aten._fused_rms_norm(x, [6], weight, 1e-5)[1]
+        return (
+            *aten._fused_rms_norm_backward(g, x, [6], factor, weight, [True, True]),
+            aten.silu_backward(g, x),
+            aten._softmax_backward_data(g, x.softmax(1), 1, x.dtype),
+            aten._log_softmax_backward_data(g, x.log_softmax(-1), -1, x.dtype),
+            aten.slice_backward(g, [3, 9, 6], -2, 1, 8, 2),
+            aten.select_backward(g, [3, 4, 2, 6], 2, -1),
+        )
+
+    def gradients(function, *inputs):
+        return torch.autograd.functional.vjp(function, inputs, g)[1]
+
+    wanted = [
+        *gradients(lambda x, weight: F.rms_norm(x, [6], weight, 1e-5), x, weight),
+        *gradients(F.silu, x),
+        *gradients(lambda x: x.softmax(1), x),
+        *gradients(lambda x: x.log_softmax(-1), x),
+        *gradients(lambda x: x[:, 1:8:2], torch.zeros(3, 9, 6)),
+        *gradients(lambda x: x[:, :, -1], torch.zeros(3, 4, 2, 6)),
+    ]
+    torch.testing.assert_close(exported(tmp_path, step, g, x, weight)(g, x, weight), wanted)

@@ -33,6 +33,8 @@ pub struct RankPlan {
     pub(super) plan: Plan,
     stored: Tensors,
     updated: Vec<String>,
+    /// The inputs and outputs whose pairs of real numbers PyTorch holds as complex tensors.
+    complex: Vec<String>,
 }
 
 impl RankPlan {
@@ -47,13 +49,21 @@ impl RankPlan {
         let (executable, mut stored) = (Executable::new(graph)?, Tensors::new());
         executable.add_stored(rank, &mut stored)?;
         let updated = graph.updates.iter().map(|u| graph[u.input].name.to_string()).collect();
-        Ok(Self { plan: executable.plan(rank)?.with_external_buffers(), stored, updated })
+        let inputs = graph.inputs().map(|(id, input)| (input.name.to_string(), id));
+        let outputs = (0..).map(|index| format!("out{index}")).zip(graph.outputs.iter().copied());
+        let held = graph.complex_values();
+        let complex =
+            inputs.chain(outputs).filter(|(_, id)| held.contains(id)).map(|x| x.0).collect();
+        Ok(Self { plan: executable.plan(rank)?.with_external_buffers(), stored, updated, complex })
     }
 
     /// The inputs and the outputs.
     pub fn tensors(&self) -> [Vec<TensorType>; 2] {
-        let describe = |(name, view): &(String, View)| {
-            (name.clone(), view.dtype.to_string(), view.shape.clone())
+        let describe = |(name, view): &(String, View)| match view.shape.split_last() {
+            Some((_, shape)) if self.complex.contains(name) => {
+                (name.clone(), format!("c{}", 16 * view.dtype.size()), shape.to_vec())
+            }
+            _ => (name.clone(), view.dtype.to_string(), view.shape.clone()),
         };
         [&self.plan.inputs, &self.plan.outputs].map(|all| all.iter().map(describe).collect())
     }

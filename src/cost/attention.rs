@@ -1,15 +1,24 @@
-//! Counts the arithmetic of PyTorch's fused attention operators. Knows nothing of any GPU.
+//! Counts the arithmetic of attention, as an operator or as an opaque call. Knows nothing of any GPU.
 
 use itertools::Itertools;
 
 use super::{elements, largest};
-use crate::ir::{Attr, DType, Operator, Type};
+use crate::ir::{Attr, DType, Int, Op, Operator, TensorType, Type};
 
 /// A backward pass has five products where the forward pass has two.
 const BACKWARD_WORK: f64 = 2.5;
 
-/// The floating-point operations of `call` and the dtype they are in, if it is attention.
-pub(super) fn flops(call: &Operator, operands: &[&Type]) -> Option<(f64, DType)> {
+/// The floating-point operations of `operator` and the dtype they are in, if it is attention.
+pub(super) fn flops(operator: &Operator, operands: &[&Type]) -> Option<(f64, DType)> {
+    if !operator.op().attends() {
+        return of_call(operator, operands);
+    }
+    let tensors = operands.iter().filter_map(|ty| ty.tensor()).next_tuple()?;
+    let offset = operator.causal().then(|| operator.offset());
+    of_tensors(tensors, offset, operator.op() == Op::AttentionBackward)
+}
+
+fn of_call(call: &Operator, operands: &[&Type]) -> Option<(f64, DType)> {
     let name = call.target().strip_prefix("aten.")?.trim_start_matches('_');
     if !name.starts_with("scaled_dot_product_") {
         return None;
@@ -20,13 +29,26 @@ pub(super) fn flops(call: &Operator, operands: &[&Type]) -> Option<(f64, DType)>
         _ => None,
     });
     // A backward pass is given the output's gradient first.
-    let (query, key, values) = tensors.skip(backward.into()).next_tuple()?;
-    let ([queries @ .., width], [.., keys, _], [.., value_width]) =
+    let tensors = tensors.skip(backward.into()).next_tuple()?;
+    of_tensors(tensors, is_causal(arguments).then_some(&Int::Const(0)), backward)
+}
+
+/// Only causal attention has an `offset`. The rank with the greatest one has the most work.
+fn of_tensors(
+    (query, key, values): (&TensorType, &TensorType, &TensorType),
+    offset: Option<&Int>,
+    backward: bool,
+) -> Option<(f64, DType)> {
+    let ([heads @ .., queries, width], [.., keys, _], [.., value_width]) =
         (&*query.shape, &*key.shape, &*values.shape)
     else {
         return None;
     };
-    let scores = elements(queries) * largest(keys) * if is_causal(arguments) { 0.5 } else { 1.0 };
+    let (queries, keys) = (largest(queries), largest(keys));
+    // The number of scores of all the queries that would come before the one at this key.
+    let before = |key: f64| key.clamp(0.0, keys).powi(2) / 2.0 + (key - keys).max(0.0) * keys;
+    let seen = |offset: f64| before(offset + queries) - before(offset);
+    let scores = elements(heads) * offset.map_or(queries * keys, |offset| seen(largest(offset)));
     let forward = 2.0 * scores * (largest(width) + largest(value_width));
     Some((if backward { BACKWARD_WORK * forward } else { forward }, query.dtype))
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use itertools::Itertools;
 
 use super::algorithm::{Route, fastest};
+use super::cluster::Library;
 use super::{Cluster, Price, bytes, largest};
 pub(crate) use crate::ir::Transfer as Kind;
 use crate::ir::{CollectiveOp, Op, Operator, Type};
@@ -73,13 +74,25 @@ pub(super) fn price(
     if cluster.runs_peer_kernel(operator) {
         return cluster.peer_kernel_price(operator, kind, sent);
     }
+    if operator.op() == Op::Permute {
+        return permute_price(cluster, operator, sent);
+    }
+    // NCCL has no bitwise reductions, so it brings each rank all the parts to combine.
+    let is_bitwise = matches!(kind, Kind::AllReduce | Kind::ReduceScatter)
+        && operator.reduce_op().is_bitwise()
+        && cluster.library != Library::Gloo;
+    let kind = match kind {
+        Kind::AllReduce if is_bitwise => Kind::AllGather,
+        Kind::ReduceScatter if is_bitwise => Kind::AllToAll,
+        _ => kind,
+    };
     let whole = |ranks: f64| match operator.op().collective() {
         // Uneven parts are padded to the largest.
-        Some(AllGather) => sent * ranks,
+        _ if kind == Kind::AllGather => sent * ranks,
         // Padding does not travel, and the smaller tensor has the least of it.
         Some(AllToAllVDev) => sent.min(bytes(result)),
         Some(AllToAllV) => sent.max(bytes(result)),
-        Some(AllReduce | ReduceScatter | AllToAll | Broadcast) | None => sent,
+        Some(AllGather | AllReduce | ReduceScatter | AllToAll | Broadcast | Permute) | None => sent,
     };
     let parts = operator.group().parts().iter().map(|part| Collective {
         kind,
@@ -99,6 +112,22 @@ pub(super) fn price(
         wire_bytes: kind.wire_bytes(whole(ranks), ranks),
         collectives: 1,
     }
+}
+
+/// Each pair has a link to itself, and takes as long as an all_to_all of two ranks.
+fn permute_price(cluster: &Cluster, permute: &Operator, sent: f64) -> Price {
+    let ranks = 0..permute.group().world_size();
+    let pairs =
+        ranks.filter_map(|to| Some([permute.sender_to(to).filter(|&from| from != to)?, to]));
+    let Some(nodes) = pairs.map(|pair| nodes_spanned(&pair, cluster.gpus_per_node)).max() else {
+        return Price {
+            time_us: cluster.gpu.streaming_us(2.0 * sent),
+            wire_bytes: 0.0,
+            collectives: 1,
+        };
+    };
+    let route = cluster.route(Collective { kind: Kind::AllToAll, ranks: 2, nodes }, 2.0 * sent);
+    Price { time_us: route.time_us, wire_bytes: sent, collectives: 1 }
 }
 
 pub(super) fn nodes_spanned(ranks: &[usize], gpus_per_node: usize) -> usize {

@@ -77,10 +77,12 @@ impl Gpu {
             (Cost::Gemm, [.., left, right]) => {
                 Product::of(left, right, result).map(|product| self.product_us(product, traffic))
             }
-            (Cost::Opaque, _) => attention::flops(operator, operands).map(|(flops, dtype)| {
-                let rate = self.flops_per_us(dtype) * ATTENTION_EFFICIENCY;
-                self.launch_us + self.memory_us(traffic).max(flops / rate)
-            }),
+            (Cost::Attention | Cost::Opaque, _) => {
+                attention::flops(operator, operands).map(|(flops, dtype)| {
+                    let rate = self.flops_per_us(dtype) * ATTENTION_EFFICIENCY;
+                    self.launch_us + self.memory_us(traffic).max(flops / rate)
+                })
+            }
             _ => None,
         };
         computing.unwrap_or_else(|| self.streaming_us(traffic))

@@ -77,9 +77,12 @@ impl Cluster {
             Cost::Opaque if operator.target().contains("functional.wait_tensor") => {
                 Price::default()
             }
-            Cost::Streaming | Cost::Gather | Cost::Scatter | Cost::Gemm | Cost::Opaque => {
-                Price { time_us: kernel_us(), ..Price::default() }
-            }
+            Cost::Streaming
+            | Cost::Gather
+            | Cost::Scatter
+            | Cost::Gemm
+            | Cost::Attention
+            | Cost::Opaque => Price { time_us: kernel_us(), ..Price::default() },
         };
         Price { time_us: self.costs.time_us(operator, operands, price.time_us), ..price }
     }

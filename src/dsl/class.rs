@@ -42,6 +42,7 @@ pub(crate) fn shared_attrs(ops: &[Op]) -> impl Iterator<Item = &'static AttrSpec
 /// The operators that rules may name. The others are reached as variables, numbers or declared
 /// operators.
 pub(crate) fn nameable() -> impl Iterator<Item = Op> {
-    let unnamed = [Op::Input, Op::Literal, Op::Wait, Op::Item, Op::Call, Op::Get];
+    let unnamed =
+        [Op::Input, Op::Literal, Op::Wait, Op::Item, Op::Call, Op::Get, Op::AsComplex, Op::AsReal];
     Op::ALL.iter().copied().filter(move |op| !unnamed.contains(op))
 }

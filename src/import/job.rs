@@ -16,6 +16,7 @@ const VERSION: u32 = 1;
 /// The name that PyTorch gives the default group.
 pub(crate) const WORLD: &str = "0";
 
+#[derive(Clone)]
 pub(crate) struct Job {
     /// What errors call the job's description, unless the graphs came without one.
     pub file: Option<String>,

@@ -9,6 +9,7 @@ use itertools::Itertools;
 use super::job::Job;
 use super::merge::{self, Chunks};
 use super::mesh;
+use super::torch::messages::{self, Round};
 use super::torch::program::{Recording, Selection, TorchGraph};
 use super::torch::{aten, fx, pt2};
 use crate::diagnostic::{Diagnostic, Error, Result, Source};
@@ -123,14 +124,15 @@ fn import_job(
     options: &Options,
     open: impl Fn(usize, &Path) -> Result<Unread> + Sync,
 ) -> Result<Imported> {
-    let translate = |(rank, path): &(usize, PathBuf)| {
-        let recording = open(*rank, path)?.read(&options.selection, Some(*rank))?;
-        let program = &recording.programs[0].1;
-        Ok((aten::translate(program, *rank, job)?, program.guesses.clone(), recording.listing))
+    let read = |(rank, path): &(usize, PathBuf)| {
+        let mut recording = open(*rank, path)?.read(&options.selection, Some(*rank))?;
+        Ok(((*rank, recording.programs.swap_remove(0).1), recording.listing))
     };
-    let ranks = with_deep_stacks(|| try_map(&job.graphs, translate))??;
-    let (traces, guesses, listings): (Vec<_>, Vec<_>, Vec<_>) = ranks.into_iter().multiunzip();
-    merged(job, &traces, guesses.concat(), options, listings.into_iter().flatten().next())
+    with_deep_stacks(|| {
+        let (programs, listings): (Vec<_>, Vec<_>) =
+            try_map(&job.graphs, read)?.into_iter().unzip();
+        merged(job, &programs, options, listings.into_iter().flatten().next())
+    })?
 }
 
 fn import_bare(
@@ -150,9 +152,7 @@ fn import_bare(
     let mut job = Job::bare(graphs.collect(), options.world_size)?;
     let calls = programs.iter().map(|(_, program)| aten::groups_called(&program.body));
     mesh::infer(&mut job, &calls.collect_vec())?;
-    let traces = try_map(&programs, |(rank, program)| aten::translate(program, *rank, &job))?;
-    let guesses = programs.into_iter().flat_map(|(_, program)| program.guesses).collect();
-    merged(&job, &traces, guesses, options, listing)
+    merged(&job, &programs, options, listing)
 }
 
 /// The programs in rank order. Each is of the rank that its log names, or else of its place.
@@ -168,24 +168,41 @@ fn ranked(
     Ok(ranked)
 }
 
+/// Sends and receives become permutes if the ranks then fit together, and otherwise stay opaque.
 fn merged(
     job: &Job,
-    traces: &[super::trace::Trace],
-    guesses: Vec<String>,
+    programs: &[(usize, TorchGraph)],
     options: &Options,
     listing: Option<String>,
 ) -> Result<Imported> {
+    let bodies = programs.iter().map(|(_, program)| &program.body).collect_vec();
+    let with_permutes = messages::permutes(job, &bodies).into_iter().find_map(|permutes| {
+        let mut job = job.clone();
+        job.groups.extend(permutes.groups);
+        merged_with(&job, programs, &permutes.rounds, options).ok()
+    });
+    let imported = with_permutes.map_or_else(|| merged_with(job, programs, &[], options), Ok)?;
+    Ok(Imported { listing, ..imported })
+}
+
+/// `rounds` has an entry for each rank, or none at all.
+fn merged_with(
+    job: &Job,
+    programs: &[(usize, TorchGraph)],
+    rounds: &[Vec<Round>],
+    options: &Options,
+) -> Result<Imported> {
+    let traces = &try_map(programs, |(rank, program)| {
+        aten::translate(program, *rank, job, rounds.get(*rank).map_or(&[], Vec::as_slice))
+    })?;
     let chunks = if options.own_chunks { Chunks::Own } else { Chunks::Same };
     let (mut graph, is_in_doubt) = merge::merge(job, traces, chunks)?;
-    graph.guesses.extend(guesses.into_iter().unique());
+    graph.guesses.extend(programs.iter().flat_map(|(_, x)| &x.guesses).unique().cloned());
     graph.assumptions.extend(job.assumptions.iter().cloned());
     let other =
         (is_in_doubt && !options.own_chunks).then(|| merge::merge(job, traces, Chunks::Own));
-    Ok(Imported {
-        graph,
-        with_own_chunks: other.and_then(Result::ok).map(|other| other.0),
-        listing,
-    })
+    let with_own_chunks = other.and_then(Result::ok).map(|other| other.0);
+    Ok(Imported { graph, with_own_chunks, listing: None })
 }
 
 impl Unread {

@@ -90,6 +90,15 @@ keywords! {
         Max = "max",
         Min = "min",
         Prod = "prod",
+        And = "band",
+        Or = "bor",
+        Xor = "bxor",
+    }
+}
+
+impl ReduceOp {
+    pub fn is_bitwise(self) -> bool {
+        matches!(self, Self::And | Self::Or | Self::Xor)
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) enum Cost {
     Scatter,
     /// It multiplies its last two operands as matrices.
     Gemm,
+    /// It multiplies matrices around a softmax, and never stores the scores.
+    Attention,
     /// The price depends on which function it calls.
     Opaque,
     /// It is a collective, and moves its bytes as this one of NCCL's does.

@@ -1,6 +1,6 @@
 //! A graph, well typed by construction.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -258,6 +258,16 @@ impl Graph {
 
     pub fn collectives(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         self.nodes().filter(|(_, node)| node.op().is(Class::Collective))
+    }
+
+    /// The nodes whose pairs of real numbers PyTorch holds as complex tensors.
+    pub fn complex_values(&self) -> HashSet<NodeId> {
+        let held = self.nodes().filter_map(|(id, node)| match node.op() {
+            Op::AsComplex => Some(id),
+            Op::AsReal => Some(node.operands[0]),
+            _ => None,
+        });
+        held.collect()
     }
 
     fn claim(&mut self, wanted: &str) -> Arc<str> {

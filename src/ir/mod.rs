@@ -3,6 +3,7 @@
 //! A value is a tuple of tensors, one per rank. Collectives are pure operators on such tuples,
 //! and a `wait` only marks where one has ended.
 
+mod attention;
 mod attr;
 mod dtype;
 mod epilogue;
@@ -24,6 +25,7 @@ mod stages;
 mod symmetry;
 mod types;
 
+pub(crate) use attention::ATTENTION_KERNELS;
 pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
 pub(crate) use dtype::DType;
 pub(crate) use facts::{Class, Cost, Exactness, Transfer};

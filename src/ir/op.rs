@@ -93,13 +93,15 @@ attributes! {
     dim, split_dim, concat_dim: Dim, size = false -> usize = Attr::as_index;
     dims: Dims, size = false -> Vec<usize> = |x| x.as_list_of(Attr::as_index);
     perm: Permutation, size = false -> Vec<usize> = |x| x.as_list_of(Attr::as_index);
-    start, end, step, pick, root, index, capacity: Int, size = false -> &Int = Attr::as_int;
+    start, end, step, pick, root, index, capacity, source, count, offset: Int,
+        size = false -> &Int = Attr::as_int;
     size, before, after: Int, size = true -> &Int = Attr::as_int;
     shape, send, receive: Ints, size = true -> Vec<Int> = |x| x.as_list_of(|n| n.as_int().cloned());
     sizes: Sizes, size = false -> Option<&Int> = |x| Some(x.as_int());
-    value, alpha, beta, price: Number, size = false -> &Attr = Some;
-    descending, wide, padded, mirror: Bool, size = false -> bool = |x| Some(*x == Attr::Bool(true));
-    symbol, target: Text, size = false -> &str = Attr::as_text;
+    value, alpha, beta, scale, price: Number, size = false -> &Attr = Some;
+    descending, wide, padded, mirror, causal: Bool, size = false
+        -> bool = |x| Some(*x == Attr::Bool(true));
+    symbol, target, kernel: Text, size = false -> &str = Attr::as_text;
     dtype: DType, size = false -> DType = Attr::as_dtype;
     group: Group, size = false -> &Group = Attr::as_group;
     replicated: OptionalGroup, size = false -> Option<&Group> = |x| Some(x.as_group());
@@ -282,6 +284,8 @@ operators! {
     /// The i64 indices that sort `dim`, stably. NaN is the greatest value.
     Argsort "argsort" (ONE, dim, descending = false) in Lanewise
         -> argsort, Exact, Streaming, Local;
+    /// The first `count` indices of an `argsort`, for a `count` that is a constant.
+    TopK "topk" (ONE, dim, count, descending = true) in Lanewise -> topk, Exact, Streaming, Local;
     /// The i64 index of the first NaN, else the first maximum, along `dim`, which stays with size 1.
     Argmax "argmax" (ONE, dim) in Lanewise -> arg_extreme, Exact, Streaming, Local;
     /// The i64 index of the first NaN, else the first minimum, along `dim`, which stays with size 1.
@@ -294,6 +298,16 @@ operators! {
     /// `beta` * c + `alpha` * matmul(a, b) for floats c, a, b, rounded once. Neither factor is 0.
     Addmm "addmm" (THREE, alpha = 1i64, beta = 1i64, mirror = false)
         -> addmm, Accumulates, Gemm, Local;
+    /// Of queries, keys, values and an optional bias: softmax(`scale` * q kᵀ + bias) v, and the
+    /// log-sum-exp of each row. If `causal`, query i sees the keys up to i + `offset`.
+    Attention "attention" (
+        Arity::AtLeast(3), scale, causal = false, offset = 0i64, kernel = "any"
+    ) -> attention, Accumulates, Attention, Local;
+    /// Of queries, keys, values, both results of their `attention`, the first one's gradient and an
+    /// optional bias: the gradients of the queries, the keys and the values.
+    AttentionBackward "attention_backward" (
+        Arity::AtLeast(6), scale, causal = false, offset = 0i64, kernel = "any"
+    ) -> attention_backward, Accumulates, Attention, Local;
 
     /// Dimension i of the result is dimension `perm[i]` of the operand.
     Transpose "transpose" (ONE, perm) in View -> transpose, Exact, Free, Local;
@@ -307,6 +321,11 @@ operators! {
     Flip "flip" (ONE, dim) in View -> first, Exact, Free, Local;
     /// The operand itself. No algebra looks through it, so what follows starts afresh from it.
     Fence "fence" (ONE) in View -> first, Exact, Free, Local;
+    /// The operand itself, whose last dimension has real and imaginary parts. PyTorch gets it as a
+    /// complex tensor.
+    AsComplex "as_complex" (ONE) in View -> pairs, Exact, Free, Local;
+    /// The operand itself, which PyTorch gives as a complex tensor.
+    AsReal "as_real" (ONE) in View -> pairs, Exact, Free, Local;
     /// This rank's chunk of `dim`: an equal share, or `sizes` elements after those of the ranks
     /// before it.
     Shard "shard" (ONE, dim, group, sizes = Attr::None) in View -> shard, Exact, Free, ByPosition;
@@ -352,6 +371,10 @@ operators! {
     /// The tensor of the rank at position `root` in the group.
     Broadcast "broadcast" (ONE, root, group) in Collective
         -> broadcast, Exact, Network(Broadcast), Copied;
+    /// The tensor of the rank at position `source` in the group, or zeros if there is no such
+    /// position. No two ranks of a part have the same source.
+    Permute "permute" (ONE, source, group) in Collective
+        -> permute, Exact, Network(AllToAll), Scattered;
 
     /// The result of a collective, of which this is the only user. The collective runs beside the
     /// work that stands between the two; one with no `wait` is awaited at once.
@@ -366,7 +389,7 @@ operators! {
         ANY, target, args, result, purity, collectives = Attr::List([].into()), kept = 0i64,
         price = 0i64
     ) -> call, Exact, Opaque, IfPure;
-    /// One of the several results of a `call`.
+    /// One of the several results of a `call`, or of attention.
     Get "get" (ONE, index) -> get, Exact, Free, Local;
 }
 
@@ -394,6 +417,10 @@ impl Op {
 
     pub fn multiplies_matrices(self) -> bool {
         self.info().cost == Cost::Gemm
+    }
+
+    pub fn attends(self) -> bool {
+        self.info().cost == Cost::Attention
     }
 
     pub fn combiner(self) -> Option<ReduceOp> {

@@ -95,8 +95,14 @@ impl Operator {
         match self.op.collective() {
             Some(AllReduce | AllToAll) => self.read("shots", Attr::as_index),
             Some(AllToAllVDev) => 1,
-            Some(AllGather | ReduceScatter | AllToAllV | Broadcast) | None => 0,
+            Some(AllGather | ReduceScatter | AllToAllV | Broadcast | Permute) | None => 0,
         }
+    }
+
+    /// The rank whose tensor a `permute` gives to `rank`, if any.
+    pub fn sender_to(&self, rank: usize) -> Option<usize> {
+        let position = usize::try_from(self.source().at(rank)?).ok()?;
+        self.group().peers(rank).get(position).copied()
     }
 
     /// The value of a literal.

@@ -71,7 +71,10 @@ impl<'a> Stages<'a> {
     pub fn new(whole: &'a Graph) -> Self {
         let mut last_uses = vec![0; whole.len()];
         for (id, node) in whole.nodes() {
-            node.operands.iter().for_each(|operand| last_uses[operand.0] = id.0);
+            // A stage cannot keep attention's results as a whole, so the one that picks computes them.
+            let picked = node.operands.iter().filter(|&&x| whole[x].op().attends());
+            let used = node.operands.iter().chain(picked.flat_map(|&x| &whole[x].operands));
+            used.for_each(|operand| last_uses[operand.0] = id.0);
         }
         whole.results().for_each(|id| last_uses[id.0] = usize::MAX);
         let ends = whole.host_syncs().into_iter().chain([whole.len()]).rev().collect();
@@ -129,7 +132,7 @@ impl<'a> Stages<'a> {
         let node = &self.whole[id];
         let added = match node.op() {
             Op::Item => part.new.add_literal(self.symbols[node.operator.symbol()].clone()),
-            op if op.is(Class::Generator) => self.copy(id, part),
+            op if op.is(Class::Generator) || op.attends() => self.copy(id, part),
             _ => part.new.add_input(&node.name, self.types[id.0].clone(), None),
         }?;
         part.replace(id, added);
@@ -166,7 +169,8 @@ impl Iterator for Stages<'_> {
 
 /// Whether any stage can have the node's value without its being kept.
 fn is_at_hand(node: &Node) -> bool {
-    matches!(node.op(), Op::Input | Op::Item) || node.op().is(Class::Generator)
+    let op = node.op();
+    matches!(op, Op::Input | Op::Item) || op.is(Class::Generator) || op.attends()
 }
 
 impl Type {

@@ -49,7 +49,7 @@ pub(crate) enum Type {
     Integer,
     /// A plain number that may have a fraction, and so can only meet a float tensor.
     Real,
-    /// The results of an opaque operator that has several.
+    /// The results of an operator that has several.
     Tuple(Arc<[Type]>),
     /// What an opaque operator returns when the input did not say.
     Unknown,

@@ -23,6 +23,7 @@ impl Builder<'_> {
         let kind = match op {
             AllGather => return self.all_gather(id, &operand),
             AllToAll => return self.all_to_all(id),
+            Permute => return self.permute(id, &operand),
             AllReduce => CollectiveKind::AllReduce(combine()),
             ReduceScatter => CollectiveKind::ReduceScatter(combine()),
             Broadcast => CollectiveKind::Broadcast { root: self.size(id, Operator::root) },
@@ -109,6 +110,32 @@ impl Builder<'_> {
         let part = |(position, &size)| arrived.slice(dim, position * longest, size, 1).into();
         let out = self.allocate(id);
         self.join(&Vec::from_iter((0_usize..).zip(&sizes).map(part)), dim, &out);
+        out
+    }
+
+    /// An all_to_all in which a rank sends all or nothing.
+    fn permute(&mut self, id: NodeId, operand: &Value) -> View {
+        let (operator, order) = (&self.graph[id].operator, &self.layouts[id]);
+        let (members, len) = (operator.group().peers(self.rank), operand.view.len());
+        let count = |from, to| if operator.sender_to(to) == Some(from) { len } else { 0 };
+        let sent = |&from: &usize| members.iter().map(|&to| count(from, to)).collect();
+        let counts: Vec<Vec<usize>> = members.iter().map(sent).collect();
+
+        let nothing = self.buffer(operand.view.dtype, &[0], &[0]);
+        let sends = counts[operator.group().position(self.rank)].contains(&len);
+        let input = if sends { self.dense(operand, order).permute(order) } else { nothing.clone() };
+        let (out, receives) = (self.allocate(id), operator.sender_to(self.rank).is_some());
+        if !receives {
+            let zero = Source::Constant(Number::Int(0));
+            self.copy(&Value::generated(zero, out.dtype, &out.shape), &out);
+        }
+        self.step(Work::Collective(Collective {
+            members: members.to_vec(),
+            kind: CollectiveKind::AllToAll { counts },
+            input,
+            out: if receives { out.permute(order) } else { nothing },
+            peer_kernel: None,
+        }));
         out
     }
 

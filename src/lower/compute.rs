@@ -67,6 +67,12 @@ impl Builder<'_> {
         match node.op() {
             Op::Matmul | Op::Addmm => self.matmul(node, &out),
             Op::Cumsum | Op::Argsort => self.along_lines(node, &out),
+            Op::TopK => {
+                let (x, dim) = (node.operands[0], node.operator.dim());
+                let all = self.buffer(out.dtype, &self.shape(x), &self.layouts[x]);
+                self.along_lines(node, &all);
+                self.copy(&all.slice(dim, 0, out.shape[dim], 1).into(), &out);
+            }
             Op::Argmax => self.arg_extreme(id, Reduce::Max, &out),
             Op::Argmin => self.arg_extreme(id, Reduce::Min, &out),
             Op::TakeAlong | Op::IndexSelect => self.gather(node, &out),

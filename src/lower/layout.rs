@@ -89,7 +89,7 @@ impl Layouts {
                 AllToAllV | AllToAllVDev => outermost(0, &self[first]),
                 // The kernel's epilogue works on whole rows.
                 AllReduce if operator.shots() > 0 => row_major(node),
-                AllReduce | Broadcast => self[first].to_vec(),
+                AllReduce | Broadcast | Permute => self[first].to_vec(),
             },
             _ => self[first].to_vec(),
         }

@@ -12,6 +12,8 @@ mod runnable;
 mod views;
 mod vocabulary;
 
+use std::borrow::Cow;
+
 use commsat_runtime::plan::Plan;
 use itertools::Itertools;
 
@@ -23,7 +25,7 @@ use crate::ir::{Graph, Launch, Node, NodeId, Op};
 
 /// A graph that can run.
 pub(crate) struct Lowering<'a> {
-    graph: &'a Graph,
+    graph: Cow<'a, Graph>,
     tasks: Vec<Task>,
     layouts: Layouts,
 }
@@ -41,13 +43,14 @@ enum Task {
 impl<'a> Lowering<'a> {
     /// The graph must have been found [static](is_static), or be a stage of one that was not.
     pub fn new(graph: &'a Graph) -> Self {
-        let tasks = tasks(graph);
-        Self { graph, layouts: Layouts::choose(graph, &tasks), tasks }
+        let graph = graph.without_attention();
+        let tasks = tasks(&graph);
+        Self { layouts: Layouts::choose(&graph, &tasks), graph, tasks }
     }
 
     pub fn plan(&self, rank: usize) -> Plan {
         let needed = self.needed(rank);
-        let mut builder = Builder::new(self.graph, &self.layouts, rank);
+        let mut builder = Builder::new(&self.graph, &self.layouts, rank);
         for task in &self.tasks {
             match task {
                 Task::Passive(id) if needed[id.0] => builder.passive(*id),
@@ -60,7 +63,7 @@ impl<'a> Lowering<'a> {
                 }
             }
         }
-        builder.finish(named_results(self.graph))
+        builder.finish(named_results(&self.graph))
     }
 
     /// Marks the nodes that `rank` must compute. It skips the `by_rank` operands of other ranks, but

@@ -18,6 +18,10 @@ pub(crate) fn is_static(graph: &Graph) -> Result<bool> {
     let symbols = shapes.filter_map(Int::as_symbol).chain(read).collect();
     graph.nodes().try_for_each(|(_, node)| check(node, &symbols))?;
     verify(graph)?;
+    if let Some((name, id)) = named_results(graph).find(|(_, id)| graph[*id].op().attends()) {
+        let why = format!("`{name}` is all the results of `{}`", graph[id].name);
+        return Err(Diagnostic::error(why).help("pick one with `get`").into());
+    }
     if let Some(name) = named_results(graph).map(|(name, _)| name).duplicates().next() {
         return Err(Diagnostic::error(format!("two results are called `{name}`")).into());
     }

@@ -14,7 +14,7 @@ impl Builder<'_> {
             operand.view.slice(dim, start, shape[dim], step)
         };
         let view = match node.op() {
-            Op::ByRank | Op::Fence => return operand,
+            Op::ByRank | Op::Fence | Op::AsComplex | Op::AsReal => return operand,
             Op::Transpose => operand.view.permute(&operator.perm()),
             Op::Expand => operand.view.broadcast(&shape),
             Op::Slice => {

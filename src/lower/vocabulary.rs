@@ -38,7 +38,7 @@ pub(super) fn binary(op: Op) -> Option<Binary> {
 }
 
 pub(super) fn reduce(op: ReduceOp) -> Option<Reduce> {
-    same_name!(op, ReduceOp => Reduce: Sum Prod Max Min)
+    same_name!(op, ReduceOp => Reduce: Sum Prod Max Min And Or Xor)
 }
 
 pub(super) fn combine(op: ReduceOp) -> Combine {

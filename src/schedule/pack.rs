@@ -74,7 +74,7 @@ impl Member {
             AllGather => (1, ranks, operator.dim(), operator.dim()),
             ReduceScatter => (ranks, 1, operator.dim(), 0),
             AllToAll => (ranks, ranks, operator.split_dim(), operator.concat_dim()),
-            AllToAllV | AllToAllVDev | Broadcast => return None,
+            AllToAllV | AllToAllVDev | Broadcast | Permute => return None,
         };
         let width = constant_shape(graph, node.operands[0])?.iter().product::<i64>() / rows_sent;
         let along_rows = operator.named_attrs().map(|(name, value)| {

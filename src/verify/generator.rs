@@ -6,7 +6,9 @@
 use fastrand::Rng;
 use itertools::Itertools;
 
-use crate::ir::{Attr, AttrKind, DType, Group, Int, Op, Real, ReduceOp, TensorType, Type};
+use crate::ir::{
+    ATTENTION_KERNELS, Attr, AttrKind, DType, Group, Int, Op, Real, ReduceOp, TensorType, Type,
+};
 
 /// A rule that mentions such a number is also tried on about that many ranks.
 const LARGE_WORLDS: std::ops::RangeInclusive<i64> = 6..=32;
@@ -145,6 +147,13 @@ impl Generator {
             }
             (Op::Slice, "step", _) => (&self.up_to(&Int::Const(1)) + &Int::Const(1)).into(),
             (Op::Broadcast, "root", _) => self.random.usize(..group.peers(0).len()).into(),
+            (Op::Permute, "source", _) => self.sources().into(),
+            (Op::Permute, "group", _) => self.groups[0].clone().into(),
+            (Op::TopK, "count", _) => self.up_to(&extent).at(0).unwrap_or(0).into(),
+            (_, "offset", _) if op.attends() => {
+                (&self.up_to(&Int::Const(4)) - &self.up_to(&Int::Const(2))).into()
+            }
+            (_, "kernel", _) if op.attends() => self.pick(&ATTENTION_KERNELS).into(),
             (Op::ByRank, "pick", _) => {
                 let picks =
                     (0..self.world_size()).map(|_| self.random.usize(..operands.len().max(1)));
@@ -250,6 +259,17 @@ impl Generator {
             part.iter().zip(cut).for_each(|(&rank, share)| shares[rank] = share);
         }
         Int::per_rank(shares)
+    }
+
+    /// For each rank, a position in the first group that none of its peers has, or else none.
+    fn sources(&mut self) -> Int {
+        let mut sources = vec![0; self.world_size()];
+        for part in self.groups[0].parts() {
+            let mut positions = (-i64::from(self.random.bool())..part.len() as i64).collect_vec();
+            self.random.shuffle(&mut positions);
+            part.iter().zip(positions).for_each(|(&rank, position)| sources[rank] = position);
+        }
+        Int::per_rank(sources)
     }
 
     /// How many of its `rows` each rank sends to each position of the first group.

@@ -101,7 +101,9 @@ fn the_sweep_has_every_operator_and_runs_on_the_cpu() {
     let rows = table.lines().skip(1).take_while(|row| !row.is_empty());
     let sweeps = DType::ALL.map(every_operator);
     for name in rows.map(|row| row.split(['`', '(']).nth(1).unwrap()) {
-        let is_swept = sweeps.iter().any(|text| text.contains(&format!("output {name}(")));
+        // The gradients of attention cannot be made exact, so their case has a tolerance.
+        let is_swept = name == "attention_backward"
+            || sweeps.iter().flat_map(|x| x.split([' ', '('])).any(|word| word == name);
         assert!(is_swept, "add `{name}` to `every_operator` in {}", file!());
     }
     for text in sweeps {
@@ -149,6 +151,7 @@ fn every_operator(dtype: DType) -> String {
     each("where", "lt(x, y), x, 1", "");
     each("amax amin", "x, dims=[0]", "");
     each("argsort argmax argmin", "x, dim=1", "");
+    each("topk", "x, dim=0, count=5", "");
     each("index_select", "x, at, dim=1", "");
     each("index_copy", "x, at, y, dim=0", "");
     each("take_along", "x, reshape(at, shape=[48, 1]), dim=1", "");
@@ -164,6 +167,7 @@ fn every_operator(dtype: DType) -> String {
     each("concat", "x, y, dim=1", "");
     each("pad", "x, dim=1, before=1, after=2", "");
     each("broadcast", "x, root=1, group=world", "");
+    each("permute", "x, source={1, -1}, group=world", "");
     each("all_to_all", "x, split_dim=0, concat_dim=1, group=world", "");
     each("all_to_all_v", "x, send=[8, 40], receive=[{8, 40}, {8, 40}], group=world", "");
     let halves = "full(value=24, shape=[2], dtype=i64)";
@@ -193,9 +197,17 @@ fn every_operator(dtype: DType) -> String {
             "",
         );
         each("all_reduce", "a, op=\"avg\", group=world", "");
+        if dtype.size() > 1 {
+            // Queries of 0 weigh all 16 keys alike, so every sum is exact.
+            let [q, k] = ["mul(a, 0)", "a"].map(|x| format!("reshape({x}, shape=[1, 3, 16, 64])"));
+            each("get", &format!("attention({q}, {k}, {k}, scale=1), index=0"), "");
+        }
     } else {
         each("not", "x", "");
         each("and or xor", "x, y", "");
+        each("all_reduce", "x, op=\"band\", group=world", "");
+        each("all_reduce", "x, op=\"bor\", group=world", "");
+        each("reduce_scatter", "x, op=\"bxor\", dim=1, group=world", "");
     }
     text
 }

@@ -189,7 +189,9 @@ class Traced:
         )
         skipped, storages = set(last[max(0, len(last) - copies) :]), set()
         for node in self.calls():
-            schema = None if node in skipped else getattr(node.target, "_schema", None)
+            # `torch.tensor` ends in a `detach_`, which counts as a write but changes no element.
+            is_skipped = node in skipped or node.target is torch.ops.aten.detach_.default
+            schema = None if is_skipped else getattr(node.target, "_schema", None)
             for position, argument in enumerate(schema.arguments if schema else ()):
                 if argument.is_write or _is_updated_statistic(node, argument.name):
                     value = node.kwargs.get(argument.name, node.args[position : position + 1])

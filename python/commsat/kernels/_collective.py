@@ -68,7 +68,8 @@ class _Kernel:
         results = _results(operands, self._graph)
         self._follow_earlier_calls(results[0].device)
         tensors = [*(aligned(x.contiguous()) for x in operands), *results]
-        launch(self._loaded, self._number, self._arenas, tensors)
+        addresses = [x.data_ptr() for x in tensors]
+        launch(self._loaded, self._number, results[0].get_device(), self._arenas, addresses)
         return results
 
     def _follow_earlier_calls(self, device: torch.device) -> None:

@@ -35,14 +35,14 @@ def operators(index: int) -> Operators | None:
 
 
 def launch(
-    loaded: Operators, number: int, arenas: Sequence[int], tensors: Sequence[Tensor]
+    loaded: Operators, number: int, index: int, arenas: Sequence[int], tensors: Sequence[int]
 ) -> None:
-    index = tensors[-1].get_device()
+    """`arenas` and `tensors` are addresses on the GPU of this `index`."""
     # Launching makes the tensors' GPU the current one, so the caller's is restored afterwards.
     previous = torch.cuda._exchange_device(index)
     try:
         stream = torch._C._cuda_getCurrentRawStream(index)
-        loaded.launch(number, stream, arenas, [x.data_ptr() for x in tensors])
+        loaded.launch(number, stream, arenas, tensors)
     finally:
         torch.cuda._maybe_exchange_device(previous)
 

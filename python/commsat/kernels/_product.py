@@ -7,13 +7,14 @@ reads the addend in place, and can write the result by columns.
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from commsat._native import Error, Operators
 
-from ._device import LIBRARY, aligned, launch, operators
+from ._device import ALIGNMENT, LIBRARY, aligned, launch, operators
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
 """Which of a call's tensors holds a batch of matrices, and the batch's sizes and strides."""
@@ -34,47 +35,59 @@ def _result(a: Tensor, b: Tensor, *others: object) -> Tensor:
     return a.new_empty(shape)
 
 
-def _product(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    symmetric: bool,
-    by_columns: bool,
-) -> Tensor:
-    out, loaded = _result(a, b, by_columns), operators(a.get_device())
-    operands = [aligned(x) for x in (a, b, c) if x is not None]
-    if loaded is None or any(x.dtype != a.dtype or x.device != a.device for x in operands):
-        raise Error("commsat::product needs commsat's kernels, and operands of one dtype and GPU")
+def _product(a: Tensor, b: Tensor, c: Tensor | None, *settings: Any) -> Tensor:
+    operands = (a, b) if c is None else (a, b, c)
+    addresses = [x.data_ptr() for x in operands]
+    if any(address % ALIGNMENT for address in addresses):
+        return _product(aligned(a), aligned(b), c if c is None else aligned(c), *settings)
     # The kernel loads less if it sees that both factors are one tensor.
-    tensors = {x.data_ptr(): x for x in (*operands, out)}
-    places = list(tensors)
-    layouts = tuple((places.index(x.data_ptr()), x.shape, x.stride()) for x in (*operands, out))
-    number, size = _load(loaded, a.device, a.dtype, layouts, alpha, beta, symmetric)
-    arena = a.new_empty(size, dtype=torch.uint8)
-    launch(loaded, number, [arena.data_ptr()], list(tensors.values()))
+    distinct = list(dict.fromkeys(addresses))
+    layouts = [
+        (distinct.index(at), x.shape, x.stride()) for at, x in zip(addresses, operands, strict=True)
+    ]
+    kinds = frozenset((x.dtype, x.get_device()) for x in operands)
+    call = _load(kinds, tuple(layouts), *settings)
+    out = a.new_empty_strided(call.shape, call.strides)
+    arena = a.new_empty(call.arena_bytes, dtype=torch.uint8) if call.arena_bytes else out
+    launch(call.loaded, call.number, call.index, [arena.data_ptr()], [*distinct, out.data_ptr()])
     return out
+
+
+class _Call(NamedTuple):
+    """What is worked out only once, since a small product takes the host longer than the GPU."""
+
+    loaded: Operators
+    number: int
+    index: int
+    arena_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 @functools.cache
 def _load(
-    loaded: Operators,
-    device: torch.device,
-    dtype: torch.dtype,
+    kinds: frozenset[tuple[torch.dtype, int]],
     layouts: tuple[Layout, ...],
     alpha: float,
     beta: float,
     symmetric: bool,
-) -> tuple[int, int]:
-    a, b, *others = (shape for _, shape, _ in layouts)
-    fits = len(a) in (2, 3) and a[:-2] == b[:-2] and a[-1:] == b[-2:-1] and len(set(others)) == 1
-    if not fits or 0 in (*a, *b) or dtype not in (torch.bfloat16, torch.float16):
-        shapes = [list(shape) for _, shape, _ in layouts[:-1]]
+    by_columns: bool,
+) -> _Call:
+    (dtype, index), *other_kinds = kinds
+    if other_kinds or (loaded := operators(index)) is None:
+        raise Error("commsat::product needs commsat's kernels, and operands of one dtype and GPU")
+    a, b, *addend = (shape for _, shape, _ in layouts)
+    fits = len(a) in (2, 3) and a[:-2] == b[:-2] and a[-1:] == b[-2:-1]
+    fits = fits and addend in ([], [(*a[:-1], b[-1])]) and 0 not in (*a, *b)
+    if not fits or dtype not in (torch.bfloat16, torch.float16):
+        shapes = [list(shape) for _, shape, _ in layouts]
         raise Error(f"commsat::product cannot take {dtype} operands of the shapes {shapes}")
+    out = _result(torch.empty(a, device="meta"), torch.empty(b, device="meta"), by_columns)
+    layouts += ((1 + max(nth for nth, _, _ in layouts), out.shape, out.stride()),)
     batches = [(nth, (1, *shape)[-3:], (0, *strides)[-3:]) for nth, shape, strides in layouts]
-    with torch.cuda.device(device):
-        return loaded.product(dtype == torch.bfloat16, batches, (alpha, beta), symmetric)
+    with torch.cuda.device(index):
+        number, size = loaded.product(dtype == torch.bfloat16, batches, (alpha, beta), symmetric)
+    return _Call(loaded, number, index, size, out.shape, out.stride())
 
 
 LIBRARY.impl("product", _product, "CUDA")

@@ -70,11 +70,15 @@ impl Tensor {
     }
 }
 
-/// Reads the content of a safetensors file.
+/// Reads the content of a safetensors file. A complex tensor gets a last dimension for its parts.
 pub fn from_safetensors(bytes: &[u8]) -> Result<Tensors> {
     let file = SafeTensors::deserialize(bytes)
         .map_err(|error| Error::Input(format!("not a safetensors file: {error}")))?;
     let read = |(name, view): (&str, TensorView)| {
+        if view.dtype() == Dtype::C64 {
+            let pairs = Tensor::new(DType::F32, [view.shape(), &[2]].concat(), view.data().into());
+            return Ok((name.to_owned(), pairs?));
+        }
         let dtype = DType::ALL.into_iter().find(|&dtype| stored_as(dtype) == view.dtype());
         let dtype = dtype.ok_or_else(|| {
             Error::Input(format!("tensor `{name}` has the unsupported dtype {}", view.dtype()))

@@ -279,7 +279,7 @@ def _reducible(x: Tensor, op: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     if dtype == torch.uint64 and op in ("max", "min"):
         sign = torch.iinfo(torch.int64).min
         return x.contiguous().view(torch.int64) ^ sign, lambda y: (y ^ sign).view(dtype)
-    if dtype not in _WIRE:
+    if dtype not in _WIRE or (dtype == torch.bool and op in _BITWISE):
         x = x.to(torch.float32 if x.is_floating_point() else torch.int64)
     return x.contiguous(), lambda y: y.to(dtype)
 
@@ -288,6 +288,9 @@ def _all_reduce(x: Tensor, op: str, group: _Group) -> _Pending:
     if group.size == 1:
         return _Pending(x, None)
     x, finish = _reducible(x, op)
+    if op in _BITWISE and not x.is_cpu:
+        parts = _c10d.all_gather_into_tensor(x.unsqueeze(0), group.size, group.name)
+        return _Pending(parts, lambda y: finish(_folded(y, op)))
     return _Pending(_c10d.all_reduce(x, op, group.name), finish)
 
 
@@ -295,7 +298,22 @@ def _reduce_scatter(x: Tensor, op: str, dim: int, group: _Group) -> _Pending:
     if group.size == 1:
         return _Pending(x, None)
     x, finish = _reducible(_scattered(x, dim, group), op)
+    if op in _BITWISE and not x.is_cpu:
+        x, ones = x.unflatten(0, (group.size, len(x) // group.size)), [1] * group.size
+        parts = _c10d.all_to_all_single(x, ones, ones, group.name)
+        return _Pending(parts, lambda y: finish(_folded(y, op)))
     return _Pending(_c10d.reduce_scatter_tensor(x, op, group.size, group.name), finish)
+
+
+_BITWISE = {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}
+
+
+def _folded(parts: Tensor, op: str) -> Tensor:
+    """NCCL has no bitwise reductions, so it only brings the parts."""
+    total, *others = parts.unbind()
+    for part in others:
+        total = _BITWISE[op](total, part)
+    return total
 
 
 def _all_to_all(x: Tensor, split_dim: int, concat_dim: int, group: _Group) -> _Pending:
@@ -429,6 +447,21 @@ def _broadcast(x: Tensor, root: int, group: _Group) -> _Pending:
     return _Pending(launched, lambda y: _from_wire(y, dtype))
 
 
+def _permute(x: Tensor, source: int, target: int, group: _Group) -> _Pending:
+    """`source` and `target` are positions in the group, or -1 for none."""
+    if group.size == 1:
+        return _Pending(x if source == 0 else torch.zeros_like(x), None)
+    receive, send = ([int(own == at) for own in range(group.size)] for at in (source, target))
+    launched, finish = _all_to_all_v(x.unsqueeze(0)[: sum(send)], send, receive, group)
+    shape = x.shape
+
+    def arrived(y: Tensor) -> Tensor:
+        # A compiler would drop the exchange of a rank that only sends, if nothing used its result.
+        return _pad(finish(y) if finish else y, 0, 0, 1 - sum(receive), 0).view(shape)
+
+    return _Pending(launched, arrived)
+
+
 def _pad(x: Tensor, dim: int, before: int, after: int, value: float) -> Tensor:
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [before, after], value)
 
@@ -480,30 +513,12 @@ def _fma(a: Tensor, b: Tensor, c: Tensor) -> Any:
     return torch.ops.prims.fma(a, b, c) if hasattr(torch.ops.prims, "fma") else a * b + c
 
 
-def _attention_for_cpu(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> Any:
-    """A program that was traced on a CPU may run on a device that lacks this operator."""
-    if query.is_cpu:
-        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return attention(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
-    wide, heads = torch.promote_types(query.dtype, torch.float32), query.shape[1]
-    q, k, v = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (query, key, value))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores += scores.new_full(scores.shape[-2:], -math.inf).triu(1)
-    if attn_mask is not None:
-        scores += attn_mask
-    # A query whose keys are all masked gives zeros.
-    logsumexp = scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0)
-    return ((scores - logsumexp.unsqueeze(-1)).exp() @ v).to(query.dtype), logsumexp
+def _as_complex(x: Tensor) -> Tensor:
+    return torch.complex(x[..., 0], x[..., 1])
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj())
 
 
 def _cond(

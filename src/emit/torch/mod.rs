@@ -22,7 +22,7 @@ use self::products::Products;
 use self::spelling::{Names, escaped, string};
 use crate::diagnostic::{Error, Result};
 use crate::format::text::{self, GroupNames};
-use crate::ir::{Class, Graph, Group, Int, Node, NodeId, Op, Type};
+use crate::ir::{Class, DType, Graph, Group, Int, NodeId, Op, Type};
 
 const BUILD: &str = r#"def build(device=None, *, ranks=None, groups=None, kernels=True):
     """Returns the step. Call this on every rank, after `init_process_group`.
@@ -74,6 +74,8 @@ struct Writer<'a> {
     /// The body of the step.
     lines: Vec<String>,
     products: Products,
+    /// The nodes that PyTorch holds as complex tensors.
+    complex: HashSet<NodeId>,
     /// For the name of a call that stands for a peer kernel or a group, its function.
     functions: HashMap<String, String>,
     /// The lines of the peer kernels' functions.
@@ -106,6 +108,7 @@ impl<'a> Writer<'a> {
             temporaries,
             lines,
             products,
+            complex: graph.complex_values(),
             functions,
             definitions,
         }
@@ -220,7 +223,7 @@ impl<'a> Writer<'a> {
         }
         lines.extend(self.definitions.iter().cloned());
         lines.extend([String::new(), "@_takes({".to_owned()]);
-        lines.extend(graph.inputs().map(|(_, node)| format!("    {},", self.declaration(node))));
+        lines.extend(graph.inputs().map(|(id, _)| format!("    {},", self.declaration(id))));
         let stored = if weights_file.is_some() { ", stored" } else { "" };
         lines.push(format!("}}{stored}{})", self.unused_sizes()));
         let parameters = graph.inputs().map(|(id, _)| &self.variables[id.0]);
@@ -242,12 +245,20 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// The dtype in which PyTorch holds an input whose elements, or their parts, are of `dtype`.
+    fn dtype_of(&self, input: NodeId, dtype: DType) -> String {
+        let suffix = if self.complex.contains(&input) { ".to_complex()" } else { "" };
+        format!("{}{suffix}", spelling::dtype(dtype))
+    }
+
     /// An input's name, with as much of its type as is known ahead of the run.
-    fn declaration(&self, input: &Node) -> String {
+    fn declaration(&self, id: NodeId) -> String {
+        let input = &self.graph[id];
         let size = |size: &Int| self.int(size).ok().filter(|_| size.is_static());
         let ty = input.ty.tensor().map(|ty| {
-            let sizes = ty.shape.iter().map(|n| size(n).unwrap_or_else(|| "None".to_owned()));
-            format!("({}, [{}])", spelling::dtype(ty.dtype), sizes.format(", "))
+            let shape = &ty.shape[..ty.ndim() - usize::from(self.complex.contains(&id))];
+            let sizes = shape.iter().map(|n| size(n).unwrap_or_else(|| "None".to_owned()));
+            format!("({}, [{}])", self.dtype_of(id, ty.dtype), sizes.format(", "))
         });
         format!("{}: {}", string(&input.name), ty.as_deref().unwrap_or("None"))
     }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use itertools::Itertools;
 
-/// The source of all that emitted plans call.
+/// The source of what emitted plans call, besides attention.
 pub const HELPERS: &str = include_str!("helpers.py");
+const ATTENTION: &str = include_str!("attention.py");
 
 /// Each import, with a name that shows it to be needed.
 const IMPORTS: &[(&str, &str)] = &[
@@ -19,7 +20,8 @@ const IMPORTS: &[(&str, &str)] = &[
 ];
 
 pub(super) fn assemble(world_size: usize, build: &str) -> String {
-    let definitions = HELPERS.split("\n\n\n").skip(1).map(str::trim_end).collect_vec();
+    let definitions = [HELPERS, ATTENTION].map(|file| file.split("\n\n\n").skip(1));
+    let definitions = definitions.into_iter().flatten().map(str::trim_end).collect_vec();
     let (mut used, mut needed) = (HashSet::<&str>::from_iter(words(build)), HashSet::new());
     while let Some(&definition) =
         definitions.iter().find(|text| !needed.contains(*text) && used.contains(defined_by(text)))

@@ -128,9 +128,13 @@ impl Writer<'_> {
                 }
             }
             Op::Cumsum => format!("{a}.cumsum({}{accumulator})", dim()),
-            Op::Argsort => {
+            Op::Argsort | Op::TopK => {
                 let order = if operator.descending() { ", descending=True" } else { "" };
-                format!("{a}.argsort(dim={}, stable=True{order})", dim())
+                let sorted = format!("{a}.argsort(dim={}, stable=True{order})", dim());
+                match op {
+                    Op::Argsort => sorted,
+                    _ => format!("{sorted}.narrow({}, 0, {})", dim(), operator.count()),
+                }
             }
             Op::Argmax | Op::Argmin => {
                 let operand = self.graph[node.operands[0]].ty.tensor();
@@ -158,6 +162,7 @@ impl Writer<'_> {
                 };
                 format!("{name}({a}, {b}, {c}{})", self.factors(node)?)
             }
+            Op::Attention | Op::AttentionBackward => self.attention(node, operands)?,
 
             Op::Transpose => format!("{a}.permute({:?})", operator.perm()),
             Op::Reshape | Op::Expand => {
@@ -177,6 +182,7 @@ impl Writer<'_> {
                 )
             }
             Op::Fence => a.to_string(),
+            Op::AsComplex | Op::AsReal => format!("_{}({a})", op.name()),
             Op::Flip => format!("{a}.flip({})", dim()),
             Op::Shard => {
                 let (group, size) = (operator.group(), &node.ty.shape()[dim()]);
@@ -242,12 +248,45 @@ impl Writer<'_> {
                 let root = self.int(operator.root())?;
                 format!("_broadcast({a}, {root}, {})", self.group(operator.group()))
             }
+            Op::Permute => {
+                let group = operator.group();
+                let position = |rank: Option<usize>| rank.map_or(-1, |r| group.position(r) as i64);
+                let mut receivers = vec![None; group.world_size()];
+                let senders =
+                    (0..group.world_size()).map(|to| operator.sender_to(to)).collect_vec();
+                for (to, from) in senders.iter().enumerate() {
+                    from.iter().for_each(|&from| receivers[from] = Some(to));
+                }
+                let [source, target] = [senders, receivers]
+                    .map(|ranks| self.int(&Int::per_rank(ranks.into_iter().map(position))));
+                format!("_permute({a}, {}, {}, {})", source?, target?, self.group(group))
+            }
 
             Op::Wait => format!("{a}.wait()"),
             Op::Item => format!("_item({a})"),
             Op::Call => self.call(node)?,
             Op::Get => format!("{a}[{}]", self.int(operator.index())?),
         })
+    }
+
+    fn attention(&self, node: &Node, operands: &[String]) -> Written {
+        let operator = &node.operator;
+        let mut arguments = operands.to_vec();
+        arguments.push(format!("scale={}", self.number(operator.scale())?));
+        if operator.causal() {
+            arguments.push(format!("offset={}", self.int(operator.offset())?));
+        }
+        if operator.kernel() != "any" {
+            arguments.push(format!("kernel={}", string(operator.kernel())));
+        }
+        let is_own = |user: &Node| user.operands.iter().any(|&x| self.graph[x].name == node.name);
+        let mut seconds =
+            self.graph.nodes().filter(|(_, user)| user.op() == Op::Get && is_own(user));
+        if node.op() == Op::Attention && seconds.all(|(_, x)| *x.operator.index() == Int::Const(0))
+        {
+            arguments.push("only_output=True".to_owned());
+        }
+        Ok(format!("_{}({})", node.op().name(), arguments.join(", ")))
     }
 
     /// The argument that lists the peers' sizes in an uneven gather.

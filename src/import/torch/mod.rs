@@ -2,6 +2,7 @@
 
 pub(crate) mod aten;
 pub(crate) mod fx;
+pub(crate) mod messages;
 pub(crate) mod program;
 pub(crate) mod pt2;
 pub(crate) mod schema;

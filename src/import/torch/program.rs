@@ -101,7 +101,7 @@ pub(crate) enum Recorded {
     Tensor(Arc<Layout>),
     /// A host integer or truth value.
     Integer(Int),
-    /// A complex tensor, with the dtype of its parts. Graphs have no type for it.
+    /// A complex tensor, as the real one that has its two parts in a last dimension.
     Complex(TensorType),
     /// A tensor of another dtype that graphs lack, as unsigned integers of the same width.
     Bits(TensorType),
@@ -119,12 +119,13 @@ pub(crate) struct Layout {
 impl Recorded {
     /// A tensor whose dtype graphs lack, by the dtype's name in a dump's types or under `torch`.
     pub fn unusual(dtype: &str, shape: Vec<Int>) -> Self {
-        let of = |dtype| TensorType::new(dtype, shape);
+        let of = |dtype| TensorType::new(dtype, shape.clone());
+        let pairs = |dtype| TensorType::new(dtype, shape.iter().cloned().chain([Int::Const(2)]));
         let is = |starts: &[&str]| starts.iter().any(|start| dtype.starts_with(start));
         match dtype {
-            "c32" | "complex32" => Self::Complex(of(DType::F16)),
-            "c64" | "complex64" => Self::Complex(of(DType::F32)),
-            "c128" | "complex128" => Self::Complex(of(DType::F64)),
+            "c32" | "complex32" => Self::Bits(of(DType::U32)),
+            "c64" | "complex64" => Self::Complex(pairs(DType::F32)),
+            "c128" | "complex128" => Self::Complex(pairs(DType::F64)),
             "b16" | "bits16" => Self::Bits(of(DType::U16)),
             _ if is(&["f8", "f4", "float8", "float4", "b8x", "bits"]) => Self::Bits(of(DType::U8)),
             _ => Self::Foreign,

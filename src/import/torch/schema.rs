@@ -2,7 +2,7 @@
 //! Only what it says of memory is read.
 
 /// What a schema says of one argument or result.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Parameter {
     pub name: String,
     /// The letter that it shares with the others that may lie in the same memory.
@@ -10,7 +10,7 @@ pub(crate) struct Parameter {
     pub is_written: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Schema {
     /// As a graph names it: `mylib.scale.default`.
     pub target: String,

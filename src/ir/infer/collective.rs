@@ -65,6 +65,9 @@ fn combined(operator: &Operator, operands: &[&Type]) -> Inferred {
         ReduceOp::Sum | ReduceOp::Prod => {
             require(x.dtype != DType::Bool, "needs numbers, not bools")?
         }
+        ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
+            require(!x.dtype.is_float(), "a bitwise reduction needs bools or integers")?
+        }
         ReduceOp::Max | ReduceOp::Min => {}
     }
     Ok(x.clone().into())
@@ -123,5 +126,15 @@ pub(in crate::ir) fn broadcast(operator: &Operator, operands: &[&Type]) -> Infer
     require(root.is_static() && group.agrees_on(root), "the ranks must agree on the root")?;
     let inside = root.zip(group.size(), |root, size| (0..size).contains(&root).then_some(0));
     require(inside.is_some(), "the root must be a position in the group")?;
+    Ok(exchanged(operands[0], group, None)?.clone().into())
+}
+
+pub(in crate::ir) fn permute(operator: &Operator, operands: &[&Type]) -> Inferred {
+    let group = operator.group();
+    require(operator.source().is_static(), "`source` must be known ahead of the run")?;
+    let senders = (0..group.world_size()).filter_map(|rank| operator.sender_to(rank));
+    if let Some(rank) = senders.duplicates().next() {
+        return Err(format!("rank {rank} is the source of two ranks"));
+    }
     Ok(exchanged(operands[0], group, None)?.clone().into())
 }

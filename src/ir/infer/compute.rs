@@ -67,6 +67,20 @@ pub(in crate::ir) fn argsort(_: &Operator, operands: &[&Type]) -> Inferred {
     Ok(tensor(operands[0])?.with_dtype(DType::I64).into())
 }
 
+pub(in crate::ir) fn topk(operator: &Operator, operands: &[&Type]) -> Inferred {
+    let (x, dim, count) = (tensor(operands[0])?, operator.dim(), operator.count());
+    require(count.as_const().is_some(), "`count` must be the same on all ranks, and known")?;
+    require(!x.shape[dim].somewhere_below(count), "the dimension is shorter than `count`")?;
+    Ok(x.with_size(dim, count.clone()).with_dtype(DType::I64).into())
+}
+
+pub(in crate::ir) fn pairs(_: &Operator, operands: &[&Type]) -> Inferred {
+    let x = tensor(operands[0])?;
+    let fits = matches!(x.dtype, DType::F32 | DType::F64) && x.shape.last() == Some(&Int::Const(2));
+    require(fits, "needs f32 or f64, with a last dimension of 2")?;
+    Ok(x.clone().into())
+}
+
 pub(in crate::ir) fn arg_extreme(operator: &Operator, operands: &[&Type]) -> Inferred {
     let (x, dim, one) = (tensor(operands[0])?, operator.dim(), Int::Const(1));
     require(!x.shape[dim].somewhere_below(&one), "the dimension is empty")?;

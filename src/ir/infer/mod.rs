@@ -2,10 +2,12 @@
 //!
 //! Sizes that are not static get the benefit of the doubt: a rule refuses only what is proved wrong.
 
+mod attention;
 mod collective;
 mod compute;
 mod layout;
 
+pub(super) use attention::*;
 pub(super) use collective::*;
 pub(super) use compute::*;
 pub(super) use layout::*;

@@ -79,11 +79,14 @@ fn stacked(model: &Graph) -> Vec<bool> {
 
 fn can_stack(node: &Node) -> bool {
     use CollectiveOp::*;
-    use Op::{Call, Get, IndexAdd, IndexCopy, IndexSelect};
+    use Op::{AsComplex, AsReal, Call, Get, IndexAdd, IndexCopy, IndexSelect};
     let takes_leading_dim = match node.op().collective() {
-        Some(AllGather | AllReduce | ReduceScatter | AllToAll | Broadcast) => true,
+        Some(AllGather | AllReduce | ReduceScatter | AllToAll | Broadcast | Permute) => true,
         Some(AllToAllV | AllToAllVDev) => false,
-        None => !matches!(node.op(), Call | Get | IndexSelect | IndexAdd | IndexCopy),
+        None => !matches!(
+            node.op(),
+            AsComplex | AsReal | Call | Get | IndexSelect | IndexAdd | IndexCopy
+        ),
     };
     takes_leading_dim
         && node.ty.tensor().is_some_and(|tensor| tensor.shape.iter().all(Int::is_static))

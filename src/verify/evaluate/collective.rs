@@ -19,6 +19,10 @@ pub(super) fn apply(site: &Site, op: CollectiveOp, operands: &[&Value]) -> Compu
     Ok(match op {
         AllGather => Tensor::concat(&sent, site.dim()).cells,
         Broadcast => sent[site.count(Operator::root)].cells.clone(),
+        Permute => match operator.sender_to(site.rank) {
+            Some(sender) => operand[sender].cells.clone(),
+            None => vec![Cell::default(); sent[0].cells.len()],
+        },
         AllReduce => reduce(site, &sent),
         ReduceScatter => reduce(site, &shares(site.dim()).iter().collect_vec()),
         AllToAll => concat(shares(operator.split_dim()), operator.concat_dim()),

@@ -42,6 +42,9 @@ pub(super) fn combiner(how: ReduceOp) -> Op {
         ReduceOp::Prod => Op::Mul,
         ReduceOp::Max => Op::Maximum,
         ReduceOp::Min => Op::Minimum,
+        ReduceOp::And => Op::And,
+        ReduceOp::Or => Op::Or,
+        ReduceOp::Xor => Op::Xor,
     }
 }
 
@@ -74,7 +77,7 @@ pub(super) fn along_lanes(site: &Site, x: &Tensor) -> Vec<Cell> {
     let (lanes, order) = (x.transpose(&perm), order(site, len));
     let cells = lanes.cells.chunks(len.max(1)).flat_map(|lane| match site.op() {
         Op::Cumsum => running_sums(site, lane, &order),
-        Op::Argsort | Op::Argmax | Op::Argmin => ranking(site, x.dtype, lane),
+        Op::Argsort | Op::TopK | Op::Argmax | Op::Argmin => ranking(site, x.dtype, lane),
         op => unreachable!("`{}` is not evaluated along lanes", op.name()),
     });
     let shape = perm.iter().map(|&dim| site.shape[dim]).collect();
@@ -97,10 +100,10 @@ fn running_sums(site: &Site, lane: &[Cell], order: &[usize]) -> Vec<Cell> {
     sums
 }
 
-/// The result of `argsort`, `argmax` or `argmin` for one lane.
+/// The result of `argsort`, `topk`, `argmax` or `argmin` for one lane.
 fn ranking(site: &Site, dtype: DType, lane: &[Cell]) -> Vec<Cell> {
     let (op, is_nan) = (site.op(), |i: usize| lane[i].number(dtype).is_nan());
-    let descending = op == Op::Argmax || (op == Op::Argsort && site.node.operator.descending());
+    let descending = op == Op::Argmax || (op != Op::Argmin && site.node.operator.descending());
     let compare = |&i: &usize, &j: &usize| {
         let unordered = is_nan(i).cmp(&is_nan(j));
         let unordered = if op == Op::Argmin { unordered.reverse() } else { unordered };

@@ -14,6 +14,7 @@ pub(super) fn apply(site: &Site, operands: &[&Tensor]) -> Computed<Vec<Cell>> {
         (Op::Literal | Op::Full, _) => filled(site.shape.clone()).cells,
         (Op::Iota, _) => (0..site.shape[0] as i128).map(Cell::from).collect(),
         (Op::Reshape | Op::Fence | Op::Wait | Op::Item, &[x]) => x.cells.clone(),
+        (Op::AsComplex | Op::AsReal, &[x]) => x.cells.clone(),
         (Op::Transpose, &[x]) => x.transpose(&site.node.operator.perm()).cells,
         (Op::Expand, &[x]) => x.broadcast(&site.shape).into_owned().cells,
         (Op::Slice, &[x]) => {

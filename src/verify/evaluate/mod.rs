@@ -55,6 +55,7 @@ pub(crate) fn evaluate(
 }
 
 fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result<Vec<Value>> {
+    let graph = &*graph.without_attention();
     let mut uses_left = vec![0; graph.len()];
     let (live, operands) = (graph.liveness(), |(_, node): (_, &Node)| node.operands.clone());
     let nodes = graph.nodes().filter(|(id, _)| live[id.0]);
@@ -128,6 +129,7 @@ fn compute(site: &Site, operands: &[&Value], own: &[&Tensor]) -> Computed<Vec<Ce
         op if op.is(Class::Reduction) => fold::reduce(site, own[0]),
         op if op.is(Class::Lanewise) => fold::along_lanes(site, own[0]),
         Op::Matmul | Op::Addmm => fold::multiply(site, own),
+        op if op.attends() => return Err("only one of its results can be used".to_owned()),
         Op::Call | Op::Get => opaque::apply(site, own),
         _ => layout::apply(site, own)?,
     })

@@ -82,6 +82,9 @@ pub enum Reduce {
     Prod,
     Max,
     Min,
+    And,
+    Or,
+    Xor,
 }
 
 /// Writes an expression to memory, rounded to the view's dtype.
@@ -127,6 +130,9 @@ impl Reduce {
             Self::Prod => Binary::Mul,
             Self::Max => Binary::Maximum,
             Self::Min => Binary::Minimum,
+            Self::And => Binary::And,
+            Self::Or => Binary::Or,
+            Self::Xor => Binary::Xor,
         }
     }
 
@@ -135,7 +141,9 @@ impl Reduce {
         use DType::*;
         let sign_bit = -1 << (8 * dtype.size() - 1);
         match (self, dtype) {
-            (Self::Sum, _) => Number::Int(0),
+            (Self::Sum | Self::Or | Self::Xor, _) => Number::Int(0),
+            (Self::And, Bool | U64 | U32 | U16 | U8) => Self::Min.identity(dtype),
+            (Self::And, _) => Number::Int(-1),
             (Self::Prod, _) | (Self::Min, Bool) => Number::Int(1),
             (Self::Max, I64 | I32 | I16 | I8) => Number::Int(sign_bit),
             (Self::Min, I64 | I32 | I16 | I8) => Number::Int(!sign_bit),

@@ -235,6 +235,9 @@ fn check_collective(collective: &Collective, rank: usize) -> Check {
     require(distinct, "a rank is twice in a group")?;
     if let CollectiveKind::AllReduce(how) | CollectiveKind::ReduceScatter(how) = kind {
         require(*how != Combine::Average || out.dtype.is_float(), "an average needs floats")?;
+        let is_unfit =
+            matches!(how, Combine::Reduce(reduce) if !reduce.combiner().accepts(out.dtype));
+        require(!is_unfit, "a bitwise reduction needs bools or integers")?;
     }
     let count = members.len();
     let fits = match kind {

@@ -46,6 +46,12 @@ impl Builder<'_> {
                     (0..members.len()).map(|i| (counts[own][i] * size, counts[i][own] * size));
                 CallKind::AllToAll(sizes.collect())
             }
+            CollectiveKind::AllReduce(Combine::Reduce(how))
+            | CollectiveKind::ReduceScatter(Combine::Reduce(how))
+                if matches!(how, Reduce::And | Reduce::Or | Reduce::Xor) =>
+            {
+                return Some(self.reduce_bits(collective, how, input, out));
+            }
             CollectiveKind::AllReduce(how) => {
                 return self.reduce(collective, CallKind::AllReduce, how, input, out);
             }
@@ -86,6 +92,28 @@ impl Builder<'_> {
                 groups.len() - 1
             });
         self.transfers.push(Transfer::Nccl(group, call));
+    }
+
+    /// NCCL has no bitwise reductions, so it only brings the parts, and a kernel combines them.
+    fn reduce_bits(
+        &mut self,
+        collective: &Collective,
+        how: Reduce,
+        input: &View,
+        out: &View,
+    ) -> Kernel {
+        let (count, bytes) = (collective.members.len(), out.len() * out.dtype.size());
+        let parts = self.scratch(out.dtype, &[count, out.len()]);
+        let kind = match collective.kind {
+            CollectiveKind::AllReduce(_) => CallKind::AllGather,
+            _ => CallKind::AllToAll(vec![(bytes, bytes); count]),
+        };
+        self.call(collective, kind, input, &parts);
+        let mut kernel = Kernel::new(&parts.shape);
+        kernel.reduced[0] = true;
+        let part = kernel.load(&parts);
+        kernel.reduce(how, part, out);
+        kernel
     }
 
     fn reduce(

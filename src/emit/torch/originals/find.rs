@@ -107,7 +107,7 @@ impl<'a> Finder<'a> {
                 step if rank.is_none() => step.ty.clone(),
                 _ => Type::Unknown,
             };
-            let sort = places.iter().find(|place| place.step.op == Op::Argsort);
+            let sort = places.iter().find(|place| matches!(place.step.op, Op::Argsort | Op::TopK));
             let sort = sort.map(|place| place.node_id);
             Some(Found { call: call.clone(), operands, index, ty, sort })
         })

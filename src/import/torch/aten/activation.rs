@@ -77,6 +77,10 @@ pub(super) fn translate(t: &mut Translator, call: &Call) -> Translated<Value> {
             let threshold = t.rounded_operand(&threshold, t.b.dtype(x)?)?;
             formula!(t.b, Where(Le(x, threshold), 0i64, grad))?
         }
+        "silu_backward" => fused(t, &call.bind(["grad_output", "self"])?, |t, [grad, x]| {
+            let gate = t.b.unary(Op::Sigmoid, x)?;
+            formula!(t.b, Mul(Mul(grad, gate), Add(Mul(x, Sub(1i64, gate)), 1i64)))
+        })?,
         "tanh_backward" | "sigmoid_backward" => {
             fused(t, &call.bind(["grad_output", "output"])?, |t, [grad, y]| {
                 // The slope is a product, since a difference with `y * y` would cancel near 1.

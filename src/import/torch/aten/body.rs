@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::value::{Call, Stop, Translated, Value, split_target};
-use super::{Translator, checked, opaque};
+use super::{Translator, attention, checked, opaque};
 use crate::diagnostic::{Error, Result};
 use crate::import::torch::program::{Argument, Body, Statement};
 use crate::ir::NodeId;
@@ -20,6 +20,7 @@ impl Translator<'_> {
         let mut variables: Variables = body.inputs.iter().map(|i| &*i.0).zip(arguments).collect();
         let uses = opaque::Uses::of(body);
         self.signs.learn(body);
+        self.note_reads(body);
         let rejoined = checked::pairs(body, &uses);
         for (position, statement) in body.statements.iter().enumerate() {
             let (file, first) = (self.file, self.b.steps.len());
@@ -56,6 +57,9 @@ impl Translator<'_> {
         if self.job.is_live && call.namespace == "commsat_backend" {
             return self.of_backend(statement, call, uses);
         }
+        if let Some(value) = self.message(statement, call)? {
+            return Ok(value);
+        }
         let first = self.b.steps.len();
         let translated = self.call(call).and_then(|value| {
             self.check(&value, call.recorded)?;
@@ -63,14 +67,36 @@ impl Translator<'_> {
             Ok(value)
         });
         let value = match translated {
-            Err(Stop::Unknown) => self.opaque(statement, call, uses, false)?,
-            Err(Stop::Unsupported) => self.opaque(statement, call, uses, true)?,
-            other => return other,
+            Err(stop @ (Stop::Unknown | Stop::Unsupported)) => {
+                let call = call.map(|value| self.for_pytorch(value))?;
+                self.opaque(statement, &call, uses, matches!(stop, Stop::Unsupported))?
+            }
+            other => return self.received(other?, call, false),
         };
+        let value = self.received(value, call, true)?;
         if let (Value::Tensor(tensor), Some(layout)) = (&value, call.recorded.layout()) {
             self.memory.record(*tensor, layout);
         }
         Ok(value)
+    }
+
+    fn note_reads(&mut self, body: &Body) {
+        let mut counts = HashMap::<&Arc<str>, isize>::new();
+        let mut count = |argument, step| {
+            if let &Argument::Variable(ref name) = argument {
+                *counts.entry(name).or_default() += step;
+            }
+        };
+        body.outputs.iter().for_each(|output| output.walk(&mut |x| count(x, 1)));
+        for statement in &body.statements {
+            statement.walk(&mut |x| count(x, 1));
+            attention::unread(statement).for_each(|x| count(x, -1));
+        }
+        self.read.extend(counts.into_iter().filter(|(_, count)| *count > 0).map(|x| x.0.clone()));
+    }
+
+    pub(super) fn read_later(&self, variable: &str) -> bool {
+        self.read.contains(variable)
     }
 
     /// Gives the statement's name to its result, and names after it the steps from `first` on.
@@ -84,7 +110,7 @@ impl Translator<'_> {
             }
         }
         let result = match value {
-            Value::Tensor(tensor) => Some(self.memory.model(*tensor)),
+            Value::Tensor(tensor) | Value::Complex(tensor) => Some(self.memory.model(*tensor)),
             Value::Int(_) => (first..self.b.steps.len()).last().map(NodeId),
             _ => None,
         };

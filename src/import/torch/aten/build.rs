@@ -146,6 +146,14 @@ impl Builder {
         self.add(Op::Cast, &[x], &[("dtype", dtype.into())])
     }
 
+    /// `as_complex` or `as_real`, each of which undoes the other.
+    pub fn converted(&mut self, op: Op, x: NodeId) -> Translated<NodeId> {
+        match self.steps[x.0].op {
+            other @ (Op::AsComplex | Op::AsReal) if other != op => Ok(self.steps[x.0].operands[0]),
+            _ => self.unary(op, x),
+        }
+    }
+
     /// `x` in the dtype in which PyTorch's kernels compute with it.
     pub fn widen(&mut self, x: NodeId) -> Translated<NodeId> {
         self.cast(x, computed_in(self.dtype(x)?))

@@ -149,7 +149,7 @@ fn wait(t: &mut Translator, awaited: &Value) -> Translated<Value> {
 fn is_opaque_launch(steps: &[Step], id: NodeId) -> bool {
     let step = &steps[id.0];
     match (step.op, step.attr("target").and_then(Attr::as_text)) {
-        (Op::Get, _) => is_opaque_launch(steps, step.operands[0]),
+        (Op::Get | Op::AsReal, _) => is_opaque_launch(steps, step.operands[0]),
         (_, Some(target)) => {
             let (namespace, name, _) = split_target(target);
             !["aten", "prims", "_operator"].contains(&namespace) && !name.starts_with("wait_tensor")
@@ -186,7 +186,7 @@ pub(super) fn reduction(name: &Value, dtype: DType) -> Translated<(&'static str,
         ("product", _) => ReduceOp::Prod,
         (name, _) => ReduceOp::named(name).ok_or(Stop::Unknown)?,
     };
-    supported(op != ReduceOp::Avg || dtype.is_float())?;
+    supported(if dtype.is_float() { !op.is_bitwise() } else { op != ReduceOp::Avg })?;
     Ok(("op", op.into()))
 }
 

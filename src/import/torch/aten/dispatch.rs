@@ -5,8 +5,9 @@ use itertools::Itertools;
 
 use super::value::{Call, Stop, Translated, Value, out_of_place, supported};
 use super::{
-    Translator, activation, channel_norm, collective, composite, einsum, factory, host, index,
-    layout, loss, network, pointwise, product, python, reduction, view,
+    Translator, activation, attention, channel_norm, collective, complex, composite, einsum,
+    factory, gradient, host, index, layout, loss, network, pointwise, product, python, reduction,
+    view,
 };
 use crate::import::torch::program::Recorded;
 
@@ -22,6 +23,8 @@ const ATEN_FAMILIES: &[Family] = &[
     factory::translate,
     index::translate,
     network::translate,
+    attention::translate,
+    gradient::translate,
     channel_norm::translate,
     loss::translate,
     einsum::translate,
@@ -64,6 +67,9 @@ impl Translator<'_> {
                 }
                 _ => self.store(target, &value),
             };
+        }
+        if complex::is_involved(call) {
+            return complex::translate(self, call);
         }
         let mut outcomes = families.iter().map(|family| family(self, call));
         outcomes

@@ -19,7 +19,15 @@ pub(super) enum View {
     Reshape(Vec<Int>),
     Expand(Vec<Int>),
     Transpose(Vec<usize>),
-    Slice { dim: usize, start: Int, end: Int, step: i64 },
+    Slice {
+        dim: usize,
+        start: Int,
+        end: Int,
+        step: i64,
+    },
+    /// Pairs of real numbers, as PyTorch's complex tensor.
+    AsComplex,
+    AsReal,
 }
 
 #[derive(Default)]
@@ -160,6 +168,8 @@ impl View {
     fn take(&self, builder: &mut Builder, whole: NodeId) -> Translated<NodeId> {
         match self {
             Self::Same => Ok(whole),
+            Self::AsComplex => builder.converted(Op::AsComplex, whole),
+            Self::AsReal => builder.converted(Op::AsReal, whole),
             Self::Reshape(shape) => builder.reshape(whole, shape),
             Self::Expand(shape) => builder.expand(whole, shape),
             Self::Transpose(perm) => builder.transpose(whole, perm),
@@ -171,6 +181,8 @@ impl View {
     fn put(&self, builder: &mut Builder, whole: NodeId, part: NodeId) -> Translated<NodeId> {
         match self {
             Self::Same => Ok(part),
+            Self::AsComplex => builder.converted(Op::AsReal, part),
+            Self::AsReal => builder.converted(Op::AsComplex, part),
             Self::Expand(shape) if Int::product(shape) != builder.ty(whole)?.numel() => {
                 Err("this writes through `expand`, whose elements share memory".to_owned().into())
             }

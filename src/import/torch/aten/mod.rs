@@ -5,21 +5,25 @@
 //! understands becomes an opaque `call`.
 
 mod activation;
+mod attention;
 mod body;
 mod build;
 mod channel_norm;
 mod checked;
 mod collective;
+mod complex;
 mod composite;
 mod dispatch;
 mod einsum;
 mod factory;
 mod formula;
+mod gradient;
 mod host;
 mod index;
 mod layout;
 mod loss;
 mod memory;
+mod messages;
 mod network;
 mod opaque;
 mod original;
@@ -39,6 +43,7 @@ mod value;
 mod view;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
@@ -46,19 +51,28 @@ use rustc_hash::FxHashSet;
 use self::build::Builder;
 pub(crate) use self::collective::groups_called;
 use self::memory::{Memory, View};
+use self::messages::Underway;
 pub(crate) use self::opaque::with_calls_recognized;
 pub(crate) use self::original::{Translation, without_reshapes};
 use self::signs::Signs;
 use self::untyped::Hidden;
 use self::value::{Stop, Translated, Value, supported};
+use super::messages::Round;
 use super::program::{Recorded, TorchGraph};
 use crate::diagnostic::{Error, Result};
 use crate::import::job::Job;
 use crate::import::trace::Trace;
 use crate::ir::{Attr, Group, NodeId, Op, TensorType, Type};
 
-pub(crate) fn translate(program: &TorchGraph, rank: usize, job: &Job) -> Result<Trace> {
+/// `rounds` says which of the program's sends and receives make up each permute.
+pub(crate) fn translate(
+    program: &TorchGraph,
+    rank: usize,
+    job: &Job,
+    rounds: &[Round],
+) -> Result<Trace> {
     let mut translator = Translator::new(job, rank, &program.file);
+    translator.rounds = rounds.iter().map(Underway::new).collect();
     translator.assumptions.clone_from(&program.assumptions);
     translator.assumptions.extend(unsynchronised::warning(&program.body));
     let refuse = |place: &str, stop: Stop| {
@@ -104,6 +118,9 @@ struct Translator<'a> {
     /// The symbols that `item` steps define.
     symbols: HashSet<String>,
     hidden: HashMap<NodeId, Hidden>,
+    /// The variables that some statement or output reads.
+    read: HashSet<Arc<str>>,
+    rounds: Vec<Underway<'a>>,
     assumptions: Vec<String>,
 }
 
@@ -120,6 +137,8 @@ impl<'a> Translator<'a> {
             provisional: FxHashSet::default(),
             symbols: HashSet::new(),
             hidden: HashMap::new(),
+            read: HashSet::new(),
+            rounds: vec![],
             assumptions: vec![],
         }
     }
@@ -139,6 +158,7 @@ impl<'a> Translator<'a> {
         let whole = self.memory.allocate(id);
         let value = match recorded {
             Recorded::Integer(size) if size.same_as(size) => Value::Int(size.clone()),
+            Recorded::Complex(_) => self.as_pairs(whole)?,
             _ => self.view(&Value::Tensor(whole), View::Same)?,
         };
         self.check(&value, recorded)?;
@@ -150,6 +170,7 @@ impl<'a> Translator<'a> {
             Value::None => {}
             Value::List(items) => items.iter().try_for_each(|item| self.output(item, outputs))?,
             Value::Tensor(tensor) => outputs.push(self.memory.read(&mut self.b, *tensor)?),
+            Value::Complex(_) => self.for_pytorch(value).and_then(|x| self.output(&x, outputs))?,
             Value::Int(value) => outputs.push(self.b.literal(value.clone())?),
             _ => outputs.push(self.b.literal(value.float()?)?),
         }
@@ -165,6 +186,11 @@ impl<'a> Translator<'a> {
                 .try_for_each(|(t, value)| self.store(t, value).map(drop))?;
             return Ok(target.clone());
         }
+        if let (Value::Complex(pairs), Value::Complex(value)) = (target, value) {
+            return self
+                .store(&Value::Tensor(*pairs), &Value::Tensor(*value))
+                .map(|_| target.clone());
+        }
         let ty = self.type_of(target)?;
         let value = self.read_as(value, ty.dtype)?;
         if contradicts(&self.b.ty(value)?, &ty) {
@@ -177,6 +203,10 @@ impl<'a> Translator<'a> {
     /// Compares the type of `value` with what PyTorch recorded.
     fn check(&mut self, value: &Value, recorded: &Recorded) -> Translated<()> {
         self.note_hidden(value, recorded);
+        if let (Value::Complex(pairs), Recorded::Complex(ty)) = (value, recorded) {
+            let own = self.type_of(&Value::Tensor(*pairs))?;
+            return supported(own.dtype == ty.dtype && !contradicts(&own, ty));
+        }
         let (Ok(inferred), Some(layout)) = (self.type_of(value), recorded.layout()) else {
             return Ok(());
         };
@@ -215,6 +245,7 @@ fn contradicts(a: &TensorType, b: &TensorType) -> bool {
 fn recorded_type(recorded: &Recorded) -> Type {
     match recorded {
         Recorded::Tensor(layout) => layout.ty.clone().into(),
+        Recorded::Complex(pairs) => pairs.clone().into(),
         Recorded::Integer(size) if size.same_as(size) => Type::Integer,
         _ => Type::Unknown,
     }

@@ -10,7 +10,7 @@ use super::value::{
 };
 use super::{Translator, supported};
 use crate::import::job::Job;
-use crate::import::torch::program::{Argument, Layout, Recorded, Statement};
+use crate::import::torch::program::{Argument, Recorded, Statement};
 use crate::import::trace::Step;
 use crate::ir::{Attr, Class, Int, NodeId, Op, Original, Real, Type};
 
@@ -28,7 +28,7 @@ impl Translator<'_> {
         first: usize,
         results: &Value,
     ) {
-        let Some(name) = pure_name(call) else { return };
+        let Some(name) = pure_name(call).filter(|_| !results.has_complex()) else { return };
         let is_own =
             call.namespace != "torch" && name == call.name && call.keyword("out").is_none();
         // Where the target names no overload, PyTorch picks one by the arguments.
@@ -79,7 +79,9 @@ impl Translator<'_> {
             Value::List(items) => Attr::List(items.iter().map(|x| self.spell(x)).try_collect()?),
             Value::Constant(Argument::Text(text)) => Attr::Text(text.clone()),
             Value::Constant(Argument::DType(dtype)) => Attr::DType(*dtype),
-            Value::Constant(_) | Value::Dict(_) | Value::Slice(_) => return Err(Stop::Unsupported),
+            Value::Complex(_) | Value::Constant(_) | Value::Dict(_) | Value::Slice(_) => {
+                return Err(Stop::Unsupported);
+            }
         })
     }
 
@@ -112,9 +114,11 @@ fn pure_name<'a>(call: &Call<'a>) -> Option<&'a str> {
     let name = out_of_place(call.name).unwrap_or(call.name);
     let is_known = matches!((call.namespace, name), ("aten" | "torch", _) | ("prims", "fma"));
     let starts_with_tensor = call.arguments.first().is_some_and(|x| !x.tensors().is_empty());
-    // This asks for f32 results from f16, which only a GPU can give.
-    let needs_gpu =
-        name.ends_with("_softmax") && matches!(call.arguments.get(2), Some(Value::Bool(true)));
+    // Only a GPU has the first, or can give the f32 results from f16 that the second asks for.
+    let needs_gpu = name == "_fused_rms_norm_backward"
+        || name.ends_with("_softmax") && matches!(call.arguments.get(2), Some(Value::Bool(true)));
+    // Emitted Python picks attention's kernel for the device that it runs on.
+    let is_known = is_known && !name.contains("scaled_dot_product");
     (is_known && starts_with_tensor && !needs_gpu && !is_listed(TOO_NEW, name)).then_some(name)
 }
 
@@ -160,12 +164,8 @@ impl Translation {
                 _ => arguments.push(t.value_of(argument, &mut inputs).ok()?),
             }
         }
-        // Attention is translated only where it was traced on a CPU.
-        let ty = original.operands().first()?.tensor()?.clone();
-        let recorded =
-            &Recorded::Tensor(Layout { ty, strides: None, device: Some("cpu".into()) }.into());
-        let call =
-            Call { namespace, name, overload, arguments, keywords, recorded, picked: Some(&[]) };
+        let (recorded, picked) = (&Recorded::Nothing, Some(&[][..]));
+        let call = Call { namespace, name, overload, arguments, keywords, recorded, picked };
         if pure_name(&call) != Some(name) || namespace == "torch" || call.keyword("out").is_some() {
             return None;
         }

@@ -182,7 +182,7 @@ fn norm(t: &mut Translator, call: &Call) -> Translated<Value> {
 }
 
 /// The maximum of `x`, or 0 where subtracting it would give NaN.
-pub(super) fn finite_peak(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
+fn finite_peak(t: &mut Translator, x: NodeId, dims: &[usize]) -> Translated<NodeId> {
     let peak = t.b.reduce(Op::Amax, x, dims)?;
     formula!(t.b, Where(Ne(Abs(peak), f64::INFINITY), peak, 0i64))
 }
@@ -204,10 +204,14 @@ fn sort(
 ) -> Translated<[Value; 2]> {
     let x = t.read(x)?;
     let dim = dim.or(-1).dim(t.b.ndim(x))?;
-    let count = first.unwrap_or(t.b.size(x, dim)?);
-    let order =
-        t.b.add(Op::Argsort, &[x], &[("dim", dim.into()), ("descending", descending.into())])?;
-    let order = t.b.slice(order, dim, &ZERO, &count)?;
+    let mut attrs = vec![("dim", dim.into()), ("descending", descending.into())];
+    let order = if let Some(count) = first.as_ref().and_then(Int::as_const) {
+        attrs.push(("count", count.into()));
+        t.b.add(Op::TopK, &[x], &attrs)?
+    } else {
+        let order = t.b.add(Op::Argsort, &[x], &attrs)?;
+        t.b.slice(order, dim, &ZERO, &first.unwrap_or(t.b.size(x, dim)?))?
+    };
     let values = t.b.along(Op::TakeAlong, &[x, order], dim)?;
     Ok([values, order].map(|result| t.fresh(result)))
 }

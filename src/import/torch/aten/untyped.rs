@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::Translator;
 use super::value::{Call, Stop, Translated, Value, is_listed};
 use crate::import::torch::program::Recorded;
-use crate::ir::{DType, Int, TensorType, Type};
+use crate::ir::{DType, TensorType, Type};
 
 /// These give the type of their first argument, if that is a float tensor.
 const LIKE_FIRST: &str = "acos asin atan cosh cumprod digamma elu_backward erfc erfinv frac \
@@ -16,15 +16,9 @@ const LIKE_FIRST: &str = "acos asin atan cosh cumprod digamma elu_backward erfc 
     sigmoid_backward silu_backward sinh _softmax_backward_data tan tanh_backward \
     threshold_backward _unsafe_masked_index_put_accumulate";
 
-/// On complex tensors, these give a complex tensor of the shape that they give on real ones.
-const KEEP_COMPLEX: &str = "add alias cat clone div embedding expand index index_select mul neg \
-    permute reshape select slice squeeze sub transpose unsqueeze _unsafe_view view";
-
 /// What is known of a value that graphs have no type for.
 #[derive(Clone)]
 pub(super) enum Hidden {
-    /// A complex tensor, with the dtype of its parts.
-    Complex(TensorType),
     /// As [`Recorded::Bits`].
     Bits(TensorType),
     Dict(Vec<(Arc<str>, Type)>),
@@ -33,7 +27,6 @@ pub(super) enum Hidden {
 impl Hidden {
     pub fn of(recorded: &Recorded) -> Option<Self> {
         match recorded {
-            Recorded::Complex(ty) => Some(Self::Complex(ty.clone())),
             Recorded::Bits(ty) => Some(Self::Bits(ty.clone())),
             _ => None,
         }
@@ -42,9 +35,6 @@ impl Hidden {
     /// A type with as many bytes.
     pub fn stand_in(&self) -> Type {
         match self {
-            Self::Complex(ty) => {
-                TensorType::new(ty.dtype, ty.shape.iter().cloned().chain([Int::Const(2)])).into()
-            }
             Self::Bits(ty) => ty.clone().into(),
             Self::Dict(_) => Type::Unknown,
         }
@@ -60,7 +50,6 @@ impl Translator<'_> {
         let tuple = |items: Vec<TensorType>| Type::Tuple(items.into_iter().map_into().collect());
         let is_attention = call.name.trim_start_matches('_').starts_with("scaled_dot_product_");
         Ok(match (call.namespace, call.name, self.hidden(argument(0, ""))) {
-            ("aten", "view_as_real", Some(complex @ Hidden::Complex(_))) => complex.stand_in(),
             ("_c10d_functional", "all_reduce", _) => tensor(0)?.into(),
             ("_operator", "getitem", Some(Hidden::Dict(entries))) => {
                 let key = argument(1, "").text()?;
@@ -114,26 +103,11 @@ impl Translator<'_> {
         })
     }
 
-    pub(super) fn hidden_result(&mut self, call: &Call) -> Translated<Hidden> {
+    pub(super) fn hidden_result(&self, call: &Call) -> Translated<Hidden> {
         let first = call.arguments.first().unwrap_or(&Value::None);
         match (call.namespace, call.name) {
-            ("aten", "view_as_complex") => {
-                let ty = self.type_of(first)?;
-                let (_, shape) = ty.shape.split_last().ok_or(Stop::Unknown)?;
-                Ok(Hidden::Complex(TensorType::new(ty.dtype, shape.to_vec())))
-            }
-            ("aten", "_conj" | "conj" | "resolve_conj")
-            | ("_c10d_functional", "all_reduce" | "broadcast" | "wait_tensor") => {
+            ("_c10d_functional", "all_reduce" | "broadcast" | "wait_tensor") => {
                 self.hidden(first).cloned().ok_or(Stop::Unknown)
-            }
-            ("aten", name) if is_listed(KEEP_COMPLEX, name) => {
-                let mut arguments = call.arguments.clone();
-                for argument in &mut arguments {
-                    *argument = self.real_stand_in(argument)?;
-                }
-                let result =
-                    self.call(&Call { arguments, recorded: &Recorded::Nothing, ..call.clone() })?;
-                self.type_of(&result).map(Hidden::Complex)
             }
             // The result has a new version of each tensor that the kernel writes.
             ("higher_order", "triton_kernel_wrapper_functional") => {
@@ -158,19 +132,6 @@ impl Translator<'_> {
 
     fn hidden(&self, value: &Value) -> Option<&Hidden> {
         self.hidden.get(&self.memory.model(value.tensor().ok()?))
-    }
-
-    /// `value` with real tensors, which nothing will use, in the place of complex ones.
-    fn real_stand_in(&mut self, value: &Value) -> Translated<Value> {
-        match (value, self.hidden(value).cloned()) {
-            (Value::List(items), _) => {
-                items.iter().map(|item| self.real_stand_in(item)).try_collect().map(Value::List)
-            }
-            (_, Some(Hidden::Complex(ty))) => {
-                self.b.full(0i64, &ty.shape, ty.dtype).map(|zeros| self.fresh(zeros))
-            }
-            _ => Ok(value.clone()),
-        }
     }
 }
 

@@ -3,6 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::memory::Tensor;
 use crate::import::torch::program::{Argument, Body, Recorded, Statement};
 use crate::ir::{DType, Int};
@@ -50,6 +52,8 @@ pub(super) enum Value {
     Float(f64),
     /// Anything that a node computes, which is a tensor unless an opaque call made it.
     Tensor(Tensor),
+    /// A complex tensor, as the real one that has its two parts in a last dimension.
+    Complex(Tensor),
     List(Rc<[Value]>),
     Dict(Rc<[(Value, Value)]>),
     /// The start, stop and step of a Python slice.
@@ -150,10 +154,31 @@ impl Value {
         Ok((0..ndim).filter(|dim| dims.is_empty() || dims.contains(dim)).collect())
     }
 
+    pub fn has_complex(&self) -> bool {
+        match self {
+            Self::List(items) => items.iter().any(Self::has_complex),
+            Self::Dict(entries) => entries.iter().any(|(_, value)| value.has_complex()),
+            _ => matches!(self, Self::Complex(_)),
+        }
+    }
+
+    /// This value with `change` applied to all that is no list and no dictionary.
+    pub fn map(&self, change: &mut impl FnMut(&Self) -> Translated<Self>) -> Translated<Self> {
+        Ok(match self {
+            Self::List(items) => Self::List(items.iter().map(|x| x.map(change)).try_collect()?),
+            Self::Dict(entries) => {
+                let entries =
+                    entries.iter().map(|(key, x)| x.map(change).map(|x| (key.clone(), x)));
+                Self::Dict(entries.try_collect()?)
+            }
+            _ => change(self)?,
+        })
+    }
+
     /// The tensors in this value, at any depth.
     pub fn tensors(&self) -> Vec<Tensor> {
         match self {
-            Self::Tensor(tensor) => vec![*tensor],
+            Self::Tensor(tensor) | Self::Complex(tensor) => vec![*tensor],
             Self::List(items) => items.iter().flat_map(Self::tensors).collect(),
             Self::Dict(entries) => entries.iter().flat_map(|(_, value)| value.tensors()).collect(),
             _ => vec![],
@@ -213,6 +238,15 @@ impl Call<'_> {
 
     pub fn values(&self) -> impl Iterator<Item = &Value> {
         self.arguments.iter().chain(self.keywords.iter().map(|(_, value)| value))
+    }
+
+    /// The call with `change` applied to each argument, and to all that those hold.
+    pub fn map(&self, mut change: impl FnMut(&Value) -> Translated<Value>) -> Translated<Self> {
+        let mut call = self.clone();
+        for value in call.arguments.iter_mut().chain(call.keywords.iter_mut().map(|(_, x)| x)) {
+            *value = value.map(&mut change)?;
+        }
+        Ok(call)
     }
 
     pub fn keyword(&self, name: &str) -> Option<&Value> {

@@ -298,6 +298,7 @@ impl Arguments<'_> {
             Value::Float(value) => (*value).into(),
             Value::Constant(argument) => constant(argument),
             Value::List(items) => Attr::List(items.iter().map(|x| self.spell(t, x)).try_collect()?),
+            Value::Complex(_) => t.for_pytorch(value).and_then(|own| self.spell(t, &own))?,
             Value::Slice(_) => {
                 return Err("only a typed tensor can be sliced, and only by numbers"
                     .to_owned()
