@@ -37,17 +37,15 @@ impl Tally for Bills {
         let Some(&costliest) = children.iter().max_by_key(|&&child| self.of[child].0) else {
             return 0;
         };
-        let word = |class: usize, index: usize| self.set(class).get(index).copied().unwrap_or(0);
         let mut total = self.of[costliest].0;
-        for (place, &child) in children.iter().enumerate().filter(|&(_, &child)| child != costliest)
-        {
-            for (index, own) in self.set(child).iter().enumerate() {
-                let mut new = own & !word(costliest, index);
-                children[..place].iter().for_each(|&other| new &= !word(other, index));
-                while new != 0 {
-                    total += self.items[index * 64 + new.trailing_zeros() as usize];
-                    new &= new - 1;
-                }
+        let others = || children.iter().filter(|&&child| child != costliest);
+        let word = |class: usize, index: usize| self.set(class).get(index).copied().unwrap_or(0);
+        for index in 0..others().map(|&child| self.set(child).len()).max().unwrap_or(0) {
+            let all = others().fold(0, |all, &child| all | word(child, index));
+            let mut new = all & !word(costliest, index);
+            while new != 0 {
+                total += self.items[index * 64 + new.trailing_zeros() as usize];
+                new &= new - 1;
             }
         }
         total
