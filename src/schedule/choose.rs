@@ -3,10 +3,10 @@
 use bytesize::ByteSize;
 
 use super::bucket::bucketings;
-use super::chunk::chunked;
 use super::memory::{lean_order, peak};
 use super::overlap::overlap;
 use super::rebuild::{in_order, with_waits};
+use super::sites::chunkings;
 use super::work::{TaskId, Work};
 use super::{Estimate, Goal, Pass, estimate};
 use crate::cost::{Objective, Price};
@@ -93,15 +93,14 @@ impl Contest<'_> {
             }
         }
         // A product of another shape may be summed in another order.
-        if passes.has(Pass::Pipeline)
-            && may_round
-            && objective == Objective::Time
-            && let Some(cut) = chunked(best_bucketed.as_ref().unwrap_or(graph), cluster)
-        {
-            self.margin = PIPELINE_MARGIN;
-            self.order(&cut, &Work::new(&cut, cluster), Origin { rounds: true, ..origin });
-            self.margin = 1.0;
+        let may_cut = passes.has(Pass::Pipeline) && may_round && objective == Objective::Time;
+        self.margin = PIPELINE_MARGIN;
+        if may_cut && self.would_win(floor) {
+            for cut in chunkings(best_bucketed.as_ref().unwrap_or(graph), cluster) {
+                self.order(&cut, &Work::new(&cut, cluster), Origin { rounds: true, ..origin });
+            }
         }
+        self.margin = 1.0;
     }
 
     /// Enters `graph` in the best order that fits, and says whether that leads.

@@ -6,160 +6,197 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use super::rebuild::constant_shape;
-use super::sites::Sites;
-use crate::cost::Cluster;
-use crate::ir::{Attr, Graph, Int, NodeId, Op, Operator, Rebuild};
+use super::cut::{Cut, ProductCut, shape};
+use crate::ir::{Attr, DType, Graph, NodeId, Op, Operator, Rebuild};
 
-/// `graph` with every pair cut that would gain if nothing else could hide its collective.
-pub(super) fn chunked(graph: &Graph, cluster: &Cluster) -> Option<Graph> {
-    let sites = Sites::new(graph, cluster);
-    let gathers = sites.gathers();
-    let mut reduces = graph.collectives().filter_map(|(id, _)| sites.reduce(id)).collect_vec();
-    reduces.retain(|r| !gathers.iter().any(|gather| gather.products.contains(&r.product)));
-    if gathers.is_empty() && reduces.is_empty() {
-        return None;
-    }
-
-    let mut site_of = BTreeMap::new();
-    for gather in &gathers {
-        let nodes = gather.products.iter().chain([&gather.collective]);
-        site_of.extend(nodes.map(|&id| (id, Site::Gather(gather))));
-    }
-    for reduce in &reduces {
-        site_of.extend([reduce.product, reduce.collective].map(|id| (id, Site::Reduce(reduce))));
-    }
-    // Each chunk stands where its whole did, so that none passes a barrier.
-    let (mut rebuild, mut chunks) = (Rebuild::with_inputs(graph), BTreeMap::new());
-    for (id, _) in graph.nodes() {
-        match site_of.get(&id) {
-            Some(Site::Gather(g)) if id == g.collective => {
-                _ = chunks.insert(id, g.cut(&mut rebuild))
-            }
-            Some(Site::Gather(g)) => g.multiply(&mut rebuild, id, &chunks[&g.collective]),
-            Some(Site::Reduce(r)) if id == r.product => _ = chunks.insert(id, r.cut(&mut rebuild)),
-            Some(Site::Reduce(r)) => r.combine(&mut rebuild, &chunks[&r.product]),
-            None => _ = rebuild.value(id),
-        }
-    }
-    Some(rebuild.finish().pruned())
-}
-
-enum Site<'a> {
-    Gather(&'a Gather),
-    Reduce(&'a Reduce),
-}
-
-/// An all_gather of the rows of the left factor of `products`. It is cut along each rank's rows.
-pub(super) struct Gather {
+/// A collective, and the products that are cut with it.
+pub(super) struct Pipeline {
     pub collective: NodeId,
-    pub products: Vec<NodeId>,
-    /// The gathered value is `[ranks, batch, rows, _]`, but for the order of the first two.
-    pub ranks: i64,
-    pub batch: i64,
-    pub rows: i64,
-    pub chunks: i64,
+    /// The cuts of its operand and of its result.
+    pub cuts: [Cut; 2],
+    /// Those that use its result, or the one that makes its operand.
+    pub products: Vec<Product>,
 }
 
-impl Gather {
-    fn cut(&self, rebuild: &mut Rebuild) -> Vec<NodeId> {
-        let (id, node) = (self.collective, &rebuild.old[self.collective]);
-        let (width, height) = (width(rebuild.old, id), self.rows / self.chunks);
-        let own = rebuild.value(node.operands[0]);
-        let own = rebuild.reshape((id, "_rows"), own, &[1, self.batch, self.rows, width]);
-        let attrs = [("dim", 0i64.into()), ("group", node.operator.group().clone().into())];
-        let chunks = (0..self.chunks).map(|index| {
-            let part = rebuild.slice((id, "_part"), own, 2, index * height..(index + 1) * height);
-            rebuild.add((id, "_chunk"), Op::AllGather, &[part], &attrs)
+pub(super) struct Product {
+    pub id: NodeId,
+    pub cut: ProductCut,
+    /// Which of its operands the collective delivers. `None` if the collective sends its result.
+    pub place: Option<usize>,
+    /// The views between the two, in order, with the cut of each.
+    pub views: Vec<(NodeId, Cut)>,
+}
+
+impl Pipeline {
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.products.iter().map(|product| product.id).chain([self.collective])
+    }
+
+    /// Adds the collective's chunks, and replaces it with them.
+    fn send(&self, rebuild: &mut Rebuild, made: &BTreeMap<NodeId, Vec<NodeId>>) -> Vec<NodeId> {
+        let (id, node, [sent, received]) =
+            (self.collective, &rebuild.old[self.collective], self.cuts);
+        let maker = self.products.iter().find(|product| product.place.is_none());
+        let chunks = (0..sent.chunks).map(|index| {
+            let part = match maker {
+                Some(product) => product.viewed(rebuild, made[&product.id][index as usize]),
+                None => part(rebuild, id, node.operands[0], sent, index),
+            };
+            rebuild.add((id, "_chunk"), node.op(), &[part], &attrs(&node.operator))
         });
         let chunks = chunks.collect_vec();
-        self.join(rebuild, id, &chunks);
+        join(rebuild, id, &chunks, received);
+        chunks
+    }
+}
+
+/// `graph` with `pipelines` cut, which have no node in common.
+pub(super) fn chunked(graph: &Graph, pipelines: &[&Pipeline]) -> Graph {
+    let pipeline_of: BTreeMap<NodeId, &Pipeline> =
+        pipelines.iter().flat_map(|&own| own.nodes().map(move |id| (id, own))).collect();
+    // Each chunk stands where its whole did, so that none passes a barrier.
+    let (mut rebuild, mut made) = (Rebuild::with_inputs(graph), BTreeMap::new());
+    for (id, _) in graph.nodes() {
+        let Some(pipeline) = pipeline_of.get(&id) else {
+            rebuild.value(id);
+            continue;
+        };
+        let chunks = match pipeline.products.iter().find(|product| product.id == id) {
+            Some(product) => product.multiply(&mut rebuild, pipeline, &made),
+            None => pipeline.send(&mut rebuild, &made),
+        };
+        made.insert(id, chunks);
+    }
+    rebuild.finish().pruned()
+}
+
+impl Product {
+    /// Adds the product's chunks, and replaces it with them.
+    fn multiply(
+        &self,
+        rebuild: &mut Rebuild,
+        pipeline: &Pipeline,
+        made: &BTreeMap<NodeId, Vec<NodeId>>,
+    ) -> Vec<NodeId> {
+        let (id, node) = (self.id, &rebuild.old[self.id]);
+        let mut chunks = Vec::<NodeId>::new();
+        for index in 0..pipeline.cuts[0].chunks {
+            let operands = node.operands.iter().enumerate().map(|(place, &operand)| {
+                match self.cut.operands[place] {
+                    _ if self.place == Some(place) => {
+                        self.viewed(rebuild, made[&pipeline.collective][index as usize])
+                    }
+                    Some(cut) => part(rebuild, id, operand, cut, index),
+                    None => rebuild.value(operand),
+                }
+            });
+            let operands = operands.collect_vec();
+            chunks.push(match self.cut.result {
+                Some(_) => {
+                    rebuild.add((id, "_chunk"), node.op(), &operands, &attrs(&node.operator))
+                }
+                None => accumulate(rebuild, id, chunks.last().copied(), &operands),
+            });
+        }
+        match self.cut.result {
+            Some(cut) => join(rebuild, id, &chunks, cut),
+            None => round(rebuild, id, chunks[chunks.len() - 1]),
+        }
         chunks
     }
 
-    fn multiply(&self, rebuild: &mut Rebuild, id: NodeId, gathered: &[NodeId]) {
-        let node = &rebuild.old[id];
-        let mut operands = node.operands.iter().map(|&id| rebuild.value(id)).collect_vec();
-        let left = operands.len() - 2;
-        let height = self.ranks * self.batch * self.rows / self.chunks;
-        let matrix = [height, width(rebuild.old, self.collective)];
-        let products = gathered.iter().map(|&chunk| {
-            operands[left] = rebuild.reshape((id, "_rows"), chunk, &matrix);
-            rebuild.add((id, "_chunk"), node.op(), &operands, &attrs(&node.operator))
-        });
-        let products = products.collect_vec();
-        self.join(rebuild, id, &products);
-    }
-
-    /// Replaces `id` with its chunks, their rows back in order.
-    fn join(&self, rebuild: &mut Rebuild, id: NodeId, chunks: &[NodeId]) {
-        let by_rank = [self.ranks, self.batch, self.rows / self.chunks, width(rebuild.old, id)];
-        let perm = if self.batch > 1 { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
-        let parts = chunks.iter().map(|&chunk| {
-            let chunk = rebuild.reshape((id, "_part"), chunk, &by_rank);
-            rebuild.transpose((id, "_part"), chunk, &perm)
-        });
-        let parts = parts.collect_vec();
-        let joined = rebuild.concat((id, "_joined"), &parts, 2);
-        let whole = rebuild.reshape((id, ""), joined, &shape(rebuild.old, id));
-        rebuild.replace(id, whole);
+    /// One chunk, taken through the views.
+    fn viewed(&self, rebuild: &mut Rebuild, chunk: NodeId) -> NodeId {
+        self.views.iter().fold(chunk, |chunk, &(view, cut)| {
+            let (old, name) = (rebuild.old, (view, "_part"));
+            match old[view].op() == Op::Reshape {
+                true => rebuild.reshape(name, chunk, &cut.chunk_shape(old, view)),
+                false => rebuild.add(name, Op::Transpose, &[chunk], &attrs(&old[view].operator)),
+            }
+        })
     }
 }
 
-/// A product whose only use is an all_reduce, or a reduce_scatter of its rows. It is cut along its
-/// columns.
-pub(super) struct Reduce {
-    pub product: NodeId,
-    pub collective: NodeId,
-    pub chunks: i64,
+/// The chunk at `index` of the operand `x` of `user`.
+fn part(rebuild: &mut Rebuild, user: NodeId, x: NodeId, cut: Cut, index: i64) -> NodeId {
+    let (old, name) = (rebuild.old, (user, "_part"));
+    let (by_runs, dim) = by_runs(shape(old, x), cut);
+    let (whole, each) = (rebuild.value(x), by_runs[dim] / cut.chunks);
+    let whole = rebuild.reshape(name, whole, &by_runs);
+    let mut part = rebuild.slice(name, whole, dim, index * each..(index + 1) * each);
+    // The elements lie apart. The copy that joins them is spelled out, so that it is priced.
+    if cut.needs_copy(old, x, old[user].operator.communicates()) {
+        part = rebuild.concat((user, "_copy"), &[part], 0);
+    }
+    rebuild.reshape(name, part, &cut.chunk_shape(old, x))
 }
 
-impl Reduce {
-    fn cut(&self, rebuild: &mut Rebuild) -> Vec<NodeId> {
-        let (id, node) = (self.product, &rebuild.old[self.product]);
-        let (columns, left) = (width(rebuild.old, id), node.operands.len() - 2);
-        let each = columns / self.chunks;
-        let chunks = (0..self.chunks).map(|index| {
-            let operands = node.operands.iter().enumerate().map(|(place, &operand)| {
-                let (whole, shape) = (rebuild.value(operand), rebuild.old[operand].ty.shape());
-                if place == left || shape.last() != Some(&Int::Const(columns)) {
-                    return whole;
-                }
-                rebuild.slice(
-                    (id, "_part"),
-                    whole,
-                    shape.len() - 1,
-                    index * each..(index + 1) * each,
-                )
+/// Replaces `id` with its chunks, their elements back in order.
+fn join(rebuild: &mut Rebuild, id: NodeId, chunks: &[NodeId], cut: Cut) {
+    let (by_runs, dim) = by_runs(cut.chunk_shape(rebuild.old, id), cut);
+    let parts = chunks.iter().map(|&chunk| rebuild.reshape((id, "_part"), chunk, &by_runs));
+    let parts = parts.collect_vec();
+    let joined = rebuild.concat((id, if cut.runs > 1 { "_joined" } else { "" }), &parts, dim);
+    let whole = rebuild.reshape((id, ""), joined, &shape(rebuild.old, id));
+    rebuild.replace(id, whole);
+}
+
+/// `shape` with a dimension for the runs, if there are several, and the dimension along one run.
+fn by_runs(mut shape: Vec<i64>, cut: Cut) -> (Vec<i64>, usize) {
+    if cut.runs == 1 {
+        return (shape, cut.dim);
+    }
+    shape[cut.dim] /= cut.runs;
+    shape.insert(cut.dim, cut.runs);
+    (shape, cut.dim + 1)
+}
+
+/// Whether a GEMM on factors of `dtype` can add to a running total with no loss of precision.
+pub(super) fn adds_in_place(dtype: DType) -> bool {
+    dtype.is_float() && !dtype.is_narrow()
+}
+
+/// Adds one chunk of the contracted dimension to `total`, which is kept in f32 for narrow floats.
+fn accumulate(
+    rebuild: &mut Rebuild,
+    id: NodeId,
+    total: Option<NodeId>,
+    operands: &[NodeId],
+) -> NodeId {
+    let (node, name) = (&rebuild.old[id], (id, "_chunk"));
+    let (dtype, factors) = (dtype(rebuild.old, node.operands[0]), &operands[operands.len() - 2..]);
+    let mut attrs = attrs(&node.operator);
+    if !adds_in_place(dtype) {
+        let part = rebuild.add(name, Op::Matmul, factors, &[("wide", dtype.is_narrow().into())]);
+        return total.map_or(part, |total| rebuild.add((id, "_sum"), Op::Add, &[total, part], &[]));
+    }
+    let Some(total) = total else { return rebuild.add(name, node.op(), operands, &attrs) };
+    attrs.retain(|(name, _)| *name == "alpha");
+    rebuild.add(name, Op::Addmm, &[total, factors[0], factors[1]], &attrs)
+}
+
+/// Replaces `id` with the `total` of its chunks. A narrow result is rounded once, as it was.
+fn round(rebuild: &mut Rebuild, id: NodeId, mut total: NodeId) {
+    let (node, name) = (&rebuild.old[id], (id, "_sum"));
+    let wanted = dtype(rebuild.old, id);
+    if wanted.is_narrow() {
+        if node.op() == Op::Addmm {
+            let addend = rebuild.value(node.operands[0]);
+            let addend = rebuild.add(name, Op::Cast, &[addend], &[("dtype", DType::F32.into())]);
+            let terms = [(total, node.operator.alpha()), (addend, node.operator.beta())];
+            let terms = terms.map(|(term, factor)| {
+                let factor = rebuild.new.add_literal(factor.clone()).expect("it is a number");
+                rebuild.add(name, Op::Mul, &[term, factor], &[])
             });
-            let operands = operands.collect_vec();
-            rebuild.add((id, "_chunk"), node.op(), &operands, &attrs(&node.operator))
-        });
-        chunks.collect()
+            total = rebuild.add(name, Op::Add, &terms, &[]);
+        }
+        total = rebuild.add((id, ""), Op::Cast, &[total], &[("dtype", wanted.into())]);
     }
-
-    fn combine(&self, rebuild: &mut Rebuild, products: &[NodeId]) {
-        let (id, node) = (self.collective, &rebuild.old[self.collective]);
-        let mut sent = shape(rebuild.old, node.operands[0]);
-        let last = sent.len() - 1;
-        sent[last] /= self.chunks;
-        let parts = products.iter().map(|&product| {
-            let part = rebuild.reshape((id, "_part"), product, &sent);
-            rebuild.add((id, "_chunk"), node.op(), &[part], &attrs(&node.operator))
-        });
-        let parts = parts.collect_vec();
-        let whole = rebuild.concat((id, ""), &parts, last);
-        rebuild.replace(id, whole);
-    }
+    rebuild.replace(id, total);
 }
 
-fn shape(graph: &Graph, id: NodeId) -> Vec<i64> {
-    constant_shape(graph, id).expect("only values of constant shape are cut")
-}
-
-/// The size of the last dimension.
-pub(super) fn width(graph: &Graph, id: NodeId) -> i64 {
-    shape(graph, id).last().copied().unwrap_or(1)
+pub(super) fn dtype(graph: &Graph, id: NodeId) -> DType {
+    graph[id].ty.tensor().expect("only tensors are cut").dtype
 }
 
 pub(super) fn attrs(operator: &Operator) -> Vec<(&'static str, Attr)> {

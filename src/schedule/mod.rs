@@ -7,7 +7,9 @@
 mod bucket;
 mod choose;
 mod chunk;
+mod cut;
 mod estimate;
+mod gain;
 mod goal;
 mod memory;
 mod overlap;

@@ -1,148 +1,172 @@
 //! Finds the matmuls and collectives that gain from being cut. `chunk` cuts them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use itertools::Itertools;
 
-use super::chunk::{Gather, Reduce, attrs, width};
+use super::chunk::{Pipeline, Product, chunked};
+use super::cut::{Cut, ProductCut, shared_dims};
+use super::gain::gain_us;
 use super::rebuild::constant_shape;
-use crate::cost::{Cluster, bytes, kernel_us};
-use crate::ir::{Attr, Graph, Int, NodeId, Op, Operator, TensorType, Type};
+use crate::cost::Cluster;
+use crate::ir::{Graph, NodeId, Op};
 
 const CHUNK_COUNTS: [i64; 3] = [2, 4, 8];
 
-/// Finds the pairs, and the number of chunks that suits each.
-pub(super) struct Sites<'a> {
+/// `graph` with every pair cut that would gain if nothing else could hide its collective. A gather
+/// of a right factor is often a weight that can be fetched early, so it is also tried whole.
+pub(super) fn chunkings(graph: &Graph, cluster: &Cluster) -> impl Iterator<Item = Graph> {
+    let sites = Sites::new(graph, cluster);
+    let collectives = || graph.collectives().map(|(id, _)| id).filter(|&id| sites.is_even(id));
+    let before = collectives().filter_map(|id| sites.before_products(id));
+    let all = before.chain(collectives().filter_map(|id| sites.after_product(id))).collect_vec();
+    let feeds_right = |product: &Product| product.place == Some(product.cut.operands.len() - 1);
+    let is_weight = |pipeline: &Pipeline| {
+        graph[pipeline.collective].op() == Op::AllGather
+            && pipeline.products.iter().any(feeds_right)
+    };
+    let (weights, others): (Vec<_>, Vec<_>) = (0..all.len()).partition(|&at| is_weight(&all[at]));
+    let choices = [apart(&all, &others), apart(&all, &[weights, others].concat())];
+    let choices = choices.into_iter().filter(|chosen| !chosen.is_empty()).dedup();
+    choices.map(move |chosen| chunked(graph, &chosen.iter().map(|&at| &all[at]).collect_vec()))
+}
+
+/// Of the pipelines at the indices `wanted`, those that share no node with an earlier one.
+fn apart(pipelines: &[Pipeline], wanted: &[usize]) -> Vec<usize> {
+    let (mut taken, mut chosen) = (BTreeSet::new(), vec![]);
+    for &at in wanted {
+        if pipelines[at].nodes().all(|id| !taken.contains(&id)) {
+            taken.extend(pipelines[at].nodes());
+            chosen.push(at);
+        }
+    }
+    chosen
+}
+
+/// Finds the pairs, and the cut that suits each.
+struct Sites<'a> {
     graph: &'a Graph,
     cluster: &'a Cluster,
-    /// For each node, the node that it is up to reshapes that keep the last dimension.
+    /// For each node, the node that it is up to reshapes and transposes.
     bases: Vec<NodeId>,
-    /// For each base, how often it is used by anything but such a reshape.
+    /// For each base, how often it is used by anything but such a view.
     uses: Vec<usize>,
+    /// For each base, the products that have it as one factor, and its place among their operands.
+    factors: BTreeMap<NodeId, Vec<(NodeId, usize)>>,
 }
 
 impl<'a> Sites<'a> {
-    pub fn new(graph: &'a Graph, cluster: &'a Cluster) -> Self {
-        let (mut bases, mut uses) = (Vec::<NodeId>::new(), vec![0; graph.len()]);
+    fn new(graph: &'a Graph, cluster: &'a Cluster) -> Self {
+        let (bases, uses, factors) = (vec![], vec![0; graph.len()], BTreeMap::new());
+        let mut sites = Self { graph, cluster, bases, uses, factors };
         for (id, node) in graph.nodes() {
-            let keeps_rows = |&&x: &&NodeId| graph[x].ty.shape().last() == node.ty.shape().last();
-            let reshaped = node.operands.first().filter(|_| node.op() == Op::Reshape);
-            bases.push(reshaped.filter(keeps_rows).map_or(id, |operand| bases[operand.0]));
-            if bases[id.0] == id {
-                node.operands.iter().for_each(|operand| uses[bases[operand.0].0] += 1);
+            if matches!(node.op(), Op::Reshape | Op::Transpose) && sites.is_even(id) {
+                sites.bases.push(sites.bases[node.operands[0].0]);
+                continue;
+            }
+            sites.bases.push(id);
+            node.operands.iter().for_each(|operand| sites.uses[sites.bases[operand.0].0] += 1);
+            if sites.is_product(id) {
+                let bases = node.operands.iter().map(|x| sites.bases[x.0]).collect_vec();
+                let places = (bases.len() - 2..bases.len())
+                    .filter(|_| bases[bases.len() - 2] != bases[bases.len() - 1]);
+                places.for_each(|at| sites.factors.entry(bases[at]).or_default().push((id, at)));
             }
         }
-        graph.results().for_each(|id| uses[bases[id.0].0] += 1);
-        Self { graph, cluster, bases, uses }
+        graph.results().for_each(|id| sites.uses[sites.bases[id.0].0] += 1);
+        sites
     }
 
-    pub fn gathers(&self) -> Vec<Gather> {
-        let products = self.graph.nodes().filter_map(|(id, _)| {
-            let left = self.left_factor(id)?;
-            Some((self.bases[left.0], id))
+    /// Whether a node is free to be cut, and all its tensors have elements and constant shapes.
+    fn is_even(&self, id: NodeId) -> bool {
+        let node = &self.graph[id];
+        let is_even = |&x: &NodeId| constant_shape(self.graph, x).is_some_and(|s| !s.contains(&0));
+        node.pin.is_none()
+            && !node.takes_epilogue()
+            && node.operands.iter().chain([&id]).all(is_even)
+    }
+
+    fn is_product(&self, id: NodeId) -> bool {
+        matches!(self.graph[id].op(), Op::Matmul | Op::Addmm) && self.is_even(id)
+    }
+
+    /// The views that lead from its base to `id`, in order.
+    fn views(&self, id: NodeId) -> Vec<NodeId> {
+        let chain = std::iter::successors(Some(id), |&id| self.graph[id].operands.first().copied());
+        let mut views = chain.take_while(|&view| view != self.bases[id.0]).collect_vec();
+        views.reverse();
+        views
+    }
+
+    /// An all_gather or an all_to_all, with the products that have it as a factor.
+    fn before_products(&self, collective: NodeId) -> Option<Pipeline> {
+        let (graph, op) = (self.graph, self.graph[collective].op());
+        let users =
+            self.factors.get(&collective).filter(|_| matches!(op, Op::AllGather | Op::AllToAll))?;
+        let users = users.iter().filter(|&&(id, place)| {
+            let is_left = place + 2 == graph[id].operands.len();
+            op == Op::AllToAll || is_left || self.contracts_gathered(collective, id, place)
         });
-        let by_factor = products.into_group_map().into_iter().sorted();
-        by_factor.filter_map(|(factor, products)| self.gather(factor, products)).collect()
+        let users = users.collect_vec();
+        self.best(collective, |[_, received]| {
+            users.iter().filter_map(|&&(id, place)| self.user(id, place, received)).collect()
+        })
     }
 
-    fn gather(&self, collective: NodeId, products: Vec<NodeId>) -> Option<Gather> {
+    /// Whether the product `id` sums over the dimension that `gather` joins.
+    fn contracts_gathered(&self, gather: NodeId, id: NodeId, place: usize) -> bool {
+        let cuts = Cut::of_collective(self.graph, gather, self.graph[gather].operator.dim(), 2);
+        let product = cuts.and_then(|[_, received]| self.user(id, place, received));
+        product.is_some_and(|product| product.cut.result.is_none())
+    }
+
+    /// The product `id`, if the base of its operand at `place` has this `cut`.
+    fn user(&self, id: NodeId, place: usize, mut cut: Cut) -> Option<Product> {
+        let views = self.views(self.graph[id].operands[place]).into_iter().map(|view| {
+            cut = cut.after_view(self.graph, view)?;
+            Some((view, cut))
+        });
+        let views = views.collect::<Option<_>>()?;
+        let cut = ProductCut::of_factor(self.graph, id, place, cut);
+        Some(Product { id, cut, place: Some(place), views })
+    }
+
+    /// A reduction or an all_to_all, with the product that has no other use.
+    fn after_product(&self, collective: NodeId) -> Option<Pipeline> {
         let (graph, node) = (self.graph, &self.graph[collective]);
-        let (own, dim) = self.along_rows(collective, Op::AllGather)?;
-        let (ranks, depth) = (node.operator.group().size().as_const()?, own[own.len() - 1]);
-        let (batch, rows) = (own[..dim].iter().product(), own[dim..own.len() - 1].iter().product());
-        let is_used_whole = self.uses[collective.0] > products.len();
-        let joined = products.iter().chain(is_used_whole.then_some(&collective));
-        let chunks = self.best_count(rows, joined, |chunks| {
-            let height: i64 = batch * rows / chunks;
-            let attrs = [("dim", 0i64.into()), ("group", node.operator.group().clone().into())];
-            let multiply = |&id: &NodeId| {
-                let factors = [vec![ranks * height, depth], vec![depth, width(graph, id)]];
-                self.product_us(id, &factors)
-            };
-            let gather = self.time_us(collective, Op::AllGather, &attrs, &[vec![height, depth]]);
-            Some([gather?, products.iter().map(multiply).sum::<Option<f64>>()?])
-        })?;
-        Some(Gather { collective, products, ranks, batch, rows, chunks })
-    }
-
-    pub fn reduce(&self, collective: NodeId) -> Option<Reduce> {
-        let node = &self.graph[collective];
-        let mut ops = [Op::ReduceScatter, Op::AllReduce].into_iter();
-        let (sent, _) = ops.find_map(|op| self.along_rows(collective, op))?;
-        let product = self.bases[node.operands[0].0];
-        let left = self.left_factor(product).filter(|_| self.uses[product.0] == 1)?;
-        let ((&columns, rows), depth) = (sent.split_last()?, width(self.graph, left));
-        let chunks = self.best_count(columns, [&collective], |chunks| {
-            let factors = [vec![rows.iter().product(), depth], vec![depth, columns / chunks]];
-            let part = [rows, &[columns / chunks]].concat();
-            Some([
-                self.product_us(product, &factors)?,
-                self.time_us(collective, node.op(), &attrs(&node.operator), &[part])?,
-            ])
-        })?;
-        Some(Reduce { product, collective, chunks })
-    }
-
-    /// The operand's shape and the dimension of a collective `op` that leaves each row whole.
-    fn along_rows(&self, id: NodeId, op: Op) -> Option<(Vec<i64>, usize)> {
-        let node = Some(&self.graph[id]).filter(|node| node.op() == op && node.pin.is_none())?;
-        let shape =
-            constant_shape(self.graph, node.operands[0]).filter(|_| !node.takes_epilogue())?;
-        let dim = if op == Op::AllReduce { 0 } else { node.operator.dim() };
-        constant_shape(self.graph, id)?;
-        (dim + 1 < shape.len() && !shape.contains(&0)).then_some((shape, dim))
-    }
-
-    /// Of a product that treats all rows alike: by one matrix, and with at most one row added.
-    fn left_factor(&self, id: NodeId) -> Option<NodeId> {
-        let (graph, node) = (self.graph, &self.graph[id]);
-        let (Op::Matmul | Op::Addmm, [addend @ .., left, right]) = (node.op(), &*node.operands)
-        else {
+        let id = self.bases[node.operands[0].0];
+        if node.op() == Op::AllGather || !self.is_product(id) || self.uses[id.0] > 1 {
             return None;
+        }
+        let maker = |mut cut: Cut| {
+            let mut views = vec![];
+            for view in self.views(node.operands[0]).into_iter().rev() {
+                views.insert(0, (view, cut));
+                cut = cut.before_view(graph, view)?;
+            }
+            Some(Product { id, cut: ProductCut::of_result(graph, id, cut), place: None, views })
         };
-        let is_row = |&id: &NodeId| matches!(graph[id].ty.shape(), [] | [_] | [Int::Const(1), _]);
-        let is_constant = node.operands.iter().all(|&id| constant_shape(graph, id).is_some());
-        let is_alike = addend.iter().all(is_row) && graph[*right].ty.shape().len() == 2;
-        (is_constant && is_alike && node.pin.is_none()).then_some(*left)
+        self.best(collective, |[sent, _]| Vec::from_iter(maker(sent)))
     }
 
-    /// Into how many chunks `size` is best cut, given the times of one chunk's two stages and the
-    /// values that are copied together afterwards. `None` if it is best left whole.
-    fn best_count<'n>(
+    /// The pipeline that gains the most, given the `products` that can follow a collective's cuts.
+    fn best(
         &self,
-        size: i64,
-        joined: impl IntoIterator<Item = &'n NodeId>,
-        stages_us: impl Fn(i64) -> Option<[f64; 2]>,
-    ) -> Option<i64> {
-        let copy_us = |&id: &NodeId| kernel_us(self.cluster, 2.0 * bytes(&self.graph[id].ty));
-        let copies_us: f64 = joined.into_iter().map(copy_us).sum();
-        let pipelined = CHUNK_COUNTS.into_iter().filter(|chunks| size % chunks == 0);
-        let pipelined = pipelined.filter_map(|chunks| {
-            let [first, second] = stages_us(chunks)?;
-            Some((first + second + (chunks - 1) as f64 * first.max(second) + copies_us, chunks))
+        collective: NodeId,
+        products: impl Fn([Cut; 2]) -> Vec<Product>,
+    ) -> Option<Pipeline> {
+        let (graph, node) = (self.graph, &self.graph[collective]);
+        shared_dims(&node.operator)?;
+        let ways = (0..node.ty.shape().len()).cartesian_product(CHUNK_COUNTS);
+        let gains = ways.filter_map(|(dim, chunks)| {
+            let cuts = Cut::of_collective(graph, collective, dim, chunks)?;
+            let products = Some(products(cuts)).filter(|products| !products.is_empty())?;
+            let users = products.iter().filter(|product| product.place.is_some()).count();
+            let pipeline = Pipeline { collective, cuts, products };
+            let is_used_whole = self.uses[collective.0] > users;
+            Some((gain_us(graph, self.cluster, &pipeline, is_used_whole)?, pipeline))
         });
-        let (time_us, chunks) = pipelined.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        (time_us < stages_us(1)?.iter().sum()).then_some(chunks)
-    }
-
-    /// Of a product of these shapes, in the dtypes of `product`.
-    fn product_us(&self, product: NodeId, factors: &[Vec<i64>]) -> Option<f64> {
-        let node = &self.graph[product];
-        let attrs = if node.op() == Op::Matmul { attrs(&node.operator) } else { vec![] };
-        self.time_us(node.operands[0], Op::Matmul, &attrs, factors)
-    }
-
-    /// Of `op` on operands of these shapes, in the dtype of `like`.
-    fn time_us(
-        &self,
-        like: NodeId,
-        op: Op,
-        attrs: &[(&str, Attr)],
-        shapes: &[Vec<i64>],
-    ) -> Option<f64> {
-        let dtype = self.graph[like].ty.tensor()?.dtype;
-        let ty = |shape: &Vec<i64>| TensorType::new(dtype, shape.iter().map(|&n| Int::Const(n)));
-        let types = shapes.iter().map(|shape| Type::from(ty(shape))).collect_vec();
-        let operands = types.iter().collect_vec();
-        let (operator, result) = Operator::new(op, attrs, &operands).ok()?;
-        Some(self.cluster.price(&operator, &operands, &result).time_us)
+        let (gain_us, pipeline) = gains.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        (gain_us > 0.0).then_some(pipeline)
     }
 }
