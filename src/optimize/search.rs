@@ -126,6 +126,7 @@ pub(crate) fn optimize(graph: &Graph, rules: &RuleSet, options: &Options) -> Res
             objective: options.objective,
             passes: options.passes,
             may_round: options.numerics >= Numerics::Reassociate,
+            has_own_lengths: options.has_own_lengths,
             memory_limit: options.memory_limit.unwrap_or(default_limit),
         };
         schedule(&given.pruned(), candidates, &goal)
