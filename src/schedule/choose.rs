@@ -96,7 +96,7 @@ impl Contest<'_> {
         let may_cut = passes.has(Pass::Pipeline) && may_round && objective == Objective::Time;
         self.margin = PIPELINE_MARGIN;
         if may_cut && self.would_win(floor) {
-            for cut in chunkings(best_bucketed.as_ref().unwrap_or(graph), cluster) {
+            for cut in chunkings(best_bucketed.as_ref().unwrap_or(graph), self.goal) {
                 self.order(&cut, &Work::new(&cut, cluster), Origin { rounds: true, ..origin });
             }
         }

@@ -71,6 +71,18 @@ pub(super) fn chunked(graph: &Graph, pipelines: &[&Pipeline]) -> Graph {
 }
 
 impl Product {
+    pub fn gets_right_factor(&self) -> bool {
+        self.place == Some(self.cut.operands.len() - 1)
+    }
+
+    /// Whether cutting it takes a reshape that may name the length of a batch, though the
+    /// collective does not.
+    pub fn fixes_lengths(&self) -> bool {
+        let others = self.cut.operands.iter().enumerate().filter(|&(at, _)| Some(at) != self.place);
+        let result = self.cut.result.filter(|_| self.gets_right_factor());
+        others.filter_map(|(_, cut)| *cut).chain(result).any(|cut| cut.runs > 1)
+    }
+
     /// Adds the product's chunks, and replaces it with them.
     fn multiply(
         &self,

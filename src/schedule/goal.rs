@@ -54,6 +54,8 @@ pub(crate) struct Goal<'a> {
     pub passes: Passes,
     /// Whether sums may be rounded in another order.
     pub may_round: bool,
+    /// Whether a rank may run the plan with other sizes, if no collective depends on them.
+    pub has_own_lengths: bool,
     /// The most bytes that may be live on a rank.
     pub memory_limit: u64,
 }

@@ -4,26 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
+use super::Goal;
 use super::chunk::{Pipeline, Product, chunked};
 use super::cut::{Cut, ProductCut, shared_dims};
 use super::gain::gain_us;
 use super::rebuild::constant_shape;
-use crate::cost::Cluster;
 use crate::ir::{Graph, NodeId, Op};
 
 const CHUNK_COUNTS: [i64; 3] = [2, 4, 8];
 
 /// `graph` with every pair cut that would gain if nothing else could hide its collective. A gather
 /// of a right factor is often a weight that can be fetched early, so it is also tried whole.
-pub(super) fn chunkings(graph: &Graph, cluster: &Cluster) -> impl Iterator<Item = Graph> {
-    let sites = Sites::new(graph, cluster);
+pub(super) fn chunkings(graph: &Graph, goal: &Goal) -> impl Iterator<Item = Graph> {
+    let sites = Sites::new(graph, goal);
     let collectives = || graph.collectives().map(|(id, _)| id).filter(|&id| sites.is_even(id));
     let before = collectives().filter_map(|id| sites.before_products(id));
     let all = before.chain(collectives().filter_map(|id| sites.after_product(id))).collect_vec();
-    let feeds_right = |product: &Product| product.place == Some(product.cut.operands.len() - 1);
     let is_weight = |pipeline: &Pipeline| {
         graph[pipeline.collective].op() == Op::AllGather
-            && pipeline.products.iter().any(feeds_right)
+            && pipeline.products.iter().any(Product::gets_right_factor)
     };
     let (weights, others): (Vec<_>, Vec<_>) = (0..all.len()).partition(|&at| is_weight(&all[at]));
     let choices = [apart(&all, &others), apart(&all, &[weights, others].concat())];
@@ -46,7 +45,7 @@ fn apart(pipelines: &[Pipeline], wanted: &[usize]) -> Vec<usize> {
 /// Finds the pairs, and the cut that suits each.
 struct Sites<'a> {
     graph: &'a Graph,
-    cluster: &'a Cluster,
+    goal: &'a Goal<'a>,
     /// For each node, the node that it is up to reshapes and transposes.
     bases: Vec<NodeId>,
     /// For each base, how often it is used by anything but such a view.
@@ -56,9 +55,9 @@ struct Sites<'a> {
 }
 
 impl<'a> Sites<'a> {
-    fn new(graph: &'a Graph, cluster: &'a Cluster) -> Self {
+    fn new(graph: &'a Graph, goal: &'a Goal) -> Self {
         let (bases, uses, factors) = (vec![], vec![0; graph.len()], BTreeMap::new());
-        let mut sites = Self { graph, cluster, bases, uses, factors };
+        let mut sites = Self { graph, goal, bases, uses, factors };
         for (id, node) in graph.nodes() {
             if matches!(node.op(), Op::Reshape | Op::Transpose) && sites.is_even(id) {
                 sites.bases.push(sites.bases[node.operands[0].0]);
@@ -160,11 +159,13 @@ impl<'a> Sites<'a> {
         let ways = (0..node.ty.shape().len()).cartesian_product(CHUNK_COUNTS);
         let gains = ways.filter_map(|(dim, chunks)| {
             let cuts = Cut::of_collective(graph, collective, dim, chunks)?;
-            let products = Some(products(cuts)).filter(|products| !products.is_empty())?;
+            let mut products = products(cuts);
+            products.retain(|product| !(self.goal.has_own_lengths && product.fixes_lengths()));
+            products.first()?;
             let users = products.iter().filter(|product| product.place.is_some()).count();
             let pipeline = Pipeline { collective, cuts, products };
             let is_used_whole = self.uses[collective.0] > users;
-            Some((gain_us(graph, self.cluster, &pipeline, is_used_whole)?, pipeline))
+            Some((gain_us(graph, self.goal.cluster, &pipeline, is_used_whole)?, pipeline))
         });
         let (gain_us, pipeline) = gains.max_by(|a, b| a.0.total_cmp(&b.0))?;
         (gain_us > 0.0).then_some(pipeline)

@@ -122,6 +122,7 @@ fn every_schedule_keeps_its_effects_its_pins_and_its_limit() {
         let before = estimate(&graph, &cluster);
         let all = [Pass::Raise, Pass::Sink, Pass::Fill, Pass::Polish, Pass::Bucket];
         let mut goal = Goal {
+            has_own_lengths: false,
             cluster: &cluster,
             objective: if random.bool() { Objective::Time } else { Objective::Bytes },
             passes: all.into_iter().filter(|_| random.u32(..4) > 0).collect(),
