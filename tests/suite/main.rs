@@ -29,3 +29,4 @@ mod support;
 mod symm_mem;
 mod symmetric;
 mod tutorial;
+mod xla;
