@@ -1,13 +1,15 @@
-"""Time `commsat optimize` as a model gets more layers and a job more ranks.
+"""Time `commsat optimize` as a model gets more layers, a job more ranks and a sum more terms.
 
     python benches/optimize_scale.py BINARY
 
 The graphs are written here: Muon on the matrices of Llama-3-8B, which are many small regions, and a
-tensor-parallel stack of MLPs, which is one long one. Each run is a whole process.
+tensor-parallel stack of MLPs, which is one long one. The second table clips gradients by their
+joint norm, which programs spell in several ways. Each run is a whole process.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +20,8 @@ from measure import measure
 WIDTH, HIDDEN, KEYS = 4096, 14336, 1024
 MATRICES = [(WIDTH, WIDTH), (KEYS, WIDTH), (HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)]
 SIZES = [(32, 8), (320, 8), (32, 1024)]
+NORMS = [300, 1000, 3000]
+SPELLINGS = ["chain", "tree", "stack", "roots", "stacked roots", "two axes", "maximum", "gathered"]
 
 
 def muon(layers: int, ranks: int) -> Iterator[str]:
@@ -55,14 +59,54 @@ def tensor_parallel(layers: int, ranks: int) -> Iterator[str]:
     yield f"output h{2 * layers}"
 
 
-def at_size(
-    binary: str, model: Callable[[int, int], Iterator[str]], layers: int, ranks: int
-) -> str:
+def clipping(spelling: str, count: int, ranks: int) -> Iterator[str]:
+    half = ranks // 2
+    yield f"group shards = {[list(range(half)), list(range(half, ranks))]}"
+    yield f"group stages = {[[rank, rank + half] for rank in range(half)]}"
+    group = "shards" if spelling == "two axes" else "world"
+    for i in range(count):
+        rows, columns = MATRICES[i % len(MATRICES)]
+        yield f"input g{i}: f32[{rows // ranks}, {columns}]"
+        yield f"n{i} = {norm_term(spelling, f'g{i}', group)}"
+        if spelling == "maximum":
+            yield f"t{i} = maximum(t{i - 1}, n{i})" if i else "t0 = maximum(n0, 0)"
+        elif spelling in ("chain", "roots", "two axes", "gathered"):
+            yield f"t{i} = add({f't{i - 1}' if i else 0}, n{i})"
+    terms = [f"n{i}" for i in range(count)]
+    total = f"t{count - 1}"
+    if spelling == "tree":
+        total = tree(terms)
+    elif spelling in ("stack", "stacked roots"):
+        yield f"all = concat({', '.join(terms)}, dim=0)"
+        total = f"sum({'all' if spelling == 'stack' else 'mul(all, all)'}, dims=[0])"
+    elif spelling == "two axes":
+        total = f'all_reduce({total}, op="sum", group=stages)'
+    yield f"norm = {total if spelling == 'maximum' else f'sqrt({total})'}"
+    yield "scale = minimum(div(1, add(norm, 1e-6)), 1)"
+    yield from (f"output mul(g{i}, scale)" for i in range(count))
+
+
+def norm_term(spelling: str, grad: str, group: str) -> str:
+    if spelling == "maximum":
+        return f'all_reduce(amax(abs({grad}), dims=[0, 1]), op="max", group={group})'
+    if spelling == "gathered":
+        return f"sum(pow(all_gather({grad}, dim=0, group={group}), 2), dims=[0, 1])"
+    squares = f'all_reduce(sum(mul({grad}, {grad}), dims=[0, 1]), op="sum", group={group})'
+    roots = {"roots": f"pow(sqrt({squares}), 2)", "stacked roots": f"sqrt({squares})"}
+    return roots.get(spelling, squares)
+
+
+def tree(terms: list[str]) -> str:
+    half = len(terms) // 2
+    return f"add({tree(terms[:half])}, {tree(terms[half:])})" if half else terms[0]
+
+
+def at_size(binary: str, model: Callable[[int, int], Iterator[str]], size: int, ranks: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.graph"
         with path.open("w") as file:
             file.write(f"commsat graph 1\nworld {ranks}\n")
-            file.writelines(f"{line}\n" for line in model(layers, ranks))
+            file.writelines(f"{line}\n" for line in model(size, ranks))
         return measure(binary, path)
 
 
@@ -72,6 +116,10 @@ def main() -> None:
     for layers, ranks in SIZES:
         cells = [at_size(binary, model, layers, ranks) for model in (muon, tensor_parallel)]
         print(f"| {layers} | {ranks} | {' | '.join(cells)} |", flush=True)
+    print(f"\n| norms | {' | '.join(map(str, NORMS))} |\n| --- |{' --- |' * len(NORMS)}")
+    for spelling in SPELLINGS:
+        cells = [at_size(binary, functools.partial(clipping, spelling), n, 8) for n in NORMS]
+        print(f"| {spelling} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

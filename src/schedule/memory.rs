@@ -4,11 +4,9 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
+use super::peaks::Peaks;
 use super::timeline::Memory;
 use super::work::{TaskId, Work};
-
-/// How many tasks one may overtake. It bounds the cost of keeping the budget.
-const HORIZON: usize = 4096;
 
 /// The bytes that are live during each task of `order`.
 pub(super) fn profile(work: &Work, order: impl IntoIterator<Item = TaskId>) -> Vec<f64> {
@@ -26,38 +24,36 @@ pub(super) struct MemoryBudget<'a> {
     limit: f64,
     memory: Memory<'a>,
     /// For each task to come, the most that will be live if the rest runs in the given order.
-    booked: Vec<f64>,
+    booked: Peaks,
 }
 
 impl<'a> MemoryBudget<'a> {
     pub fn new(work: &'a Work, limit: f64) -> Self {
-        Self { work, limit, memory: Memory::new(work), booked: profile(work, work.ids()) }
+        Self {
+            work,
+            limit,
+            memory: Memory::new(work),
+            booked: Peaks::new(&profile(work, work.ids())),
+        }
     }
 
     /// Whether `id` can run now, when it is the turn of `cursor`.
     pub fn has_room(&self, cursor: TaskId, id: TaskId) -> bool {
         let results = self.work.with_followers(id).map(|id| self.work.tasks[id].allocates);
-        let (room, overtaken) =
-            (self.limit - results.sum::<f64>(), &self.booked[cursor.min(id)..id]);
-        overtaken.len() <= HORIZON
-            && self.memory.live <= room
-            && overtaken.iter().all(|&booked| booked <= room)
+        let room = self.limit - results.sum::<f64>();
+        self.memory.live <= room && self.booked.first_above(cursor..id, room).is_none()
     }
 
     pub fn run(&mut self, cursor: TaskId, id: TaskId) {
         let task = &self.work.tasks[id];
         self.memory.run(id);
-        self.book(cursor..id, task.allocates);
+        self.booked.add(cursor..id, task.allocates);
         for &held in &task.holds {
             let temporary = &self.work.temporaries[held];
             if let (0, Some(&last)) = (self.memory.holders_left[held], temporary.holders.last()) {
-                self.book(cursor..last + 1, -temporary.bytes);
+                self.booked.add(cursor..last + 1, -temporary.bytes);
             }
         }
-    }
-
-    fn book(&mut self, tasks: std::ops::Range<TaskId>, bytes: f64) {
-        self.booked.get_mut(tasks).into_iter().flatten().for_each(|booked| *booked += bytes);
     }
 }
 

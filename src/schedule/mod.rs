@@ -14,6 +14,7 @@ mod goal;
 mod memory;
 mod overlap;
 mod pack;
+mod peaks;
 mod rebuild;
 mod sites;
 mod sweep;

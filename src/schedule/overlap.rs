@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::memory::{peak, profile};
+use super::peaks::Peaks;
 use super::sweep::{Tactic, sweep};
 use super::timeline::Clock;
 use super::work::{Role, TaskId, Work};
@@ -99,12 +100,12 @@ impl Direction {
 /// Sinks each wait on toward its first user, so that a collective that is slower than predicted
 /// still does not stall. That may add to the peak what one collective holds, and no more.
 fn with_slack(work: &Work, order: &[TaskId], limit: f64) -> Vec<TaskId> {
-    let mut live = profile(work, order.iter().copied());
+    let live = profile(work, order.iter().copied());
     let collectives = work.tasks.iter().filter(|task| task.is_collective());
     let largest =
         collectives.flat_map(|task| &task.holds).map(|&held| work.temporaries[held].bytes);
     let ceiling = limit.min(live.iter().copied().fold(0.0, f64::max) + largest.fold(0.0, f64::max));
-    let mut places = vec![0; order.len()];
+    let (mut live, mut places) = (Peaks::new(&live), vec![0; order.len()]);
     order.iter().enumerate().for_each(|(place, &id)| places[id] = place);
     let mut targets = places.clone();
     for (place, &id) in order.iter().enumerate() {
@@ -113,17 +114,18 @@ fn with_slack(work: &Work, order: &[TaskId], limit: f64) -> Vec<TaskId> {
             continue;
         }
         let held = task.holds.iter().map(|&held| &work.temporaries[held]);
-        let last_uses = held
-            .map(|buffer| (buffer.holders.iter().map(|&id| places[id]).max(), buffer.bytes))
-            .collect_vec();
-        let added_at = |at: usize| -> f64 {
-            last_uses.iter().filter(|(last, _)| *last < Some(at)).map(|(_, bytes)| bytes).sum()
-        };
+        // Each buffer now lives on from its last use, up to the wait's new place.
+        let longer = held.map(|buffer| {
+            let last_use = buffer.holders.iter().map(|&id| places[id]).fold(place, usize::max);
+            (last_use + 1, buffer.bytes)
+        });
+        let longer = longer.collect_vec();
         let first_use = task.users.iter().map(|&user| places[user]).min().unwrap_or(order.len());
-        let end = (place + 1..first_use).find(|&at| live[at] + added_at(at) > ceiling);
+        longer.iter().for_each(|&(from, bytes)| live.add(from..first_use, bytes));
+        let end = live.first_above(place + 1..first_use, ceiling);
         let is_gap = |&at: &usize| order.get(at).is_none_or(|&next| !work.tasks[next].follows);
         let end = (place + 1..=end.unwrap_or(first_use)).rfind(is_gap).unwrap_or(place + 1);
-        (place + 1..end).for_each(|at| live[at] += added_at(at));
+        longer.iter().for_each(|&(from, bytes)| live.add(from.max(end)..first_use, -bytes));
         targets[id] = end - 1;
     }
     // A wait that was sunk stands after the task whose place it shares.

@@ -119,7 +119,9 @@ impl<'a> Sweep<'a> {
         self.cursor = next.unwrap_or(tasks.len());
         let oldest_wait = self.waits.front().copied();
         let Some(next) = next else { return oldest_wait };
-        let needed = self.waits.iter().find(|wait| tasks[next].needs.binary_search(wait).is_ok());
+        // Thousands may be in flight, so they are searched only if `next` lacks something.
+        let mut waits = self.waits.iter().take_while(|_| self.missing[next] > 0);
+        let needed = waits.find(|wait| tasks[next].needs.binary_search(wait).is_ok());
         needed.copied().or(oldest_wait.filter(|_| sinks && !self.fits(next))).or(Some(next))
     }
 
@@ -210,7 +212,10 @@ impl<'a> Sweep<'a> {
         self.done[id] = true;
         match task.role {
             Role::Compute => _ = self.ready.remove(&(self.serves[id], id)),
-            Role::Wait { .. } => self.waits.retain(|&wait| wait != id),
+            Role::Wait { .. } => {
+                let place = self.waits.iter().position(|&wait| wait == id);
+                place.and_then(|place| self.waits.remove(place));
+            }
             Role::Collective { wait } => {
                 self.unissued.remove(&id);
                 self.waits.extend(wait);
