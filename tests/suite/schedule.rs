@@ -225,6 +225,27 @@ fn a_pipeline_is_cut_only_where_it_pays_and_may_round() {
 }
 
 #[test]
+fn exchanges_and_gathers_of_a_contracted_dimension_are_pipelined() {
+    for (name, mark) in [
+        ("experts", "returned_chunk_1"),
+        ("heads_in", "heads_chunk_1"),
+        ("heads_out", "heads_chunk_1"),
+        ("contraction", "= concat(out_chunk, out_chunk_1"),
+        ("partial_products", "= addmm(out_chunk, "),
+    ] {
+        let plan = Plan::of(name, &[]);
+        assert!(plan.speedup() > 1.1 && plan.text.contains(mark), "{}", plan.text);
+        assert_eq!(plan.figure("after", "wire_bytes"), plan.figure("before", "wire_bytes"));
+        assert_eq!(plan.report["numerics"], "reassociate");
+
+        let exact = Plan::of(name, &["--numerics=exact"]);
+        assert_eq!(*exact.collectives(), exact.report["before"]["collectives"], "{name}");
+    }
+    let small = case("experts").replace("1024", "16").replace("2048", "64").replace("4096", "64");
+    assert_eq!(*Plan::of_text(&small, &[]).collectives(), json!({"all_to_all": 2}));
+}
+
+#[test]
 fn with_room_for_two_gathered_weights_no_more_are_live() {
     // The nine inputs and two activations take 4 MiB each.
     let mebibytes = |weights: u32| f64::from(11 * 4 + weights * 32);
