@@ -38,6 +38,17 @@ impl Cluster {
         }
     }
 
+    /// What `launch` saves by running in the kernel of an `earlier` one that it is like, as the
+    /// updates of an optimizer do. It must not depend on that one.
+    pub fn shared_launch_saving_us(&self, graph: &Graph, earlier: &Launch, launch: &Launch) -> f64 {
+        let outline = |launch: &Launch| {
+            launch.nodes.iter().map(|&id| (graph[id].op(), &graph[id].ty)).collect_vec()
+        };
+        let is_pointwise = launch.nodes.iter().all(|&id| graph[id].op().is(Class::Pointwise));
+        let shares = is_pointwise && self.costs.is_empty() && outline(earlier) == outline(launch);
+        if shares { self.gpu.launch_us } else { 0.0 }
+    }
+
     /// The time of one kernel that computes `members` and moves `traffic` bytes. Where the user
     /// overrides costs, it is that of the most expensive member.
     fn fused_us(&self, graph: &Graph, members: &[NodeId], traffic: f64) -> f64 {

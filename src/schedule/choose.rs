@@ -6,6 +6,7 @@ use super::bucket::bucketings;
 use super::memory::{lean_order, peak};
 use super::overlap::overlap;
 use super::rebuild::{in_order, with_waits};
+use super::ring::with_rings;
 use super::sites::chunkings;
 use super::work::{TaskId, Work};
 use super::{Estimate, Goal, Pass, estimate};
@@ -96,7 +97,8 @@ impl Contest<'_> {
         let may_cut = passes.has(Pass::Pipeline) && may_round && objective == Objective::Time;
         self.margin = PIPELINE_MARGIN;
         if may_cut && self.would_win(floor) {
-            for cut in chunkings(best_bucketed.as_ref().unwrap_or(graph), self.goal) {
+            let chunked = chunkings(best_bucketed.as_ref().unwrap_or(graph), self.goal);
+            for cut in chunked.chain(with_rings(graph)) {
                 self.order(&cut, &Work::new(&cut, cluster), Origin { rounds: true, ..origin });
             }
         }

@@ -15,7 +15,7 @@ keywords! {
         Polish = "polish",
         /// Send like collectives as one
         Bucket = "bucket",
-        /// Cut a matmul and its collective into chunks that overlap
+        /// Cut a matmul or attention and its collective into chunks that overlap
         Pipeline = "pipeline",
         /// Keep the given order
         None = "none",

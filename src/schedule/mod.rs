@@ -16,6 +16,7 @@ mod overlap;
 mod pack;
 mod peaks;
 mod rebuild;
+mod ring;
 mod sites;
 mod sweep;
 #[cfg(test)]

@@ -75,6 +75,7 @@ impl Work {
         let (tasks, interference) = (tasks.collect(), cluster.interference);
         let mut work = Self { tasks, temporaries: vec![], input_bytes, interference };
         work.follow_edges(graph);
+        work.share_launches(graph, cluster);
         work.chain_pins(graph);
         work.list_users();
         work.hold_temporaries(graph, &homes);
@@ -133,6 +134,20 @@ impl Work {
             let Task { launch, needs, .. } = &mut self.tasks[id];
             let earlier = launch.nodes.iter().flat_map(|&node| order.before(node));
             needs.extend(earlier.flat_map(|node| &writers[node.0]));
+        }
+    }
+
+    /// Neighbours that run one kernel on different tensors take one launch.
+    fn share_launches(&mut self, graph: &Graph, cluster: &Cluster) {
+        let mut first = 0;
+        for id in self.ids().skip(1) {
+            let (earlier, task) = (&self.tasks[id - 1], &self.tasks[id]);
+            let saved_us = match task.needs.iter().all(|&need| need < first) {
+                true => cluster.shared_launch_saving_us(graph, &earlier.launch, &task.launch),
+                false => 0.0,
+            };
+            first = if saved_us > 0.0 { first } else { id };
+            self.tasks[id].price.time_us -= saved_us;
         }
     }
 

@@ -456,7 +456,6 @@ def _permute(x: Tensor, source: int, target: int, group: _Group) -> _Pending:
     shape = x.shape
 
     def arrived(y: Tensor) -> Tensor:
-        # A compiler would drop the exchange of a rank that only sends, if nothing used its result.
         return _pad(finish(y) if finish else y, 0, 0, 1 - sum(receive), 0).view(shape)
 
     return _Pending(launched, arrived)

@@ -8,7 +8,7 @@ pub(crate) use parse::{parse, parse_within};
 pub(crate) use print::{GroupNames, print, print_body};
 pub(crate) use value::{Scope, is_name, parse_attr};
 
-use crate::ir::{Graph, MAX_WORLD_SIZE, Node, Purity};
+use crate::ir::{Graph, MAX_WORLD_SIZE, Node, Op, Purity};
 
 /// The latest version, in text and in JSON.
 const VERSION: u64 = 2;
@@ -16,7 +16,11 @@ const VERSION: u64 = 2;
 /// Returns the oldest format version that can hold `graph`, so that older releases can read it.
 pub(crate) fn version_of(graph: &Graph) -> u64 {
     let is_new = |Node { operator, original, .. }: &Node| {
+        let reduces = matches!(operator.op(), Op::AllReduce | Op::ReduceScatter);
         original.is_some()
+            || matches!(operator.op(), Op::TopK | Op::Permute | Op::AsComplex | Op::AsReal)
+            || operator.op().attends()
+            || (reduces && operator.reduce_op().is_bitwise())
             || operator.inner_collectives().count() > 0
             || operator.purity() == Purity::Ordered
             || operator.kept().is_some()
