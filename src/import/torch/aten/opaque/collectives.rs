@@ -7,6 +7,7 @@ use crate::import::torch::aten::untyped::Hidden;
 use crate::import::torch::aten::value::{Call, Value};
 use crate::import::torch::aten::{Translator, recorded_type};
 use crate::import::torch::program::{Argument, Body};
+use crate::import::torch::schema::Schema;
 use crate::import::trace::named_group;
 use crate::ir::{Attr, NodeId, Type};
 
@@ -40,17 +41,30 @@ impl Translator<'_> {
     }
 
     /// The `arguments` of an opaque call with its group as a group, since the same ranks may have
-    /// another name where the plan runs.
-    pub(super) fn with_named_group(&self, call: &Call, arguments: Attr) -> Attr {
+    /// another name where the plan runs. If the call is not known to communicate, the parameter's
+    /// name must say that it takes a group.
+    pub(super) fn with_named_group(
+        &self,
+        call: &Call,
+        schema: Option<&Schema>,
+        communicates: bool,
+        arguments: Attr,
+    ) -> Attr {
         let named = |attr: &Attr| {
             let is_shared = |name: &&str| self.job.group_size(name, self.rank).is_ok_and(|n| n > 1);
             attr.as_text().filter(is_shared).map_or_else(|| attr.clone(), named_group)
         };
         let is_functional = call.namespace.starts_with("_c10d") || call.namespace == "_dtensor";
-        let Some(items) = arguments.as_list().filter(|_| is_functional) else { return arguments };
-        Attr::list(items.iter().map(|item| match item {
-            Attr::Keyword(name, value) => Attr::Keyword(name.clone(), named(value).into()),
-            _ => named(item),
+        let takes_group =
+            |name: &str| is_functional || communicates || name.contains("group") || name == "pg";
+        let name_at = |at: usize| schema.and_then(|x| x.parameters.get(at)).map_or("", |p| &p.name);
+        let Some(items) = arguments.as_list() else { return arguments };
+        Attr::list(items.iter().enumerate().map(|(at, item)| match item {
+            Attr::Keyword(name, value) if takes_group(name) => {
+                Attr::Keyword(name.clone(), named(value).into())
+            }
+            _ if takes_group(name_at(at)) => named(item),
+            _ => item.clone(),
         }))
     }
 }

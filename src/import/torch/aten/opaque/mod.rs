@@ -124,7 +124,7 @@ impl Translator<'_> {
         if !collectives.is_empty() {
             purity = Purity::Effectful;
         }
-        let args = self.with_named_group(call, args);
+        let args = self.with_named_group(call, schema, !collectives.is_empty(), args);
         let attrs = [
             ("target", Attr::Text(statement.target.clone())),
             ("args", args),
