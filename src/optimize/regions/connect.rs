@@ -10,7 +10,7 @@ use petgraph::unionfind::UnionFind;
 
 use super::is_computed;
 use super::levels::is_cut;
-use crate::ir::{Class, DType, Graph, Int, NodeId, Op};
+use crate::ir::{Class, DType, Graph, Int, NodeId, Op, Type};
 
 /// A computed scalar or constant with this many users is taken for a setting, such as a scheduled
 /// learning rate or an identity matrix.
@@ -27,7 +27,9 @@ pub(super) fn connected<P: Copy + Eq + Hash>(
 ) -> Vec<Part> {
     let mut users = vec![0; graph.len()];
     graph.nodes().flat_map(|(_, node)| &node.operands).for_each(|id| users[id.0] += 1);
-    let is_scalar = |id: NodeId| Int::product(graph[id].ty.shape()) == Int::Const(1);
+    let is_tuple = |id: NodeId| matches!(graph[id].ty, Type::Tuple(_));
+    let is_scalar =
+        |id: NodeId| !is_tuple(id) && Int::product(graph[id].ty.shape()) == Int::Const(1);
     let mut is_constant = Vec::<bool>::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
         let is_local = node.op() != Op::Input && !node.operator.communicates() && !is_cut(node);
