@@ -51,7 +51,7 @@ pub use optimize::{Capacity, Pass};
 pub mod python {
     pub use commsat_runtime::CacheEntry;
 
-    pub use crate::api::{Matrices, OnCuda, Operators, RankPlan, TensorType, live};
+    pub use crate::api::{Matrices, OnCuda, Operators, RankPlan, TensorType, declared, live};
     pub use crate::cli::run_command;
     pub use crate::emit::torch::HELPERS;
 }

@@ -6,6 +6,7 @@ load PyTorch.
 
 from commsat._calibrate import calibrate
 from commsat._capture import capture
+from commsat._check_operator import check_operator
 from commsat._fsdp import fully_shard
 from commsat._native import VERSION, Error
 from commsat._options import Options
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "calibrate",
     "capture",
+    "check_operator",
     "fully_shard",
     "load",
     "optimize",

@@ -48,7 +48,7 @@ mod _native {
     use std::sync::{Mutex, PoisonError};
     use std::time::Duration;
 
-    use commsat::python::{self, live};
+    use commsat::python::{self, declared, live};
     use commsat::{Form, Target};
     use pyo3::prelude::*;
 
@@ -327,6 +327,20 @@ mod _native {
 
         fn reasons(&self, py: Python<'_>, program: &Program) -> PyResult<Vec<[String; 3]>> {
             detached(py, || live::reasons(&self.0, &program.0))
+        }
+
+        fn declarations(&self) -> String {
+            declared::declarations(&self.0)
+        }
+
+        fn claims(
+            &self,
+            py: Python<'_>,
+            call: &Program,
+            rank: usize,
+        ) -> PyResult<(String, Option<Program>)> {
+            let (claims, definition) = detached(py, || declared::claims(&self.0, &call.0, rank))?;
+            Ok((claims, definition.map(Program)))
         }
 
         fn description(&self) -> String {

@@ -9,6 +9,7 @@ use super::options::read_toml;
 use super::{Optimization, Optimizer, Program};
 use crate::cost::{Cluster, Collective, Kind, parse_toml};
 use crate::diagnostic::{Result, Source};
+use crate::ir::{Attr, Op};
 use crate::optimize::{self, Baseline, stems};
 use crate::report;
 
@@ -93,9 +94,12 @@ pub fn with_sources(program: &Program, sources: &BTreeMap<String, String>) -> Pr
     Program::new(graph)
 }
 
-/// The ranks, in rising order, of each process group that the collectives of `program` need.
+/// The ranks, in rising order, of each process group that `program` needs.
 pub fn groups(program: &Program) -> Vec<Vec<usize>> {
-    let groups = program.graph.collectives().map(|(_, node)| node.operator.group()).unique();
+    let calls = program.graph.nodes().filter(|(_, node)| node.op() == Op::Call);
+    let passed = calls.flat_map(|(_, call)| call.operator.args()).filter_map(Attr::as_group);
+    let groups =
+        program.graph.collectives().map(|(_, x)| x.operator.group()).chain(passed).unique();
     let parts = groups.flat_map(|group| group.parts()).filter(|part| part.len() > 1);
     parts.map(|part| part.iter().copied().sorted().collect()).unique().collect()
 }

@@ -3,6 +3,7 @@
 //! It reads and writes the files that it is given and prints warnings to standard error, so that the
 //! parts below it do neither.
 
+pub mod declared;
 pub(crate) mod files;
 pub mod live;
 mod on_cuda;

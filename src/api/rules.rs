@@ -27,7 +27,8 @@ pub(crate) fn load(paths: &[PathBuf], built_in: bool) -> Result<RuleSet> {
 /// `paths`, with each folder replaced by the `.rules` files in it.
 pub(crate) fn rule_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let within = |path: &PathBuf| {
-        if !path.is_dir() {
+        // A folder may have the name of an optional pack, as a checkout of that library has.
+        if !path.is_dir() || RuleSet::is_optional(path) {
             return Ok(vec![path.clone()]);
         }
         let entries =
@@ -74,7 +75,11 @@ pub(super) fn vet(set: &mut RuleSet) -> Result<(), Failure> {
     require_sound(judged.into_iter().map(|(_, _, judgement)| judgement))?;
     for ((index, entry), pack) in unchecked.iter().zip(packs) {
         let rules = held.by_ref().take(pack.rules.len());
-        let kept = rules.inspect(warn_if_confined).map(|(_, validity)| validity).collect_vec();
+        let rules = rules.collect_vec();
+        let distinct =
+            rules.iter().unique_by(|(rule, x)| (&rule.name, rule.reversed, x.floats as u8));
+        distinct.for_each(warn_if_confined);
+        let kept = rules.into_iter().map(|(_, validity)| validity).collect_vec();
         entry.write(serde_json::json!(kept).to_string().as_bytes());
         verdicts.push((*index, kept));
     }
@@ -101,6 +106,10 @@ pub(crate) fn require_sound(judgements: impl Iterator<Item = Judgement>) -> Resu
             problems.extend(why.0);
         }
     }
+    // A false property refutes many of its rules, and one counterexample is enough.
+    let place =
+        |x: &Diagnostic| x.labels.first().map(|at| (at.source.name.clone(), at.span.clone()));
+    let problems = problems.into_iter().unique_by(|x| (place(x), x.message.clone())).collect_vec();
     match (problems.is_empty(), unsound) {
         (true, _) => Ok(()),
         (false, true) => Err(Failure::Check(Error(problems))),

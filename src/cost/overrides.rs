@@ -105,13 +105,14 @@ impl Overrides {
     }
 
     pub fn time_us(&self, operator: &Operator, operands: &[&Type], predicted_us: f64) -> f64 {
+        let declared = declared_us(operator);
         if self.is_empty() {
-            return predicted_us;
+            return declared.unwrap_or(predicted_us);
         }
         let listed = target(operator).and_then(|target| self.get(&format!("call:{target}")));
         let inner = operator.inner_collectives().map(|(kind, ..)| self.of(priced_as(kind).op()));
         let general = inner.reduce(|a, b| Some(a? + b?)).unwrap_or_else(|| self.of(operator.op()));
-        let predicted_us = listed.or(general).unwrap_or(predicted_us);
+        let predicted_us = listed.or(declared).or(general).unwrap_or(predicted_us);
         let operation = Operation { operator, operands, predicted_us };
         let given = self.model.as_ref().and_then(|model| model.time_us(&operation));
         given.filter(|time| DURATIONS.contains(time)).unwrap_or(predicted_us)
@@ -151,6 +152,12 @@ impl Cluster {
         self.costs.model = Some(model);
         self
     }
+}
+
+/// The time that a call's declaration gives it.
+fn declared_us(operator: &Operator) -> Option<f64> {
+    let price = (operator.op() == Op::Call).then(|| operator.price().to_real())??;
+    price.values().reduce(f64::max).filter(|&time| time > 0.0 && time.is_finite())
 }
 
 fn target(operator: &Operator) -> Option<&str> {

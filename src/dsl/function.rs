@@ -107,6 +107,16 @@ trait Parameter<'a>: Sized {
 /// A number of either kind.
 struct Number<'a>(&'a Attr);
 
+/// Whether a tensor or an attribute is anything but `none`.
+struct IsGiven(bool);
+
+impl Parameter<'_> for IsGiven {
+    const SORT: Option<Sort> = None;
+    fn take(given: &Given) -> Option<Self> {
+        Some(Self(!matches!(given, Given::Attr(Attr::None))))
+    }
+}
+
 macro_rules! parameters {
     ($($ty:ty: $sort:expr, $pattern:pat => $value:expr;)*) => {$(
         impl<'a> Parameter<'a> for $ty {
@@ -177,6 +187,8 @@ functions! {
     "is_number" "is_number(x)" (x: Facts) -> Condition = x.literal.is_some();
     /// The plain number that the operand `x` is.
     "value" "value(x)" (x: Facts) -> Number = x.literal?.clone();
+    /// Whether the optional tensor or attribute `x` is there, and so is not `none`.
+    "given" "given(x)" (x: IsGiven) -> Condition = x.0;
     /// The last dimension of `shape` that starts where dimension `d` of `x` does, in row-major order.
     "aligned_dim" "aligned_dim(x, d, shape)" (x: Facts, d: i64, sizes: &[Attr]) -> Number = {
         let (outer, sizes) = (Int::product(shape(x)?.get(..usize::try_from(d).ok()?)?), ints(sizes)?);
@@ -285,13 +297,27 @@ functions! {
     /// `item`, `n` times over, for at most 64 dimensions.
     "repeated" "repeated(item, n)" (item: &Attr, n: i64) -> List =
         (0..=64).contains(&n).then(|| Attr::list(vec![item.clone(); n as usize]))?;
+    /// The items of `list`, from the last to the first.
+    "reversed" "reversed(list)" (list: &[Attr]) -> List = Attr::list(list.iter().rev().cloned());
+    /// A list of integers that are the same on every rank, in rising order.
+    "sorted" "sorted(list)" (list: &[Attr]) -> List =
+        Attr::list(ints(list)?.iter().map(Int::as_const).collect::<Option<Vec<_>>>()?.into_iter().sorted());
+    /// A list of integers with `n` added to each.
+    "shifted" "shifted(list, n)" (list: &[Attr], n: &Int) -> List =
+        Attr::list(ints(list)?.iter().map(|item| item + n));
+    /// The items of `a` that are also in `b`.
+    "common" "common(a, b)" (a: &[Attr], b: &[Attr]) -> List = selected(a, b, true)?;
+    /// The items of `a` that are not in `b`.
+    "without" "without(a, b)" (a: &[Attr], b: &[Attr]) -> List = selected(a, b, false)?;
+    /// The sum of a list of integers.
+    "sum_of" "sum_of(list)" (list: &[Attr]) -> Number =
+        ints(list)?.iter().fold(Int::Const(0), |total, item| &total + item);
     /// The product of a list of integers.
     "product_of" "product_of(list)" (list: &[Attr]) -> Number = Int::product(&ints(list)?);
     /// An item of a list of numbers; a negative index counts from the end.
     "[]" "list[i]" (list: &[Attr], i: i64) -> Number = item(list, i)?.clone();
     /// Whether a list holds an item.
-    "in" "item in list" (wanted: &Attr, list: &[Attr]) -> Condition =
-        list.iter().try_fold(false, |found, item| Some(found || equal(item, wanted)?))?;
+    "in" "item in list" (wanted: &Attr, list: &[Attr]) -> Condition = contains(list, wanted)?;
 
     /// The lesser of two integers, rank by rank.
     "min" "min(a, b)" (a: &Int, b: &Int) -> Number = a.smaller(b);
@@ -333,6 +359,17 @@ fn shape(x: Facts<'_>) -> Option<&[Int]> {
 
 fn ints(list: &[Attr]) -> Option<Vec<Int>> {
     list.iter().map(|item| item.as_int().cloned()).collect()
+}
+
+fn contains(list: &[Attr], wanted: &Attr) -> Option<bool> {
+    list.iter().try_fold(false, |found, item| Some(found || equal(item, wanted)?))
+}
+
+/// The items of `list` that are in `other`, or else those that are not.
+fn selected(list: &[Attr], other: &[Attr], inside: bool) -> Option<Attr> {
+    let verdicts = list.iter().map(|item| contains(other, item)).collect::<Option<Vec<_>>>()?;
+    let kept = list.iter().zip(verdicts).filter(|&(_, is_in)| is_in == inside);
+    Some(Attr::list(kept.map(|(item, _)| item.clone())))
 }
 
 fn index_in(len: usize, index: i64) -> Option<usize> {

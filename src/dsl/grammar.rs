@@ -11,7 +11,7 @@ pub(super) struct Grammar;
 pub(super) type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 
 /// The keywords that open an item with a name.
-pub(crate) const ITEM_KEYWORDS: [&str; 5] = ["rule", "test", "operator", "class", "use"];
+pub(crate) const ITEM_KEYWORDS: [&str; 6] = ["rule", "test", "operator", "class", "let", "use"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TokenKind {

@@ -4,12 +4,15 @@ use std::ops::RangeBounds;
 
 use itertools::Itertools;
 
+use super::declared::can_name_groups;
 use super::function::Given;
 use super::{Application, Bound, Facts, Floats, Head, Match, Rule, Term, Values};
 use crate::ir::{Attr, Class, Op, Operator, Replication, Type};
 
 /// Through how many operators `computed_from` looks.
 const LONGEST_DERIVATION: usize = 6;
+
+const NOT_GIVEN: &str = "an optional tensor is needed, and is not given";
 
 /// A value of the graph, or an index into [`Replacement::nodes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,19 @@ pub(crate) struct Replacement<Id> {
 }
 
 impl<Id: Copy> Replacement<Id> {
+    /// For each node, whether a root needs it. The others were built only to ask for their facts.
+    pub fn liveness(nodes: &[NewNode<Id>], roots: &[Operand<Id>]) -> Vec<bool> {
+        let (mut live, mut pending) = (vec![false; nodes.len()], roots.to_vec());
+        while let Some(operand) = pending.pop() {
+            if let Operand::New(index) = operand
+                && !std::mem::replace(&mut live[index], true)
+            {
+                pending.extend(&nodes[index].operands);
+            }
+        }
+        live
+    }
+
     /// Hands each node to `add` with its operands, and returns the roots.
     pub fn commit<E>(
         &self,
@@ -86,6 +102,8 @@ impl Rule {
             Ok(new)
         });
         let roots = roots.try_collect().map_err(Refusal::Unfit)?;
+        let mut operators = builder.nodes.iter().map(|node| &node.operator);
+        operators.try_for_each(can_name_groups).map_err(Refusal::Unfit)?;
         let matched = found.definitions.iter().flat_map(|matched| &matched.operands);
         let matched = matched.chain(&found.roots).map(|&id| values.facts(id).ty);
         let floats = Floats::among(matched.chain(builder.nodes.iter().map(|node| &node.ty)));
@@ -97,7 +115,7 @@ impl Rule {
     }
 }
 
-type Built<T> = Result<T, String>;
+pub(super) type Built<T> = Result<T, String>;
 
 /// Evaluates terms under the bindings of a match.
 pub(super) struct Builder<'a, V: Values> {
@@ -105,6 +123,8 @@ pub(super) struct Builder<'a, V: Values> {
     matched: &'a [Option<Bound<V::Id>>],
     bound: Vec<Option<Bound<Operand<V::Id>>>>,
     pub nodes: Vec<NewNode<V::Id>>,
+    /// A node that equals one from this index on is not added again.
+    shares_from: Option<usize>,
 }
 
 impl<'a, V: Values> Builder<'a, V> {
@@ -118,7 +138,7 @@ impl<'a, V: Values> Builder<'a, V> {
             Bound::Attr(attr) => Bound::Attr(attr.clone()),
         };
         let lifted = bound.iter().map(|slot| slot.as_ref().map(lift)).collect();
-        Self { values, matched: bound, bound: lifted, nodes: vec![] }
+        Self { values, matched: bound, bound: lifted, nodes: vec![], shares_from: None }
     }
 
     pub fn facts(&self, operand: Operand<V::Id>) -> Facts<'_> {
@@ -148,9 +168,14 @@ impl<'a, V: Values> Builder<'a, V> {
 
     /// A number in an operand's place becomes a literal.
     pub fn tensor(&mut self, term: &Term) -> Built<Operand<V::Id>> {
+        Ok(self.optional(term)?.ok_or(NOT_GIVEN)?)
+    }
+
+    fn optional(&mut self, term: &Term) -> Built<Option<Operand<V::Id>>> {
         match self.evaluate(term)? {
-            Bound::Tensor(operand) => Ok(operand),
-            Bound::Attr(number) => self.add(Op::Literal, &[("value", number)], vec![]),
+            Bound::Tensor(operand) => Ok(Some(operand)),
+            Bound::Attr(Attr::None) => Ok(None),
+            Bound::Attr(number) => self.add(Op::Literal, &[("value", number)], vec![]).map(Some),
             _ => Err("expected a tensor".to_owned()),
         }
     }
@@ -164,7 +189,7 @@ impl<'a, V: Values> Builder<'a, V> {
         }
     }
 
-    fn holds(&mut self, condition: &Term) -> bool {
+    pub fn holds(&mut self, condition: &Term) -> bool {
         let verdicts = self.unpacked(std::slice::from_ref(condition), Self::attr);
         verdicts.is_ok_and(|verdicts| verdicts.iter().all(|verdict| *verdict == Attr::Bool(true)))
     }
@@ -264,13 +289,14 @@ impl<'a, V: Values> Builder<'a, V> {
     }
 
     fn apply(&mut self, application: &Application) -> Built<Operand<V::Id>> {
-        let operands = self.unpacked(&application.operands, Self::tensor)?;
         let mut attrs = vec![];
+        let tensors = self.unpacked(&application.operands, Self::optional)?;
         for (name, term) in &application.attrs {
             attrs.push((&**name, self.attr(term)?));
         }
+        let operands = || tensors.iter().copied().collect::<Option<Vec<_>>>().ok_or(NOT_GIVEN);
         match &application.head {
-            Head::Op(op) => self.add(*op, &attrs, operands),
+            Head::Op(op) => self.add(*op, &attrs, operands()?),
             Head::Variable(slot) => {
                 let Some(Bound::Operator(matched)) = self.bound[*slot].clone() else {
                     return Err("an operator variable is not bound".to_owned());
@@ -278,22 +304,33 @@ impl<'a, V: Values> Builder<'a, V> {
                 // The first of two attributes of one name counts, so those written here win.
                 let names = matched.op().info().attrs.iter().map(|spec| spec.name);
                 attrs.extend(names.zip(matched.attrs().iter().cloned()));
-                self.add(matched.op(), &attrs, operands)
+                self.add(matched.op(), &attrs, operands()?)
             }
-            Head::Declared(declaration) => {
-                let arguments = declaration.positional(&attrs)?;
-                let outer =
-                    std::mem::replace(&mut self.bound, declaration.bind(&arguments, &operands));
-                let (known, ty) = (self.nodes.len(), self.ty(&declaration.result));
-                let collectives = declaration.collectives(self);
-                self.bound = outer;
-                self.nodes.truncate(known);
-                self.add(Op::Call, &declaration.call_attrs(arguments, ty?, collectives?), operands)
-            }
+            Head::Declared(declaration) => self.call(declaration, &tensors, &attrs),
         }
     }
 
-    fn add(
+    /// Does `work` with the variables of a declaration in the place of the rule's.
+    pub fn with_bound<T>(
+        &mut self,
+        bound: Vec<Option<Bound<Operand<V::Id>>>>,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let outer = std::mem::replace(&mut self.bound, bound);
+        let result = work(self);
+        self.bound = outer;
+        result
+    }
+
+    /// Builds `terms` with one node for all the copies that a `let` makes of an expression.
+    pub fn shared(&mut self, terms: &[&Term]) -> Built<Vec<Operand<V::Id>>> {
+        let outer = self.shares_from.replace(self.nodes.len());
+        let roots = terms.iter().map(|term| self.tensor(term)).collect();
+        self.shares_from = outer;
+        roots
+    }
+
+    pub fn add(
         &mut self,
         op: Op,
         attrs: &[(&str, Attr)],
@@ -301,6 +338,11 @@ impl<'a, V: Values> Builder<'a, V> {
     ) -> Built<Operand<V::Id>> {
         let facts = operands.iter().map(|&operand| self.facts(operand)).collect_vec();
         let (operator, ty) = Operator::new(op, attrs, &facts.iter().map(|f| f.ty).collect_vec())?;
+        let mut earlier = self.shares_from.into_iter().flat_map(|first| first..self.nodes.len());
+        let is_twin = |node: &NewNode<_>| node.operator == operator && node.operands == operands;
+        if let Some(twin) = earlier.find(|&index| is_twin(&self.nodes[index])) {
+            return Ok(Operand::New(twin));
+        }
         let replication = Replication::of(&operator, facts.iter().map(|f| f.replication));
         let rounds = Facts::rounds_after(op, facts.iter().map(|f| f.rounds));
         let least_width = Facts::least_width_after(op, &ty, &facts);

@@ -52,7 +52,7 @@ fn between(parent: Rule, before: &Pair, after: &Pair) -> Gap {
         (_, _, spread) if before.as_str().trim_end().ends_with('.') => Gap::Space,
         (_, _, comma | colon | spread | paren | subscript) => Gap::Nothing,
         (argument, ..) | (_, negate, _) => Gap::Nothing,
-        (fires | silent, comma, _) | (_, _, bar) => Gap::Wrap,
+        (fires | silent | independent | linear, comma, _) | (_, _, bar) => Gap::Wrap,
         (_, comma, _) | (_, _, arrow | kw_then | kw_else) => Gap::Break,
         _ => Gap::Space,
     }
@@ -63,7 +63,8 @@ fn hanging_indent(kind: Rule) -> isize {
     match kind {
         Rule::rewrite | Rule::conditional | Rule::members => INDENT,
         Rule::guards | Rule::limits | Rule::fires => "where ".len() as isize,
-        Rule::silent => "silent ".len() as isize,
+        Rule::silent | Rule::definition => "silent ".len() as isize,
+        Rule::result => "type ".len() as isize,
         _ => 0,
     }
 }

@@ -10,10 +10,14 @@ use super::{Declaration, Pack, Rule, Stage, check, parse};
 use crate::diagnostic::{Diagnostic, Error, Result, Severity, Source};
 
 macro_rules! embedded {
-    ($($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../../rules/", $name, ".rules")))),*]
+    (in $folder:literal: $($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../rules/", $folder, $name, ".rules")))),*]
     };
+    ($($name:literal),*) => { embedded!(in "": $($name),*) };
 }
+
+/// These describe other libraries' operators, so they are loaded only by name.
+static OPTIONAL: &[(&str, &str)] = embedded!(in "optional/": "vllm", "flashinfer");
 
 static BUILT_IN: &[(&str, &str)] = embedded!(
     "gather",
@@ -59,7 +63,8 @@ impl RuleSet {
         Self::load(&no_files, &[], true).expect("the tests check the built-in packs")
     }
 
-    /// The packs at `paths`, and the built-in ones if `built_in`, or every mistake in them.
+    /// The packs at `paths`, and the built-in ones if `built_in`, or every mistake in them. A path
+    /// can also be the name of an optional pack.
     pub fn load(read: ReadSource, paths: &[PathBuf], built_in: bool) -> Result<Self> {
         let (set, problems) = Self::analyze(read, paths, built_in);
         if problems.iter().any(|problem| problem.severity == Severity::Error) {
@@ -76,7 +81,11 @@ impl RuleSet {
             let _ = loader.built_in(name);
         }
         for path in paths {
-            match loader.file(path) {
+            let loaded = match Self::is_optional(path) {
+                true => loader.built_in(&path.to_string_lossy()),
+                false => loader.file(path),
+            };
+            match loaded {
                 Ok(index) if !loader.set.given.contains(&index) => loader.set.given.push(index),
                 Ok(_) => {}
                 Err(problem) => loader.problems.push(problem),
@@ -85,10 +94,16 @@ impl RuleSet {
         (loader.set, loader.problems)
     }
 
-    /// The name and the text of each built-in pack.
+    /// The name and the text of each built-in pack, the optional ones too.
     pub fn built_in_sources() -> impl Iterator<Item = (&'static str, Arc<Source>)> {
-        let path = |name| format!("rules/{name}.rules");
-        BUILT_IN.iter().map(move |&(name, text)| (name, Source::new(path(name), text)))
+        [("", BUILT_IN), ("optional/", OPTIONAL)].into_iter().flat_map(|(folder, packs)| {
+            let path = move |name| format!("rules/{folder}{name}.rules");
+            packs.iter().map(move |&(name, text)| (name, Source::new(path(name), text)))
+        })
+    }
+
+    pub fn is_optional(path: &Path) -> bool {
+        OPTIONAL.iter().any(|(name, _)| path.as_os_str() == *name)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
@@ -129,7 +144,7 @@ impl Loader<'_> {
     fn built_in(&mut self, name: &str) -> Result<usize, Diagnostic> {
         let Some((_, source)) = RuleSet::built_in_sources().find(|(known, _)| *known == name)
         else {
-            let names = BUILT_IN.iter().map(|(name, _)| *name);
+            let names = BUILT_IN.iter().chain(OPTIONAL).map(|(name, _)| *name);
             let known = "`commsat rules list` shows the built-in packs; a file is named in quotes";
             let problem = Diagnostic::error(format!("unknown pack `{name}`"));
             return Err(problem.note(known).suggest(name, names));
@@ -179,6 +194,10 @@ impl Loader<'_> {
             let (loaded, name) = match &item.kind {
                 ItemKind::Use(Use::BuiltIn(name)) => (self.built_in(&name.text), name),
                 ItemKind::Use(Use::Path(name)) => (self.file(&source.beside(&name.text)), name),
+                // The rules of a property need those that cancel a gather and a shard.
+                ItemKind::Operator(operator) if !operator.properties.is_empty() => {
+                    (self.built_in("gather"), &operator.name)
+                }
                 _ => continue,
             };
             complete &= loaded.as_ref().is_ok_and(|index| !self.faulty.contains(index));

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::instantiate::Builder;
-use super::{Application, Facts, Head, Rule, Slot, Term};
+use super::{Application, Declaration, Facts, Head, Rule, Slot, Term};
 use crate::ir::{Attr, AttrKind, Group, Op, Operator};
 
 /// What rules apply to: values, each with one definition or several.
@@ -172,10 +172,16 @@ impl<'a, V: Values> Matcher<'a, V> {
             }
             self.attempt(|search| {
                 if search.head(goal.pattern, operator, operands) {
-                    let (operator, user) = (operator.clone(), goal.user);
-                    let matched = Matched { operator, operands: operands.to_vec(), user };
-                    search.state.definitions.push(matched);
-                    search.operands(&goal.pattern.operands, operands, 0)?;
+                    search.state.definitions.push(Matched {
+                        operator: operator.clone(),
+                        operands: operands.to_vec(),
+                        user: goal.user,
+                    });
+                    let absent = match &goal.pattern.head {
+                        Head::Declared(declaration) => declaration.absent_in(operator),
+                        Head::Op(_) | Head::Variable(_) => vec![],
+                    };
+                    search.operands(&goal.pattern.operands, &absent, operands, 0)?;
                     search.state.definitions.pop();
                 }
                 Continue(())
@@ -194,26 +200,35 @@ impl<'a, V: Values> Matcher<'a, V> {
         Continue(())
     }
 
-    /// Matches `patterns` with the operands of the latest definition, from `position` on.
+    /// Matches `patterns` with the operands of the latest definition, from `position` on. `absent`
+    /// tells the patterns that stand for optional tensors which the call leaves out.
     fn operands(
         &mut self,
         patterns: &'a [Term],
+        absent: &[bool],
         operands: &'a [V::Id],
         position: usize,
     ) -> ControlFlow<()> {
-        let left = &operands[position..];
+        let (left, later) = (&operands[position..], absent.get(1..).unwrap_or_default());
         match (patterns, left) {
             ([], []) => self.proceed(),
+            ([pattern, rest @ ..], _) if absent.first() == Some(&true) => {
+                let fits = match pattern {
+                    Term::Variable(slot) => self.bind(*slot, Bound::Attr(Attr::None)),
+                    _ => *pattern == Term::Constant(Attr::None),
+                };
+                if fits { self.operands(rest, later, operands, position) } else { Continue(()) }
+            }
             ([Term::Each(slot, _), rest @ ..], _) => (0..=left.len()).try_for_each(|count| {
                 self.attempt(|search| {
                     match search.bind(*slot, Bound::Tensors(left[..count].to_vec())) {
-                        true => search.operands(rest, operands, position + count),
+                        true => search.operands(rest, later, operands, position + count),
                         false => Continue(()),
                     }
                 })
             }),
             ([pattern, rest @ ..], [value, ..]) if self.operand(pattern, *value, position) => {
-                self.operands(rest, operands, position + 1)
+                self.operands(rest, later, operands, position + 1)
             }
             _ => Continue(()),
         }
@@ -246,14 +261,7 @@ impl<'a, V: Values> Matcher<'a, V> {
         let group = operator.attrs().iter().find_map(Attr::as_group);
         let actual = |value, kind| Actual { value, kind, ndim, group };
         if let Head::Declared(declaration) = &pattern.head {
-            let Some(arguments) = declaration.arguments_of(operator) else { return false };
-            return declaration.parameters.iter().zip(arguments).all(|(parameter, value)| {
-                match (parameter.kind, pattern.attr(&parameter.name)) {
-                    (None, _) => true,
-                    (Some(kind), Some(term)) => self.attr(term, actual(value, kind)),
-                    (Some(_), None) => parameter.default.as_ref() == Some(value),
-                }
-            });
+            return self.declared(declaration, pattern, operator, operands);
         }
         let generic = if let Head::Variable(slot) = pattern.head { Some(slot) } else { None };
         let earlier = generic.and_then(|slot| self.state.bound[slot].clone());
@@ -266,6 +274,28 @@ impl<'a, V: Values> Matcher<'a, V> {
             (None, Some(Bound::Operator(earlier))) => earlier.attr(spec.name) == value,
             (None, _) => generic.is_some() || spec.default.is_some_and(|usual| usual() == *value),
         })
+    }
+
+    fn declared(
+        &mut self,
+        declaration: &Declaration,
+        pattern: &'a Application,
+        call: &'a Operator,
+        operands: &[V::Id],
+    ) -> bool {
+        let Some(arguments) = declaration.arguments_of(call) else { return false };
+        let fits = declaration.parameters.iter().zip(arguments).all(|(parameter, value)| {
+            match (parameter.kind, pattern.attr(&parameter.name)) {
+                (None, _) => true,
+                (_, Some(Term::Constant(Attr::None))) => *value == Attr::None,
+                (Some(kind), Some(term)) => {
+                    self.attr(term, Actual { value, kind, ndim: 0, group: None })
+                }
+                (Some(_), None) => parameter.default.as_ref() == Some(value),
+            }
+        });
+        let bound = declaration.bind(arguments, operands);
+        fits && Builder::new(self.values, &bound).require(declaration).is_ok()
     }
 
     fn attr(&mut self, pattern: &'a Term, actual: Actual<'a>) -> bool {

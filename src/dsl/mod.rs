@@ -18,6 +18,7 @@ mod syntax_error;
 mod vocabulary;
 
 pub(crate) use class::{BUILT_IN_CLASSES, nameable, shared_attrs};
+pub(crate) use declared::{Declaration, Parameter, Property};
 pub(crate) use function::{Facts, Function};
 pub(crate) use grammar::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 pub(crate) use instantiate::{Refusal, Replacement};
@@ -27,7 +28,7 @@ pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
 pub use rule::Numerics;
 pub(crate) use rule::{
-    Application, Declaration, Floats, Guard, Head, NamedClass, Pack, Parameter, Rule, Slot, Sort,
-    Stage, Term, Test, Validity, Variable,
+    Application, Basis, Floats, Guard, Head, Let, NamedClass, Pack, Rule, Slot, Sort, Stage, Term,
+    Test, Validity, Variable,
 };
 pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

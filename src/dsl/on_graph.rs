@@ -2,9 +2,9 @@
 
 use std::convert::Infallible;
 
-use super::instantiate::Builder;
+use super::instantiate::{Builder, Operand};
 use super::{Bound, Declaration, Facts, Replacement, Term, Values};
-use crate::ir::{Attr, Graph, Group, NodeId, Op, Operator};
+use crate::ir::{Attr, Graph, Group, NodeId, Operator};
 
 impl Values for Graph {
     type Id = NodeId;
@@ -62,13 +62,12 @@ impl Declaration {
     pub fn add_call(
         &self,
         graph: &mut Graph,
-        operands: &[NodeId],
+        tensors: &[Option<NodeId>],
         attrs: &[(&str, Attr)],
     ) -> Result<NodeId, String> {
-        let arguments = self.positional(attrs)?;
-        let bound = self.bind(&arguments, operands);
-        let mut builder = Builder::new(&*graph, &bound);
-        let (ty, collectives) = (builder.ty(&self.result)?, self.collectives(&mut builder)?);
-        graph.add("", Op::Call, operands, &self.call_attrs(arguments, ty, collectives))
+        let mut builder = Builder::new(&*graph, &[]);
+        let tensors = Vec::from_iter(tensors.iter().map(|id| id.map(Operand::Existing)));
+        let roots = vec![builder.call(self, &tensors, attrs)?];
+        Ok(Replacement { nodes: builder.nodes, roots }.append_to(graph)[0])
     }
 }

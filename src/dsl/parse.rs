@@ -7,7 +7,10 @@ use pest::Parser;
 use pest::pratt_parser::{Assoc, Op as Fixity, PrattParser};
 
 use super::grammar::{Grammar, ITEM_KEYWORDS, Pair, Rule, TokenKind, tokens};
-use super::syntax::{self, Argument, Binding, Expr, ExprKind, File, Item, ItemKind, Name, Use};
+use super::syntax::{
+    self, Argument, Binding, Expr, ExprKind, File, Item, ItemKind, Name, Property, PropertyKind,
+    Use,
+};
 use super::syntax_error::explain;
 use crate::diagnostic::{Diagnostic, Source, Span, check_nesting};
 use crate::ir::Attr;
@@ -67,7 +70,10 @@ pub(crate) fn parse(source: &Arc<Source>) -> (File, Vec<Diagnostic>) {
 fn next_item(text: &str, start: usize, error: usize) -> usize {
     let opens = |at: usize| {
         let line = text[at..].trim_start_matches([' ', '\t']);
-        ITEM_KEYWORDS.iter().filter_map(|word| line.strip_prefix(word)).any(|x| x.starts_with(' '))
+        let mut rests = ITEM_KEYWORDS.iter().filter_map(|word| line.strip_prefix(word));
+        // An indented `let` is a clause.
+        rests.any(|x| x.starts_with(' '))
+            && line.starts_with("let") == text[at..].starts_with("let")
     };
     let error_line = text[..error].rfind('\n').map_or(0, |newline| newline + 1);
     let lines = || text[start..].match_indices('\n').map(|(newline, _)| start + newline + 1);
@@ -146,6 +152,7 @@ impl Reader<'_> {
                 None => Use::BuiltIn(name()),
             }),
             Rule::class => ItemKind::Class { name: name(), members: words(Rule::members) },
+            Rule::shared => ItemKind::Let(self.binding(one(&pair, Rule::binding))?),
             Rule::operator => ItemKind::Operator(self.operator(&pair)?),
             Rule::rule => ItemKind::Rule(self.rule(&pair)?),
             _ => ItemKind::Test(syntax::Test {
@@ -169,10 +176,9 @@ impl Reader<'_> {
         let rewrite = one(pair, Rule::rewrite);
         let mut sides = all(&rewrite, Rule::side).map(|side| self.exprs(all(&side, Rule::expr)));
         let generic = |pair| (self.name(one(&pair, Rule::name)), self.words(&pair, Rule::members));
-        let binding = |pair: Pair| {
-            let mut parameters = self.names(all(&pair, Rule::name));
-            let name = parameters.remove(0);
-            self.expr(one(&pair, Rule::expr)).map(|value| Binding { name, parameters, value })
+        let trust = |pair: Pair| {
+            let reason = all(&pair, Rule::string).next().map(|text| self.string(text));
+            Read::Ok((self.span(&one(&pair, Rule::kw_trusted)), reason.transpose()?))
         };
         Ok(syntax::Rule {
             name: self.name(one(pair, Rule::name)),
@@ -180,13 +186,38 @@ impl Reader<'_> {
             left: sides.next().transpose()?.unwrap_or_default(),
             right: sides.next().transpose()?.unwrap_or_default(),
             two_way: one(&rewrite, Rule::arrow).as_str() == "<=>",
-            bindings: all(pair, Rule::binding).map(binding).try_collect()?,
+            bindings: all(pair, Rule::binding).map(|pair| self.binding(pair)).try_collect()?,
             guards: self.arguments(within(pair, Rule::guards, Rule::argument))?,
             limits: self.arguments(within(pair, Rule::limits, Rule::argument))?,
             numerics: self.words(pair, Rule::numerics),
             stage: self.words(pair, Rule::stage),
             is_irreversible: all(pair, Rule::kw_irreversible).next().is_some(),
+            trust: all(pair, Rule::trust).map(trust).try_collect()?,
+            tolerance: self.exprs(within(pair, Rule::lossy, Rule::expr))?,
         })
+    }
+
+    fn binding(&self, pair: Pair) -> Read<Arc<Binding>> {
+        let mut parameters = self.names(all(&pair, Rule::name));
+        let (name, value) = (parameters.remove(0), self.expr(one(&pair, Rule::expr))?);
+        Ok(Arc::new(Binding { name, parameters, value }))
+    }
+
+    fn property(&self, pair: Pair) -> Option<Read<Property>> {
+        let (mut span, operands) = (self.span(&pair), self.names(all(&pair, Rule::name)));
+        let kind = match pair.as_rule() {
+            Rule::kw_pointwise => Ok(PropertyKind::Pointwise),
+            Rule::independent => self.expr(one(&pair, Rule::expr)).map(|dims| {
+                span.end = dims.span.end;
+                PropertyKind::Independent(operands, dims)
+            }),
+            Rule::linear => {
+                span.end = operands.last()?.span.end;
+                Ok(PropertyKind::Linear(operands))
+            }
+            _ => return None,
+        };
+        Some(kind.map(|kind| Property { span, kind }))
     }
 
     fn operator(&self, pair: &Pair) -> Read<syntax::Operator> {
@@ -195,14 +226,24 @@ impl Reader<'_> {
             let default = self.exprs(all(&pair, Rule::expr))?.pop();
             Read::Ok(syntax::Parameter { name: names.remove(0), kind: names.pop(), default })
         };
+        let lists = |kind| all(pair, kind).map(|list| self.exprs(all(&list, Rule::expr)));
+        let write = |pair: Pair| {
+            Read::Ok((self.name(one(&pair, Rule::name)), self.expr(one(&pair, Rule::expr))?))
+        };
+        let properties = pair.clone().into_inner().filter_map(|fact| self.property(fact));
         Ok(syntax::Operator {
             name: self.name(one(pair, Rule::name)),
             parameters: all(pair, Rule::parameter).map(parameter).try_collect()?,
             torch: within(pair, Rule::torch, Rule::string).map(|p| self.string(p)).try_collect()?,
-            result: self.exprs(within(pair, Rule::result, Rule::expr))?,
+            types: lists(Rule::result).try_collect()?,
+            definition: lists(Rule::definition).try_collect()?,
+            writes: all(pair, Rule::writes).map(write).try_collect()?,
+            guards: self.arguments(within(pair, Rule::guards, Rule::argument))?,
+            bindings: all(pair, Rule::binding).map(|pair| self.binding(pair)).try_collect()?,
             purity: self.words(pair, Rule::purity),
-            definition: self.exprs(within(pair, Rule::definition, Rule::expr))?,
             numerics: self.words(pair, Rule::numerics),
+            price: self.exprs(within(pair, Rule::price, Rule::expr))?,
+            properties: properties.try_collect()?,
         })
     }
 

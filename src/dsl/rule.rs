@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Function;
+use super::syntax::Binding;
+use super::{Declaration, Function};
 use crate::diagnostic::{Source, Span};
-use crate::ir::{Attr, AttrKind, Op, Purity, Type};
+use crate::ir::{Attr, AttrKind, Op, Type};
 
 keywords! {
     /// What a rule promises of the numbers, from the strictest class to the loosest.
@@ -96,6 +97,8 @@ pub(crate) enum Sort {
     Tensor,
     /// Any number of operands, which only `...` can unpack.
     Tensors,
+    /// A call of a declared operator that has more than one result.
+    Results,
     Operator,
     Number,
     Condition,
@@ -125,6 +128,7 @@ impl Sort {
         match self {
             Self::Tensor => "a tensor",
             Self::Tensors => "several tensors",
+            Self::Results => "several results",
             Self::Operator => "an operator",
             Self::Number => "a number",
             Self::Condition => "a condition",
@@ -171,6 +175,7 @@ pub(crate) enum Term {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Application {
     pub head: Head,
+    /// A declared operator's optional tensors are among them, as `none` if they are left out.
     pub operands: Vec<Term>,
     /// An attribute that is left out has its default, or under an operator variable whatever
     /// value it had in the match.
@@ -213,6 +218,34 @@ impl Term {
         })
     }
 
+    /// This term with each outermost part for which `new` gives a term replaced by that.
+    pub fn replaced(&self, new: &dyn Fn(&Self) -> Option<Self>) -> Self {
+        let all = |terms: &[Self]| terms.iter().map(|term| term.replaced(new)).collect();
+        new(self).unwrap_or_else(|| match self {
+            Self::Variable(_) | Self::Constant(_) | Self::World | Self::Nodes => self.clone(),
+            Self::List(items) => Self::List(all(items)),
+            Self::Function(function, arguments) => Self::Function(function, all(arguments)),
+            Self::If(parts) => Self::If(parts.each_ref().map(|part| part.replaced(new)).into()),
+            Self::Each(slot, term) => Self::Each(*slot, term.replaced(new).into()),
+            Self::Apply(Application { head, operands, attrs }) => {
+                let attrs = attrs.iter().map(|(name, term)| (name.clone(), term.replaced(new)));
+                let (head, operands) = (head.clone(), all(operands));
+                Self::Apply(Application { head, operands, attrs: attrs.collect() })
+            }
+        })
+    }
+
+    /// A call of the built-in function `name`.
+    pub fn function(name: &str, arguments: impl Into<Vec<Self>>) -> Self {
+        let function = Function::named(name).expect("the language has this function");
+        Self::Function(function, arguments.into())
+    }
+
+    /// `self` if the optional `argument` is given, and else the constant `otherwise`.
+    pub fn if_given(self, argument: Self, otherwise: Attr) -> Self {
+        Self::If([Self::function("given", [argument]), self, Self::Constant(otherwise)].into())
+    }
+
     pub fn application(&self) -> Option<&Application> {
         if let Self::Apply(application) = self { Some(application) } else { None }
     }
@@ -250,11 +283,27 @@ impl Term {
 pub(crate) struct Guard {
     pub condition: Term,
     pub span: Span,
+    /// As it was written, on one line.
+    pub text: String,
     /// Written under `limit`: the rule is true without it, but would flood the search.
     pub only_limits: bool,
 }
 
-/// One direction of a rule. A two-way rule is two of these with one name.
+/// Why a rule is held to be true.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Basis {
+    /// The checker finds no counterexample.
+    Checked,
+    /// Its author says so.
+    Trusted,
+    /// It is an operator's `equals`.
+    Definition,
+    /// It follows from an operator's property, which can be checked only against an `equals`.
+    Property { is_checked: bool },
+}
+
+/// One direction of a rule. A two-way rule is two of these with one name, and a rule whose left side
+/// is a call with several results is one for each.
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
     pub name: String,
@@ -275,14 +324,27 @@ pub(crate) struct Rule {
     pub stages: Vec<Stage>,
     /// The right-to-left direction of a two-way rule.
     pub reversed: bool,
-    /// Made from an operator's `equals`, so true by declaration.
-    pub is_definition: bool,
+    pub basis: Basis,
+    /// What a plan that uses it takes on trust, in words for the user.
+    pub assumption: Option<String>,
+    /// The relative error that a lossy rule may add.
+    pub tolerance: Option<f64>,
 }
 
 impl Rule {
     /// Names the rule, and its direction if reversed, at the start of a message.
     pub fn title(&self) -> String {
         format!("rule `{}`{}", self.name, if self.reversed { ", from right to left," } else { "" })
+    }
+
+    /// Whether it is made from an operator's declaration.
+    pub fn is_derived(&self) -> bool {
+        matches!(self.basis, Basis::Definition | Basis::Property { .. })
+    }
+
+    /// Whether the checker leaves it alone.
+    pub fn is_trusted(&self) -> bool {
+        matches!(self.basis, Basis::Trusted | Basis::Property { is_checked: false })
     }
 
     /// Every term of its sides and guards, at any depth.
@@ -315,43 +377,6 @@ impl Rule {
     pub fn is_in_first_root(&self, root: usize) -> bool {
         self.left[0].subterms().any(|part| *part == self.left[root])
     }
-
-    /// A guard as it was written, on one line.
-    pub fn spell(&self, guard: &Guard) -> String {
-        itertools::join(self.source.text[guard.span.clone()].split_whitespace(), " ")
-    }
-}
-
-/// A user's own operator. In a graph it is a `call` whose arguments are all positional.
-#[derive(Debug)]
-pub(crate) struct Declaration {
-    pub name: String,
-    pub doc: String,
-    pub source: Arc<Source>,
-    /// Where its name is written.
-    pub span: Span,
-    /// Its PyTorch name, without `torch.ops.` and with its overload.
-    pub target: String,
-    /// In PyTorch's order. The terms below refer to them by slot.
-    pub parameters: Vec<Parameter>,
-    pub purity: Purity,
-    /// A type, or a tensor whose type the result has.
-    pub result: Term,
-    pub definition: Option<Term>,
-}
-
-#[derive(Debug)]
-pub(crate) struct Parameter {
-    pub name: String,
-    /// `None` for a tensor.
-    pub kind: Option<AttrKind>,
-    pub default: Option<Attr>,
-}
-
-impl PartialEq for Declaration {
-    fn eq(&self, other: &Self) -> bool {
-        self.target == other.target
-    }
 }
 
 /// A graph beside the rules, with the rules that must and must not apply to it.
@@ -379,6 +404,7 @@ pub(crate) struct Pack {
     /// The packs that it uses, directly or not, as indices into the rule set.
     pub uses: Vec<usize>,
     pub classes: Vec<NamedClass>,
+    pub lets: Vec<Let>,
     pub operators: Vec<Arc<Declaration>>,
     pub rules: Vec<Arc<Rule>>,
     pub tests: Vec<Test>,
@@ -398,6 +424,13 @@ impl Pack {
         };
         self.rules = self.rules.iter().zip(kept).flat_map(parts).collect();
     }
+}
+
+/// A `let` of a whole pack. Its sorts are checked where it is used.
+#[derive(Clone, Debug)]
+pub(crate) struct Let {
+    pub doc: String,
+    pub binding: Arc<Binding>,
 }
 
 #[derive(Clone, Debug)]

@@ -53,6 +53,7 @@ pub(crate) enum ItemKind {
         name: Name,
         members: Vec<Name>,
     },
+    Let(Arc<Binding>),
     Operator(Operator),
     Rule(Rule),
     Test(Test),
@@ -80,12 +81,15 @@ pub(crate) struct Rule {
     pub left: Vec<Expr>,
     pub right: Vec<Expr>,
     pub two_way: bool,
-    pub bindings: Vec<Binding>,
+    pub bindings: Vec<Arc<Binding>>,
     pub guards: Vec<Argument>,
     pub limits: Vec<Argument>,
     pub numerics: Vec<Name>,
     pub stage: Vec<Name>,
     pub is_irreversible: bool,
+    /// The place of each `trusted`, and the reason that follows it.
+    pub trust: Vec<(Span, Option<Name>)>,
+    pub tolerance: Vec<Expr>,
 }
 
 #[derive(Debug)]
@@ -100,16 +104,37 @@ pub(crate) struct Operator {
     pub name: Name,
     pub parameters: Vec<Parameter>,
     pub torch: Vec<Name>,
-    pub result: Vec<Expr>,
+    /// The expressions of each `type`.
+    pub types: Vec<Vec<Expr>>,
+    /// The expressions of each `equals`.
+    pub definition: Vec<Vec<Expr>>,
+    pub writes: Vec<(Name, Expr)>,
+    pub guards: Vec<Argument>,
+    pub bindings: Vec<Arc<Binding>>,
     pub purity: Vec<Name>,
-    pub definition: Vec<Expr>,
     pub numerics: Vec<Name>,
+    pub price: Vec<Expr>,
+    pub properties: Vec<Property>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Property {
+    pub span: Span,
+    pub kind: PropertyKind,
+}
+
+#[derive(Debug)]
+pub(crate) enum PropertyKind {
+    Pointwise,
+    /// The operands, and the dimension or dimensions.
+    Independent(Vec<Name>, Expr),
+    Linear(Vec<Name>),
 }
 
 #[derive(Debug)]
 pub(crate) struct Parameter {
     pub name: Name,
-    /// `None` for a tensor.
+    /// `None` for a tensor that is only read.
     pub kind: Option<Name>,
     pub default: Option<Expr>,
 }

@@ -101,6 +101,7 @@ fn expectations(positives: &[Rule]) -> Vec<String> {
             number => "a number",
             string => "a string",
             class | operator | rule | test => return Some(format!("`{wanted:?}`")),
+            shared | binding => "`let`",
             arrow => "`=>`",
             bar => "`|`",
             colon => "`:`",

@@ -10,14 +10,16 @@ pub(crate) const CONSTANTS: [&str; 6] = ["world", "nodes", "true", "false", "non
 /// What a test's plan can be chosen for, and whether that is time.
 pub(crate) const OBJECTIVES: [(&str, bool); 2] = [("bytes", false), ("time", true)];
 
-/// The kinds that a declared operator's attributes can have.
-pub(crate) const PARAMETER_KINDS: [(&str, AttrKind); 6] = [
-    ("integer", AttrKind::Int),
-    ("integers", AttrKind::Ints),
-    ("number", AttrKind::Number),
-    ("bool", AttrKind::Bool),
-    ("string", AttrKind::Text),
-    ("dtype", AttrKind::DType),
+/// The kinds that a declared operator's parameters can have. All but one make an attribute.
+pub(crate) const PARAMETER_KINDS: [(&str, Option<AttrKind>); 8] = [
+    ("written", None),
+    ("integer", Some(AttrKind::Int)),
+    ("integers", Some(AttrKind::Ints)),
+    ("number", Some(AttrKind::Number)),
+    ("bool", Some(AttrKind::Bool)),
+    ("string", Some(AttrKind::Text)),
+    ("dtype", Some(AttrKind::DType)),
+    ("group", Some(AttrKind::Group)),
 ];
 
 /// A call of `op` with every attribute and its default, such as `pad(x, dim=, before=0, ...)`.

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::dsl::{ITEM_KEYWORDS, Token, TokenKind, starts_line, tokens};
 
 /// Within an expression, each of these words is followed by an operand.
-pub(super) const CONNECTIVES: [&str; 7] = ["and", "or", "not", "in", "if", "then", "else"];
+pub(super) const CONNECTIVES: [&str; 8] = ["and", "or", "not", "in", "if", "then", "else", "along"];
 
 /// Each of these keywords is followed by one of a few fixed words.
 pub(super) const CHOICES: [&str; 4] = ["numerics", "stage", "purity", "objective"];
@@ -13,8 +13,23 @@ pub(super) const CHOICES: [&str; 4] = ["numerics", "stage", "purity", "objective
 /// The keywords that open the clauses of an item.
 pub(super) fn clauses(item: &str) -> &'static [&'static str] {
     match item {
-        "rule" => &["where", "limit", "let", "numerics", "irreversible", "stage"],
-        "operator" => &["torch", "type", "equals", "purity", "numerics"],
+        "rule" => {
+            &["where", "limit", "let", "numerics", "irreversible", "stage", "trusted", "tolerance"]
+        }
+        "operator" => &[
+            "torch",
+            "type",
+            "equals",
+            "writes",
+            "where",
+            "let",
+            "purity",
+            "numerics",
+            "price",
+            "pointwise",
+            "independent",
+            "linear",
+        ],
         "test" => &["fires", "silent", "numerics", "objective", "graph"],
         _ => &[],
     }
@@ -99,7 +114,9 @@ fn item_starts(text: &str, code: &[Token]) -> Vec<usize> {
     let (mut starts, mut depth) = (vec![], 0usize);
     for (index, token) in code.iter().enumerate() {
         let opens_line = || {
-            starts_line(text, token.span.start)
+            // Within an item, a `let` is a clause.
+            token.text != "let"
+                && starts_line(text, token.span.start)
                 && code.get(index + 1).is_none_or(|next| next.kind != TokenKind::Symbol)
         };
         match token.text {
@@ -135,6 +152,9 @@ fn expected<'a>(before: &[Token<'a>]) -> Expected<'a> {
     match (item, last) {
         ("class", "=" | "|") | ("rule", ":" | "|") => Expected::Member,
         ("operator", ":") => Expected::Kind,
+        ("let", _) if !words.contains(&"=") => Expected::Nothing,
+        ("let", _) if wants_operand => Expected::Expression(argument(&words, &open)),
+        ("let", _) if open.is_empty() => Expected::Item,
         ("class", _) | (_, "}") if braces == 0 => Expected::Item,
         ("operator" | "rule", "(" | ",") if braces == 0 => Expected::Expression(None),
         _ if braces == 0 => Expected::Nothing,
@@ -142,7 +162,9 @@ fn expected<'a>(before: &[Token<'a>]) -> Expected<'a> {
         _ if in_body && is_clause(&last) && CHOICES.contains(&last) => Expected::Choice(last),
         ("test", "fires" | "silent" | ",") => Expected::Rule,
         ("test", "graph") | ("operator", "torch") => Expected::Nothing,
-        ("test" | "operator", "{") => Expected::Clause,
+        ("test" | "operator", "{") | ("operator", "pointwise") | ("rule", "trusted") => {
+            Expected::Clause
+        }
         _ if wants_operand => Expected::Expression(argument(&words, &open)),
         _ if in_body => Expected::Clause,
         _ => Expected::Nothing,

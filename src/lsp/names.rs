@@ -95,7 +95,11 @@ pub(super) fn entries(workspace: &Workspace, set: &RuleSet, context: &Context) -
             let constants = CONSTANTS.into_iter().chain(DType::ALL.map(DType::name));
             in_call
                 .chain(names.locals())
-                .chain(names.defined(Kind::Operator))
+                .chain(
+                    [Kind::Function, Kind::Constant, Kind::Operator]
+                        .into_iter()
+                        .flat_map(|kind| names.defined(kind)),
+                )
                 .chain(nameable().map(operator))
                 .chain(functions.map(|f| Entry::new(Kind::Function, f.name, f.usage, f.about)))
                 .chain(constants.map(|name| Entry::word(Kind::Constant, name)))
@@ -112,7 +116,7 @@ fn operator(op: Op) -> Entry {
     Entry::new(Kind::Operator, op.name(), signature(op), op.info().about)
 }
 
-/// The classes, operators and rules of `pack`, those that fail the checker too.
+/// The classes, `let`s, operators and rules of `pack`, those that fail the checker too.
 fn items(pack: &Pack) -> Vec<Entry> {
     let (file, _) = parse(&pack.source);
     let entry = |kind, name: &str, doc: &str, span: &Span| {
@@ -121,13 +125,16 @@ fn items(pack: &Pack) -> Vec<Entry> {
     let written = file.items.iter().filter_map(|item| {
         let (kind, name) = match &item.kind {
             ItemKind::Class { name, .. } => (Kind::Class, name),
+            ItemKind::Let(shared) if shared.parameters.is_empty() => (Kind::Constant, &shared.name),
+            ItemKind::Let(shared) => (Kind::Function, &shared.name),
             ItemKind::Operator(operator) => (Kind::Operator, &operator.name),
             ItemKind::Rule(rule) => (Kind::Reference, &rule.name),
             _ => return None,
         };
         Some(entry(kind, &name.text, &item.doc, &name.span))
     });
-    let definitions = pack.rules.iter().filter(|rule| rule.is_definition);
+    let definitions =
+        pack.rules.iter().filter(|rule| rule.is_derived()).unique_by(|rule| &rule.name);
     written.chain(definitions.map(|r| entry(Kind::Reference, &r.name, &r.doc, &r.span))).collect()
 }
 
@@ -163,26 +170,32 @@ impl Names<'_> {
         let attrs = self.attributes(callee).into_iter();
         let Some(label) = label else {
             let left = attrs.filter(|(name, _)| !given.contains(name));
-            let entry = |(name, kind): (&str, AttrKind)| {
-                let about = format!("An attribute of `{callee}`: {}.", kind.describe());
+            let entry = |(name, kind): (&str, Option<AttrKind>)| {
+                let about = match kind {
+                    Some(kind) => format!("An attribute of `{callee}`: {}.", kind.describe()),
+                    None => format!("An optional tensor of `{callee}`."),
+                };
                 Entry::new(Kind::Field, &format!("{name}="), format!("{name}="), about)
             };
             return left.map(entry).collect();
         };
-        let is_reduction = attrs.into_iter().contains(&(*label, AttrKind::ReduceOp));
+        let is_reduction = attrs.into_iter().contains(&(*label, Some(AttrKind::ReduceOp)));
         let in_string = self.context.in_string;
         let spell = |name: &str| if in_string { name.to_owned() } else { format!("\"{name}\"") };
         let reductions = ReduceOp::NAMES.iter().filter(|_| is_reduction);
         reductions.map(|name| Entry::word(Kind::EnumMember, &spell(name))).collect()
     }
 
-    fn attributes(&self, callee: &str) -> Vec<(&str, AttrKind)> {
+    /// What a call gives by name. An optional tensor has no kind.
+    fn attributes(&self, callee: &str) -> Vec<(&str, Option<AttrKind>)> {
         if let Some(declared) = self.set.operators().find(|found| found.name == callee) {
-            let parameters = declared.parameters.iter();
-            return parameters.filter_map(|p| Some((p.name.as_str(), p.kind?))).collect();
+            let named = declared.parameters.iter().filter(|p| p.kind.is_some() || p.is_optional());
+            return named.map(|p| (p.name.as_str(), p.kind)).collect();
         }
         let members = self.generic_members(callee).or_else(|| Some(vec![Op::named(callee)?]));
-        shared_attrs(&members.unwrap_or_default()).map(|spec| (spec.name, spec.kind)).collect()
+        shared_attrs(&members.unwrap_or_default())
+            .map(|spec| (spec.name, Some(spec.kind)))
+            .collect()
     }
 
     /// The operators that `name` can stand for, if the rule's header declares it.
@@ -232,9 +245,8 @@ impl Names<'_> {
     fn checked(&self, name: &str) -> Option<Variable> {
         let (pack, own) = (self.pack, &self.context.item.get(1)?.span);
         if let Some(operator) = pack.operators.iter().find(|operator| operator.span == *own) {
-            let kind = operator.parameters.iter().find(|parameter| parameter.name == name)?.kind;
+            let sort = operator.parameters.iter().find(|parameter| parameter.name == name)?.sort();
             let span = self.context.item[2..].iter().find(|token| token.text == name)?.span.clone();
-            let sort = kind.map_or(Sort::Tensor, Sort::of);
             return Some(Variable { name: name.to_owned(), span, sort, members: vec![] });
         }
         let rule = pack.rules.iter().find(|rule| rule.span == *own)?;

@@ -39,7 +39,7 @@ pub(crate) fn check_packs<'a>(
 fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
     match check_rule(set, pack, rule, seed) {
         Err(why) => Judgement::Unsound(why),
-        Ok(_) if is_endless(set, pack, rule, seed) => Judgement::Endless(
+        Ok(_) if !rule.is_derived() && is_endless(set, pack, rule, seed) => Judgement::Endless(
             Diagnostic::error(format!("{} grows without bound", rule.title()))
                 .label(&rule.source, rule.span.clone(), "it applies again to what it builds")
                 .help("write it the other way round, or bound it with a `limit` guard")

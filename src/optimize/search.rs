@@ -153,7 +153,10 @@ fn rewrite_and(
     options: &Options,
     choose: impl FnOnce(&Graph, &Estimate, &[&Graph]) -> Result<Scheduled> + Send,
 ) -> Result<Optimized> {
-    let given = rules.recognize_operators(graph)?;
+    let given = match options.cluster.target.opaque_operators {
+        true => rules.recognize_operators(graph)?,
+        false => rules.expand_operators(graph)?,
+    };
     verify(&given)?;
     with_deep_stacks(|| {
         let given = pin(given, &options.pins, &options.cluster)?;
@@ -174,10 +177,13 @@ fn rewrite_and(
         plan = marked.unwrap_or(plan);
         verify(&plan)?;
         verify_effects(&plan, start)?;
+        let steps = origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps);
         let trusted = rules.trusted_definitions(graph).chain(rules.trusted_definitions(&plan));
+        let trusted =
+            trusted.chain(steps.iter().filter_map(|x| x.rule.as_ref()?.assumption.clone()));
         plan.assumptions = start.assumptions.iter().cloned().chain(trusted).unique().collect();
         Ok(Optimized {
-            steps: origin.candidate.map_or(vec![], |index| candidates.swap_remove(index).steps),
+            steps,
             schedule_numerics: if rounds { Numerics::Reassociate } else { Numerics::Exact },
             assumptions: plan.assumptions.iter().cloned().chain(priced_sizes(start)).collect(),
             given,

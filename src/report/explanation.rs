@@ -41,8 +41,14 @@ pub(crate) fn stays(plan: &Graph, reasons: &[(NodeId, Reason)]) -> Vec<(NodeId, 
     });
     let opaque = plan.nodes().filter_map(|(id, node)| {
         let kinds = node.operator.inner_collectives().map(|(kind, ..)| kind).join(", ");
-        let why = format!("no rule looks at the {kinds} inside an opaque call");
-        (!kinds.is_empty()).then_some((id, why))
+        if kinds.is_empty() {
+            return None;
+        }
+        let why = match node.operator.has_effect() {
+            true => format!("no rule looks at the {kinds} inside an opaque call"),
+            false => format!("the declared kernel `{}` runs the {kinds}", node.operator.target()),
+        };
+        Some((id, why))
     });
     collectives.chain(opaque).collect()
 }
@@ -97,7 +103,7 @@ fn obstacle(plan: &Graph, collective: NodeId, Obstacle { node, cause }: &Obstacl
     }
     let reasons = near_misses.iter().map(|(rule, refusal)| {
         let why = match refusal {
-            Some(Refusal::Guard(index)) => format!("needs `{}`", rule.spell(&rule.guards[*index])),
+            Some(Refusal::Guard(index)) => format!("needs `{}`", rule.guards[*index].text),
             Some(Refusal::Unfit(why)) => format!("does not fit: {why}"),
             None => format!("needs `--numerics {}`", rule.numerics.name()),
         };

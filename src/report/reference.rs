@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::table;
-use crate::dsl::{Pack, Rule, parse};
+use crate::dsl::{Let, Pack, Rule, parse};
 
 /// A line for each rule.
 pub(crate) fn catalogue(packs: &[&Pack]) -> String {
@@ -35,11 +35,16 @@ pub(crate) fn reference(packs: &[&Pack]) -> String {
 fn paragraphs(pack: &Pack) -> Vec<String> {
     let classes = pack.classes.iter().map(|c| (&c.span, &c.name, &c.doc, "Class".to_owned()));
     let operators = pack.operators.iter().map(|o| (&o.span, &o.name, &o.doc, "Operator".into()));
-    let rules = rules(pack).filter(|rule| !rule.is_definition).map(|rule| {
-        (&rule.span, &rule.name, &rule.doc, format!("Rule, `{}`", rule.numerics.name()))
+    let lets = pack.lets.iter().map(|Let { doc, binding }| {
+        (&binding.name.span, &binding.name.text, doc, "Expression".to_owned())
+    });
+    let rules = rules(pack).filter(|rule| !rule.is_derived()).map(|rule| {
+        let trust = if rule.is_trusted() { ", trusted" } else { "" };
+        (&rule.span, &rule.name, &rule.doc, format!("Rule, `{}`{trust}", rule.numerics.name()))
     });
     let (file, _) = parse(&pack.source);
-    let entries = classes.chain(operators).chain(rules).sorted_by_key(|(span, ..)| span.start);
+    let entries =
+        classes.chain(lets).chain(operators).chain(rules).sorted_by_key(|(span, ..)| span.start);
     let entries = entries.flat_map(|(span, name, doc, kind)| {
         let code = format!("```rules\n{}\n```", file.code_at(span.start).lines().format("\n"));
         [format!("### `{name}`"), format!("*{kind}.* {doc}").trim_end().to_owned(), code]
@@ -47,7 +52,7 @@ fn paragraphs(pack: &Pack) -> Vec<String> {
     [format!("## {}", pack.name), pack.doc.clone()].into_iter().chain(entries).collect()
 }
 
-/// Each rule once, though a two-way rule is stored twice.
+/// Each rule once, though it is stored for each direction and each result.
 fn rules(pack: &Pack) -> impl Iterator<Item = &Rule> {
     pack.rules.iter().map(|rule| &**rule).unique_by(|rule| &rule.name)
 }

@@ -9,7 +9,7 @@ use super::Saturated;
 use super::language::ENode;
 use crate::dsl::{Facts, Values};
 use crate::extract::{Choice, Cost, Problem, Selection};
-use crate::ir::{Class, Graph, NodeId, Op, Operator, Type};
+use crate::ir::{Graph, NodeId, Op, Operator, Type};
 
 /// The e-graph with its classes numbered as in [`Self::problem`].
 pub(crate) struct Choices<'a> {
@@ -65,7 +65,9 @@ impl Saturated {
                 // One more than the input's own nodes get below, so that a tie changes nothing.
                 cost: price(&node.operator, &operands, Facts { symmetry, ..egraph.facts(class) })
                     + 1,
-                pivotal: node.operator.op().is(Class::Collective),
+                // A call with several results pays, as a collective does, only if its users share it.
+                pivotal: node.operator.communicates()
+                    || matches!(egraph[class].data.ty, Type::Tuple(_)),
             }
         };
         let options = classes

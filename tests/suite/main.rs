@@ -2,6 +2,7 @@
 
 mod api;
 mod costs;
+mod declared;
 mod effects;
 mod explain;
 mod field;

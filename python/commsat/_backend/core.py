@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from torch.fx import Graph, Node
 
-from . import nodes
+from . import declared, nodes
 from .calls import Call
 from .dump import Dump
 
@@ -106,8 +106,8 @@ def find(rewrite: Rewrite, keeps_replicas: bool) -> Core:
     for old, new in rewrite.equals.items():
         if old.op == "placeholder" or old in rewrite.kept:
             given[new] = old
-    sent = [nodes.awaited(node) for node in rewrite.plan.nodes if nodes.is_collective(node)]
-    needed = closure([*sent, *results.values()], lambda x: () if x in given else operands_of(x))
+    ends = [*arrivals(rewrite.plan.nodes), *results.values()]
+    needed = closure(ends, lambda x: () if x in given else operands_of(x))
     steps = (needed - given.keys()) | rewrite.foreign.keys()
     return Core(
         steps=[node for node in rewrite.plan.nodes if node in steps],
@@ -115,6 +115,12 @@ def find(rewrite: Rewrite, keeps_replicas: bool) -> Core:
         results=results,
         shared=shared,
     )
+
+
+def arrivals(steps: Iterable[Node]) -> list[Node]:
+    """The nodes of a plan that complete its collectives, those in declared kernels too."""
+    launches = (x for x in steps if nodes.is_collective(x) or declared.communicates(x))
+    return list(map(nodes.awaited, launches))
 
 
 def operands_of(node: Node) -> list[Node]:

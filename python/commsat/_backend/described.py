@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.fx import GraphModule, Node
 
+from commsat._declared import Declarations
 from commsat._native import Error, Program
 from commsat._store import digest
 
@@ -27,7 +28,7 @@ class Described:
         """The plans that `replacements` were traced from."""
         self.replacements: list[splice.Replacement] = []
 
-    def offer(self, inputs: Inputs, settings: str) -> Offer:
+    def offer(self, inputs: Inputs, settings: str, declarations: Declarations) -> Offer:
         own = Offer(
             settings, host=hardware.host(), machine=hardware.machine(self.group, self.device)
         )
@@ -52,7 +53,7 @@ class Described:
                     own.replicas[known.name] = [places[r] for r in known.replicas if r in places]
                     own.samples[known.name] = known.sample
                     own.updates[known.name] = known.update
-        self.partitions = partitions.find(self.module.graph)
+        self.partitions = partitions.find(self.module.graph, declarations)
         for index, partition in enumerate(self.partitions):
             self.dumps.append(dump.write(partition, names, group_name))
             own.dumps.append(self.dumps[-1].text)

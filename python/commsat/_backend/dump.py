@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import SymInt, Tensor
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from . import nodes
@@ -81,7 +82,8 @@ class _Writer:
         if nodes.is_item(node):
             self._define(node, f"{arguments[0]}[{arguments[1]}]")
         else:
-            self._define(node, f"torch.ops.{node.target}({', '.join(arguments)})")
+            namespace = "" if isinstance(node.target, OpOverload) else "higher_order."
+            self._define(node, f"torch.ops.{namespace}{node.target}({', '.join(arguments)})")
 
     def _write_call(self, call: Call) -> None:
         node = call.node
@@ -127,6 +129,8 @@ class _Writer:
                 self.names[argument] = self.known.get(argument) or self._fresh("value")
                 self.dump.inputs[self.names[argument]] = argument
             return self.names[argument]
+        if isinstance(argument, OpOverload):
+            return f"torch.ops.{argument}"
         value = nodes.value_of(argument)
         if isinstance(value, SymInt):
             name = self._fresh("number")

@@ -54,7 +54,7 @@ class _Weaver:
         self.counterparts = _counterparts(rewrite, partition)
         self.bound = set(self.counterparts.values())
         """The calls that run only when the core has come to their counterparts."""
-        sent = [nodes.awaited(step) for step in found.steps if nodes.is_collective(step)]
+        sent = core.arrivals(found.steps)
         needed = core.closure([*sent, *partition.outputs, *self.effects], self._reads)
         self.steps = deque(
             step

@@ -21,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from commsat._store import digest, store
 
-from . import nodes
+from . import declared, nodes
 from .messages import collectives
 
 MOST_COPIES = 4
@@ -99,11 +99,15 @@ def move_to_copies(graphs: Sequence[Graph], copy: int, key: str, like: ProcessGr
     `key` is a prefix in the store that is new to this attempt. A stand-in becomes a group `like`.
     """
     launches = [node for graph in graphs for node in graph.nodes if nodes.is_collective(node)]
+    kernels = [node for graph in graphs for node in graph.nodes if declared.groups_of(node)]
+    passed = {name for node in kernels for name in declared.groups_of(node).values()}
     # Making a group waits for its ranks, so all must make theirs in one order.
-    names = sorted({node.args[-1] for node in launches})
+    names = sorted({node.args[-1] for node in launches} | passed)
     copies = {name: _copy(name, copy, key, like) for name in names}
     for node in launches:
         node.args = (*node.args[:-1], copies[node.args[-1]])
+    for node in kernels:
+        declared.rename_groups(node, copies)
 
 
 def _copy(original: str, copy: int, key: str, like: ProcessGroup) -> str:

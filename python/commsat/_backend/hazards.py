@@ -6,6 +6,7 @@ Each would give a wrong number on a graph that plans often have and users seldom
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from torch._inductor.fx_passes import reinplace
@@ -30,6 +31,15 @@ def guard(plan: Graph, partition: Partition) -> None:
     _keep_clones(plan, partition)
     _copy_into_buckets(plan)
     _wait_before_writes(plan)
+
+
+def separate_written(calls: Iterable[Node]) -> None:
+    """Inductor drops the clone that a call is to write, even if the call also gets the original."""
+    for call in calls:
+        sharers = Counter(map(_without_no_ops, filter(nodes.tensors_of, call.all_input_nodes)))
+        for written in call.kwargs.get("_all_bases", ()):
+            if sharers[_without_no_ops(written)] > 1:
+                _copy_for(call, written)
 
 
 def realize_before_writes(graph: Graph) -> None:

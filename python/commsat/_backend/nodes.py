@@ -207,20 +207,25 @@ def can_plan(node: Node, device: torch.device) -> bool:
     if name_of(node) == "_assert_tensor_metadata":
         return True
     known = _is_planned_collective(node) if is_collective(node) else _is_planned_operator(node)
-    if not known or node.meta.get("unbacked_bindings") or not tensors_of(node):
+    return known and is_plain(node, device)
+
+
+def is_plain(node: Node, device: torch.device) -> bool:
+    """Whether a dump can spell the node's arguments and results."""
+    if node.meta.get("unbacked_bindings") or not tensors_of(node):
         return False
 
-    def is_plain(value: object) -> bool:
+    def has_spelling(value: object) -> bool:
         if isinstance(value, Tensor):
             return (
                 value.device == device and value.dtype in DTYPES and value.layout == torch.strided
             )
-        return isinstance(value, _CONSTANTS | torch.SymInt) or value in tuple(DTYPES)
+        return isinstance(value, _CONSTANTS | SymInt | OpOverload) or value in tuple(DTYPES)
 
     values = [
         x.meta.get("val", x) if isinstance(x, Node) else x for x in tree_leaves(arguments(node))
     ]
-    return all(map(is_plain, values + tensors_of(node)))
+    return all(map(has_spelling, values + tensors_of(node)))
 
 
 def _is_planned_collective(node: Node) -> bool:

@@ -18,7 +18,9 @@ from torch.distributed import get_process_group_ranks
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from . import calls, nodes
+from commsat._declared import Declarations
+
+from . import calls, declared, nodes
 from .calls import Call, Purity
 
 
@@ -43,12 +45,14 @@ class Partition:
     """The copies into inputs that stand among the members, and are put off until after the plan."""
     last: Node
     """The node that its plan will follow."""
+    declarations: Declarations
+    """The operators that the rules declare, which its plan may call."""
 
     def collectives(self) -> list[Node]:
         return [node for node in self.members if nodes.is_collective(node)]
 
 
-def find(graph: Graph) -> list[Partition]:
+def find(graph: Graph, declarations: Declarations | None = None) -> list[Partition]:
     """The partitions that communicate, in order."""
     exchanged = (
         x for node in graph.nodes if nodes.is_collective(node) for x in nodes.tensors_of(node)
@@ -56,7 +60,7 @@ def find(graph: Graph) -> list[Partition]:
     first = next(exchanged, None)
     if first is None:
         return []
-    whole = _Whole(graph, first.device)
+    whole = _Whole(graph, first.device, declarations or {})
     partitions, taken, draft = [], set(), _Draft(whole)
     for node in graph.nodes:
         if node in taken or node in draft.members:
@@ -73,8 +77,8 @@ def find(graph: Graph) -> list[Partition]:
 class _Whole:
     """What is known of the graph as a whole."""
 
-    def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, graph: Graph, device: torch.device, declarations: Declarations) -> None:
+        self.device, self.declarations = device, declarations
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.strided = {
             nodes.base_of(x) for node in graph.nodes for x in nodes.read_by_strides(node)
@@ -95,6 +99,10 @@ class _Whole:
             for node in graph.nodes
             if (operands := list(filter(nodes.tensors_of, node.all_input_nodes)))
         )
+
+    def can_plan(self, node: Node) -> bool:
+        device = self.device
+        return nodes.can_plan(node, device) or declared.can_plan(node, device, self.declarations)
 
     def may_race(self, node: Node) -> bool:
         """Whether the node makes, or may read, a copy to the host that nothing waits for.
@@ -138,7 +146,7 @@ class _Draft:
         if self._is_write(node):
             self.writes.append(node)
             self.written.update(map(nodes.storage, nodes.tensors_of(node.args[0])))
-        elif nodes.can_plan(node, self.whole.device) and not symbols:
+        elif self.whole.can_plan(node) and not symbols:
             self.members.update((node, *_followers(node)))
             if nodes.is_collective(node):
                 group = nodes.process_group(node)
@@ -188,6 +196,7 @@ class _Draft:
             strided=whole.strided & inside,
             writes=self.writes,
             last=end.prev,
+            declarations=whole.declarations,
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from commsat._declared import declared_in
 from commsat._native import Error, Optimizer, Options
 from commsat._report import Findings, Record
 from commsat._store import channel, digest, polling
@@ -163,7 +164,7 @@ class Compilation:
             checks_rules = json.loads(self.options.json())["check_rules"]
             description = self.optimizer.description()
             settings = [torch.__version__, description, checks_rules, self.finds_cluster]
-            own = graph.offer(self.inputs, digest(settings))
+            own = graph.offer(self.inputs, digest(settings), declared_in(self.optimizer))
             own = replace(own, has_own_lengths=lengths.may_change(baseline, self.inputs))
         except Exception as error:
             log.debug("cannot describe the graph", exc_info=True)

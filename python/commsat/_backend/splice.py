@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from commsat._native import Error, Program
 from commsat._plan import builder
 
-from . import hazards, layout, nodes, provenance
+from . import declared, hazards, layout, nodes, provenance
 from .calls import Call
 from .dump import Dump
 from .offer import WITH_KERNELS
@@ -70,7 +70,9 @@ def trace(
         sizes = {
             name: replay.size(x) if replay.knows(x) else None for name, x in dump.sizes.items()
         }
-        return step(**sizes, **{name: replay.inputs[node] for name, node in dump.inputs.items()})
+        tensors = {name: replay.inputs[node] for name, node in dump.inputs.items()}
+        with declared.functionalized(partition.declarations):
+            return step(**sizes, **tensors)
 
     return trace_step(run, partition, dump)
 
@@ -84,7 +86,9 @@ def trace_step(
         graph, replay = _traced(step, partition, dump)
     if graph.find_nodes(op="get_attr"):
         raise Error("the plan needs a constant tensor")
+    calls = declared.mark(graph, set(replay.copies.values()), partition.declarations)
     with mode:
+        hazards.separate_written(calls)
         hazards.guard(graph, partition)
 
     live, outputs = set(graph.nodes), graph.output_node().args[0]

@@ -6,16 +6,25 @@ use super::all;
 use super::term::{Checked, Place, Scope};
 use crate::diagnostic::Span;
 use crate::dsl::class::{nameable, shared_attrs};
-use crate::dsl::syntax::{Argument, Name};
-use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Parameter, Sort, Term, Variable};
-use crate::ir::{Arity, Attr, AttrKind, AttrSpec, ReduceOp};
+use crate::dsl::syntax::{Argument, ExprKind, Name};
+use crate::dsl::{Application, BUILT_IN_CLASSES, Function, Head, Sort, Term, Variable};
+use crate::ir::{Arity, Attr, AttrKind, ReduceOp};
 
 /// The operands and attributes that an operator takes.
 struct Signature {
     /// A call must fit one of these.
     arities: Vec<Arity>,
-    /// Each attribute's name and kind, and whether it must be given.
-    attrs: Vec<(String, AttrKind, bool)>,
+    attrs: Vec<Named>,
+}
+
+/// An attribute, or an optional tensor, which is also given by name.
+struct Named {
+    name: String,
+    /// `None` for a tensor.
+    kind: Option<AttrKind>,
+    is_required: bool,
+    /// Whether it is a declared operator's, and can be `none`.
+    is_optional: bool,
 }
 
 impl Signature {
@@ -29,23 +38,23 @@ impl Signature {
 
     /// The attributes that must be given and are not.
     fn lacking(&self, given: &[(String, Term)]) -> impl Iterator<Item = &String> {
-        let required = self.attrs.iter().filter(|(.., required)| *required).map(|(name, ..)| name);
+        let required = self.attrs.iter().filter(|attr| attr.is_required).map(|attr| &attr.name);
         required.filter(|name| given.iter().all(|(other, _)| other != *name))
     }
 }
 
-impl<'a> Scope<'a, '_, '_> {
+impl Scope<'_, '_, '_> {
     pub fn call(
         &mut self,
         span: &Span,
         callee: &Name,
-        arguments: &'a [Argument],
+        arguments: &[Argument],
         hint: Option<Sort>,
         place: Place,
     ) -> Checked {
         let name = callee.text.as_str();
         let head = self.head(name);
-        let (binding, function) = (self.binding(name), Function::named(name));
+        let (binding, function) = (self.binding(name, true), Function::named(name));
         // `not` is both, and its operand says which is meant.
         let function =
             function.filter(|_| head.is_none() || (name == "not" && hint == Some(Sort::Condition)));
@@ -56,7 +65,7 @@ impl<'a> Scope<'a, '_, '_> {
             }
             let values = arguments.iter().map(|argument| &argument.value);
             let Some(binding) = binding else { return self.function(function?, span, values) };
-            let values = all(values.map(|value| self.term(value, Some(Sort::Tensor), place)))?;
+            let values = all(values.map(|value| self.let_argument(value, place)))?;
             return self.expand(binding, span, values, hint, place);
         }
         let Some(head) = head else { return self.unknown(callee, arguments, place) };
@@ -66,7 +75,13 @@ impl<'a> Scope<'a, '_, '_> {
             return self.checker.report(self.checker.error(&callee.span, message).help(help));
         }
         let application = self.application(span, name, head, arguments, place)?;
-        Some((Term::Apply(application), Sort::Tensor))
+        Some(match &application.head {
+            Head::Declared(declaration) if declaration.results() == 1 => {
+                (declaration.result(&application, 0), Sort::Tensor)
+            }
+            Head::Declared(_) => (Term::Apply(application), Sort::Results),
+            Head::Op(_) | Head::Variable(_) => (Term::Apply(application), Sort::Tensor),
+        })
     }
 
     fn application(
@@ -74,7 +89,7 @@ impl<'a> Scope<'a, '_, '_> {
         span: &Span,
         name: &str,
         head: Head,
-        arguments: &'a [Argument],
+        arguments: &[Argument],
         place: Place,
     ) -> Option<Application> {
         let signature = self.signature(&head);
@@ -88,10 +103,14 @@ impl<'a> Scope<'a, '_, '_> {
         if !signature.takes(fixed, fixed < unnamed.len()) {
             let takes = signature.arities.iter().map(Arity::to_string).unique().join(" or ");
             let problem = self.checker.error(span, format!("`{name}` takes {takes}, not {fixed}"));
-            let labels = signature.attrs.iter().map(|(name, ..)| format!("`{name}=`")).join(", ");
+            let labels = signature.attrs.iter().map(|attr| format!("`{}=`", attr.name)).join(", ");
             let has_unnamed_attrs = named.len() < signature.attrs.len() && fixed > 1;
+            let what = match signature.attrs.iter().any(|attr| attr.kind.is_none()) {
+                true => "attributes and optional tensors",
+                false => "attributes",
+            };
             return self.checker.report(match has_unnamed_attrs {
-                true => problem.help(format!("attributes are given by name: {labels}")),
+                true => problem.help(format!("{what} are given by name: {labels}")),
                 false => problem,
             });
         }
@@ -101,19 +120,33 @@ impl<'a> Scope<'a, '_, '_> {
             self.checker.once(&twice.text, same.map(|label| &label.span));
             return None;
         }
-        let attrs = attrs?;
+        let mut attrs = attrs?;
         let lacking = signature.lacking(&attrs).map(|name| format!("`{name}=`")).join(" and ");
         if !lacking.is_empty() {
             return self.refuse(span, format!("`{name}` needs {lacking}"));
         }
+        let mut operands = operands?;
+        if let Head::Declared(declaration) = &head {
+            let optional = declaration.tensors().enumerate().filter(|(_, (_, p))| p.is_optional());
+            for (position, (_, parameter)) in optional {
+                if fixed < unnamed.len() {
+                    let message = format!("`{name}` has optional tensors, so it takes no `...`");
+                    return self.refuse(span, message);
+                }
+                let given = attrs.iter().position(|(name, _)| *name == parameter.name);
+                let given = given.map_or(Term::Constant(Attr::None), |at| attrs.remove(at).1);
+                operands.insert(position, given);
+            }
+        }
         let attrs = attrs.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
         let attrs = attrs.map(|(name, term)| (name.into(), term)).collect();
-        Some(Application { head, operands: operands?, attrs })
+        Some(Application { head, operands, attrs })
     }
 
     /// A user's names come first, so that a later release's operators cannot break a pack.
     pub fn head(&self, name: &str) -> Option<Head> {
-        let variable = self.slot(name).filter(|&slot| self.variables[slot].sort == Sort::Operator);
+        let variable = self.slot(name).filter(|_| self.site.is_none());
+        let variable = variable.filter(|&slot| self.variables[slot].sort == Sort::Operator);
         let declared = || self.checker.declaration(name).map(Head::Declared);
         let built_in = || nameable().find(|op| op.name() == name).map(Head::Op);
         variable.map(Head::Variable).or_else(declared).or_else(built_in)
@@ -125,13 +158,23 @@ impl<'a> Scope<'a, '_, '_> {
             Head::Variable(slot) => &self.variables[*slot].members,
             Head::Declared(declaration) => {
                 let all = &declaration.parameters;
-                let attr = |p: &Parameter| Some((p.name.clone(), p.kind?, p.default.is_none()));
-                let attrs = all.iter().filter_map(attr).collect_vec();
+                let attrs =
+                    all.iter().filter(|p| p.kind.is_some() || p.is_optional()).map(|p| Named {
+                        name: p.name.clone(),
+                        kind: p.kind,
+                        is_required: p.default.is_none(),
+                        is_optional: p.is_optional(),
+                    });
+                let attrs = attrs.collect_vec();
                 return Signature { arities: vec![Arity::Exactly(all.len() - attrs.len())], attrs };
             }
         };
-        let required = |spec: &AttrSpec| matches!(head, Head::Op(_)) && spec.default.is_none();
-        let attrs = shared_attrs(ops).map(|spec| (spec.name.to_owned(), spec.kind, required(spec)));
+        let attrs = shared_attrs(ops).map(|spec| Named {
+            name: spec.name.to_owned(),
+            kind: Some(spec.kind),
+            is_required: matches!(head, Head::Op(_)) && spec.default.is_none(),
+            is_optional: false,
+        });
         Signature {
             arities: ops.iter().map(|op| op.info().arity).collect(),
             attrs: attrs.collect(),
@@ -142,13 +185,14 @@ impl<'a> Scope<'a, '_, '_> {
         &mut self,
         callee: &str,
         signature: &Signature,
-        argument: &'a Argument,
+        argument: &Argument,
         place: Place,
     ) -> Option<(String, Term)> {
         let (label, value) = (argument.label.as_ref()?, &argument.value);
-        let Some((name, kind, _)) = signature.attrs.iter().find(|(name, ..)| *name == label.text)
+        let Some(Named { name, kind, is_optional, .. }) =
+            signature.attrs.iter().find(|attr| attr.name == label.text)
         else {
-            let known = signature.attrs.iter().map(|(name, ..)| name.as_str());
+            let known = signature.attrs.iter().map(|attr| attr.name.as_str());
             let message = format!("`{callee}` has no attribute `{}`", label.text);
             let problem = self.checker.error(&label.span, message);
             let problem = match known.clone().join("`, `") {
@@ -160,7 +204,11 @@ impl<'a> Scope<'a, '_, '_> {
         if argument.spread {
             return self.refuse(&value.span, "`...` cannot follow an attribute");
         }
-        let term = self.expect(value, Sort::of(*kind), place)?;
+        if *is_optional && matches!(&value.kind, ExprKind::Name(word) if word == "none") {
+            return Some((name.clone(), Term::Constant(Attr::None)));
+        }
+        let term = self.expect(value, kind.map_or(Sort::Tensor, Sort::of), place)?;
+        let Some(kind) = kind else { return Some((name.clone(), term)) };
         self.fits(*kind, name, &term, &value.span)?;
         if let (AttrKind::ReduceOp, Term::Variable(slot)) = (kind, &term) {
             let Variable { name, span, .. } = &self.variables[*slot];
@@ -193,7 +241,7 @@ impl<'a> Scope<'a, '_, '_> {
         self.checker.report(problem)
     }
 
-    fn unknown(&mut self, callee: &Name, arguments: &'a [Argument], place: Place) -> Checked {
+    fn unknown(&mut self, callee: &Name, arguments: &[Argument], place: Place) -> Checked {
         for argument in arguments.iter().filter(|argument| argument.is_plain()) {
             self.term(&argument.value, Some(Sort::Tensor), place);
         }

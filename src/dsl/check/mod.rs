@@ -1,10 +1,14 @@
 //! Checks a parsed file and turns it into a pack. What is wrong is reported and left out.
 
+mod binding;
 mod call;
 mod growth;
 mod operation;
 mod operator;
+mod property;
+mod results;
 mod rule;
+mod template;
 mod term;
 
 use std::collections::HashMap;
@@ -28,7 +32,9 @@ pub(super) fn fill(
     problems: &mut Vec<Diagnostic>,
 ) -> Pack {
     let (defined, faulty) = (HashMap::new(), file.broken.clone());
-    let mut checker = Checker { pack, file, loaded, complete, problems, defined, faulty };
+    let mut checker =
+        Checker { pack, file, loaded, complete, problems, defined, faulty, reading: None };
+    checker.lets();
     // Classes and operators first, so that a rule may stand above them.
     for item in &file.items {
         match &item.kind {
@@ -60,11 +66,22 @@ struct Checker<'a> {
     defined: HashMap<(&'static str, String), Span>,
     /// The names of the items that were left out for a mistake.
     faulty: Vec<String>,
+    /// The loaded pack whose `let` is being expanded, if it is not this one.
+    reading: Option<usize>,
 }
 
 impl Checker<'_> {
+    /// The pack that the expression at hand is written in.
+    fn home(&self) -> &Pack {
+        self.reading.map_or(&self.pack, |index| &self.loaded[index])
+    }
+
+    fn one_line(&self, span: &Span) -> String {
+        self.home().source.text[span.clone()].split_whitespace().join(" ")
+    }
+
     fn error(&self, span: &Span, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::error(message).at(&self.pack.source, span.clone())
+        Diagnostic::error(message).at(&self.home().source, span.clone())
     }
 
     /// Records `problem`. Returns `None` so that a check can end on it.
@@ -107,7 +124,16 @@ impl Checker<'_> {
     /// Reports a duplicate, and points at both occurrences.
     fn repeated<T>(&mut self, first: &Span, second: &Span, message: String) -> Option<T> {
         let problem = self.error(second, message);
-        self.report(problem.label(&self.pack.source, first.clone(), "first here"))
+        self.report(problem.label(&self.home().source, first.clone(), "first here"))
+    }
+
+    /// Refuses each name that repeats an earlier one.
+    fn distinct<'n>(&mut self, names: impl Iterator<Item = &'n Name> + Clone) {
+        for again in names.clone().duplicates_by(|name| &name.text) {
+            let first = names.clone().find(|name| name.text == again.text).unwrap_or(again);
+            let message = format!("`{}` is defined twice", again.text);
+            self.repeated::<()>(&first.span, &again.span, message);
+        }
     }
 
     /// Refuses all but the first of the clauses `keyword` at `spans`.
@@ -120,7 +146,8 @@ impl Checker<'_> {
 
     /// This pack, then those that it uses.
     fn visible(&self) -> impl Iterator<Item = &Pack> + Clone {
-        std::iter::once(&self.pack).chain(self.pack.uses.iter().map(|&index| &self.loaded[index]))
+        std::iter::once(self.home())
+            .chain(self.home().uses.iter().map(|&index| &self.loaded[index]))
     }
 
     fn declaration(&self, name: &str) -> Option<Arc<Declaration>> {

@@ -10,7 +10,7 @@ use crate::dsl::syntax::{Expr, ExprKind, Name};
 use crate::dsl::{Function, Sort, Term};
 use crate::ir::{Attr, AttrKind};
 
-impl<'a> Scope<'a, '_, '_> {
+impl Scope<'_, '_, '_> {
     /// Where a tensor is wanted, `a + b` is most likely a slip for `add(a, b)`.
     pub fn refuse_arithmetic_on_tensors(
         &mut self,
@@ -39,7 +39,7 @@ impl<'a> Scope<'a, '_, '_> {
         self.checker.report(self.checker.error(&symbol.span, message).help(help))
     }
 
-    pub fn operation(&mut self, symbol: &Name, operands: &'a [Expr]) -> Checked {
+    pub fn operation(&mut self, symbol: &Name, operands: &[Expr]) -> Checked {
         match (symbol.text.as_str(), operands) {
             ("and" | "or", _) => {
                 let side = |side| self.expect(side, Sort::Condition, Place::Value);
@@ -55,9 +55,14 @@ impl<'a> Scope<'a, '_, '_> {
             }
             ("==" | "!=", [first, second]) => {
                 let (left, sort) = self.term(first, None, Place::Value)?;
-                if matches!(sort, Sort::Tensor | Sort::Operator) {
+                if matches!(sort, Sort::Tensor | Sort::Results | Sort::Operator) {
                     let message = format!("cannot compare {}", sort.describe());
-                    let help = "a variable that stands twice in the pattern matches equal values";
+                    let help = match &second.kind {
+                        ExprKind::Name(name) if name == "none" => {
+                            "`given(x)` says whether an optional tensor is there"
+                        }
+                        _ => "a variable that stands twice in the pattern matches equal values",
+                    };
                     return self
                         .checker
                         .report(self.checker.error(&first.span, message).help(help));
@@ -74,17 +79,21 @@ impl<'a> Scope<'a, '_, '_> {
         }
     }
 
-    pub fn function(
+    pub fn function<'e>(
         &mut self,
         function: &'static Function,
         span: &Span,
-        arguments: impl ExactSizeIterator<Item = &'a Expr>,
+        arguments: impl ExactSizeIterator<Item = &'e Expr>,
     ) -> Checked {
         if arguments.len() != function.parameters.len() {
             return self.refuse(span, format!("expected `{}`", function.usage));
         }
         let arguments = arguments.zip(function.parameters).map(|(argument, sort)| match sort {
             Some(sort) => self.expect(argument, *sort, Place::Value),
+            None if function.name == "given" => match self.term(argument, None, Place::Value)? {
+                (_, Sort::Results) => self.expect(argument, Sort::Tensor, Place::Value),
+                (term, _) => Some(term),
+            },
             None => self.attribute(argument, Place::Value),
         });
         Some(applied(function, all(arguments)?))
@@ -92,7 +101,7 @@ impl<'a> Scope<'a, '_, '_> {
 }
 
 /// A call of `function`, or its value if the arguments are constants.
-fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
+pub(super) fn applied(function: &'static Function, arguments: Vec<Term>) -> (Term, Sort) {
     let given =
         constants(&arguments).map(|values| values.into_iter().map(Given::Attr).collect_vec());
     let folded = given.and_then(|given| (function.evaluate)(&given));

@@ -1,12 +1,15 @@
-//! Turns expressions into terms: resolves names, expands `let`s and checks sorts.
+//! Turns expressions into terms: resolves names and checks sorts.
+
+use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::binding::{Expansion, Value};
 use super::operation::constants;
 use super::{Checker, all};
 use crate::diagnostic::Span;
 use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
-use crate::dsl::{CONSTANTS, Slot, Sort, Term, Variable};
+use crate::dsl::{CONSTANTS, Guard, Slot, Sort, Term, Variable};
 use crate::ir::{Attr, DType, Op, ReduceOp};
 
 /// A rule is refused beyond this size, since nested `let`s can expand exponentially.
@@ -32,28 +35,23 @@ pub(super) struct Scope<'a, 'c, 'p> {
     pub lenient: bool,
     /// The variables that stand for a collective's `op`.
     pub reductions: Vec<String>,
-    bindings: &'a [Binding],
-    used_bindings: Vec<bool>,
-    /// The `let`s being expanded, each with the values of its parameters.
-    expanding: Vec<(usize, Vec<(Term, Sort)>)>,
+    pub bindings: &'a [Arc<Binding>],
+    pub used_bindings: Vec<bool>,
+    /// The `let`s being expanded, from the outermost.
+    pub expanding: Vec<Expansion>,
+    /// While a pack's `let` is expanded: where the item uses it.
+    pub site: Option<Span>,
     /// Inside a `...`: the variadic variables met so far.
     unpacking: Option<Vec<Slot>>,
-    terms: usize,
+    pub terms: usize,
     depth: usize,
     too_large: bool,
 }
 
 impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
-    pub fn new(checker: &'c mut Checker<'p>, bindings: &'a [Binding]) -> Self {
-        let names = bindings.iter().map(|binding| &binding.name);
-        let parameters = bindings.iter().map(|binding| binding.parameters.iter().collect_vec());
-        for names in parameters.chain([names.collect()]) {
-            for again in names.iter().duplicates_by(|name| &name.text) {
-                let first = names.iter().find(|name| name.text == again.text).unwrap_or(again);
-                let message = format!("`{}` is defined twice", again.text);
-                checker.repeated::<()>(&first.span, &again.span, message);
-            }
-        }
+    pub fn new(checker: &'c mut Checker<'p>, bindings: &'a [Arc<Binding>]) -> Self {
+        checker.distinct(bindings.iter().map(|binding| &binding.name));
+        bindings.iter().for_each(|binding| checker.distinct(binding.parameters.iter()));
         Self {
             checker,
             variables: vec![],
@@ -62,6 +60,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             bindings,
             used_bindings: vec![false; bindings.len()],
             expanding: vec![],
+            site: None,
             unpacking: None,
             terms: 0,
             depth: 0,
@@ -104,13 +103,9 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         self.variables.iter().position(|variable| variable.name == name && name != "_")
     }
 
-    pub fn binding(&self, name: &str) -> Option<usize> {
-        self.bindings.iter().position(|binding| binding.name.text == name)
-    }
-
     /// Whether `name` is a tensor variable, or would become one as an operand at `place`.
     pub fn names_tensor(&self, name: &str, place: Place) -> bool {
-        let is_free = self.binding(name).is_none() && constant(name).is_none();
+        let is_free = self.binding(name, false).is_none() && constant(name).is_none();
         let is_tensor = |slot: Slot| self.variables[slot].sort == Sort::Tensor;
         is_free
             && self.expanding.is_empty()
@@ -119,11 +114,23 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
 
     pub fn local_names(&self) -> impl Iterator<Item = &str> {
         let bindings = self.bindings.iter().map(|binding| binding.name.text.as_str());
+        let shared = self.checker.visible().flat_map(|pack| &pack.lets);
+        let bindings = bindings.chain(shared.map(|shared| shared.binding.name.text.as_str()));
         self.variables.iter().map(|variable| variable.name.as_str()).chain(bindings)
     }
 
-    pub fn expect(&mut self, expr: &'a Expr, wanted: Sort, place: Place) -> Option<Term> {
-        let (term, found) = self.term(expr, Some(wanted), place)?;
+    pub fn expect(&mut self, expr: &Expr, wanted: Sort, place: Place) -> Option<Term> {
+        let found = self.term(expr, Some(wanted), place)?;
+        self.of_sort(expr, found, wanted)
+    }
+
+    /// The term that was found for `expr`, unless it has another sort than `wanted`.
+    pub fn of_sort(
+        &mut self,
+        expr: &Expr,
+        (term, found): (Term, Sort),
+        wanted: Sort,
+    ) -> Option<Term> {
         if found == wanted {
             return Some(term);
         }
@@ -133,6 +140,10 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             (_, Sort::Number, Sort::Tensor) => {
                 problem.help("`value(x)` is the number that the operand `x` is")
             }
+            (_, Sort::Number, Sort::List) => problem.help(
+                "`list[i]` is one item; `joined(a, b)`, `shifted(list, n)` and others make lists",
+            ),
+            (_, _, Sort::Results) => problem.help("pick one by its index, as in `f(x)[0]`"),
             (Term::Variable(slot), ..) if self.variables[*slot].span != expr.span => {
                 let (first, sort) = (self.variables[*slot].span.clone(), found.describe());
                 problem.label(&self.checker.pack.source, first, format!("{sort} here"))
@@ -143,7 +154,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     }
 
     /// An operand, which may also be a plain number.
-    pub fn operand(&mut self, expr: &'a Expr, place: Place) -> Option<Term> {
+    pub fn operand(&mut self, expr: &Expr, place: Place) -> Option<Term> {
         match self.term(expr, Some(Sort::Tensor), place)? {
             (term, Sort::Tensor | Sort::Number) => Some(term),
             _ => self.expect(expr, Sort::Tensor, place),
@@ -153,7 +164,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     /// An item of a list, a guard or an operand: it has no name, and may be unpacked with `...`.
     pub fn unnamed(
         &mut self,
-        argument: &'a Argument,
+        argument: &Argument,
         wanted: Option<Sort>,
         place: Place,
     ) -> Option<Term> {
@@ -181,10 +192,16 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         }
     }
 
+    pub fn guard(&mut self, argument: &Argument, only_limits: bool) -> Option<Guard> {
+        let condition = self.unnamed(argument, Some(Sort::Condition), Place::Value)?;
+        let span = argument.value.span.clone();
+        Some(Guard { condition, text: self.checker.one_line(&span), span, only_limits })
+    }
+
     /// An attribute of any sort.
-    pub fn attribute(&mut self, expr: &'a Expr, place: Place) -> Option<Term> {
+    pub fn attribute(&mut self, expr: &Expr, place: Place) -> Option<Term> {
         match self.term(expr, Some(Sort::Number), place)? {
-            (_, sort @ (Sort::Tensor | Sort::Operator)) => {
+            (_, sort @ (Sort::Tensor | Sort::Results | Sort::Operator)) => {
                 self.refuse(&expr.span, format!("expected an attribute, found {}", sort.describe()))
             }
             (term, _) => Some(term),
@@ -192,7 +209,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     }
 
     /// `hint` is the sort that a new variable gets.
-    pub fn term(&mut self, expr: &'a Expr, hint: Option<Sort>, place: Place) -> Checked {
+    pub fn term(&mut self, expr: &Expr, hint: Option<Sort>, place: Place) -> Checked {
         self.terms += 1;
         if self.too_large {
             return None;
@@ -207,7 +224,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         result
     }
 
-    fn term_within_limits(&mut self, expr: &'a Expr, hint: Option<Sort>, place: Place) -> Checked {
+    fn term_within_limits(&mut self, expr: &Expr, hint: Option<Sort>, place: Place) -> Checked {
         match &expr.kind {
             ExprKind::Name(text) => {
                 self.name(&Name { text: text.clone(), span: expr.span.clone() }, hint, place)
@@ -218,6 +235,9 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             }
             ExprKind::Call(callee, arguments) => {
                 self.call(&expr.span, callee, arguments, hint, place)
+            }
+            ExprKind::Operation(symbol, operands) if symbol.text == "[]" => {
+                self.subscript(&operands[0], &operands[1], place)
             }
             ExprKind::Operation(symbol, operands) => {
                 if hint == Some(Sort::Tensor) {
@@ -234,6 +254,10 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             ExprKind::If(parts) => {
                 let condition = self.expect(&parts[0], Sort::Condition, Place::Value);
                 let (then, sort) = self.term(&parts[1], hint, Place::Value)?;
+                if sort == Sort::Results {
+                    let message = "`if` chooses one tensor, so pick a result by its index";
+                    return self.refuse(&parts[1].span, message);
+                }
                 if place == Place::Pattern && sort == Sort::Tensor {
                     return self.refuse(&expr.span, "a choice between tensors cannot be matched");
                 }
@@ -245,25 +269,39 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
 
     fn name(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Checked {
         let text = name.text.as_str();
-        if let Some((binding, values)) = self.expanding.last()
-            && let Some(index) =
-                self.bindings[*binding].parameters.iter().position(|p| p.text == text)
-        {
-            return Some(values[index].clone());
+        match self.let_parameter(text) {
+            Some(Value::Known(term, sort)) => return Some((term, sort)),
+            Some(Value::Unbound(name)) => return self.variable(&name, hint, place),
+            None => {}
         }
-        if let Some(binding) = self.binding(text) {
+        if let Some(binding) = self.binding(text, false) {
             return self.expand(binding, &name.span, vec![], hint, place);
         }
         if let Some(constant) = constant(text) {
             return Some(constant);
         }
+        // In a pack's `let` only `_` gets here, and belongs to the item that uses it.
+        let span = self.site.clone().unwrap_or(name.span.clone());
+        self.variable(&Name { text: text.to_owned(), span }, hint, place)
+    }
+
+    /// `name` is written in the item that is being checked.
+    fn variable(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Checked {
+        let reading = self.checker.reading.take();
+        let found = self.own_variable(name, hint, place);
+        self.checker.reading = reading;
+        found
+    }
+
+    fn own_variable(&mut self, name: &Name, hint: Option<Sort>, place: Place) -> Checked {
+        let text = name.text.as_str();
         let slot = match (self.slot(text), hint) {
             (Some(slot), _) => slot,
             (None, Some(Sort::Tensor)) if place == Place::Pattern && self.unpacking.is_some() => {
                 self.declare(name, Sort::Tensors, vec![])?
             }
             (None, Some(sort)) if place == Place::Pattern => self.declare(name, sort, vec![])?,
-            _ if self.lenient => return None,
+            _ if self.lenient || self.checker.is_faulty_let(text) => return None,
             _ => {
                 let problem = self.checker.error(&name.span, format!("`{text}` is not bound"));
                 let problem =
@@ -286,35 +324,9 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
         }
         Some((Term::Variable(slot), Sort::Tensor))
     }
-
-    /// The value of the `let` with index `binding`, used at `span`.
-    pub fn expand(
-        &mut self,
-        binding: usize,
-        span: &Span,
-        values: Vec<(Term, Sort)>,
-        hint: Option<Sort>,
-        place: Place,
-    ) -> Checked {
-        let Binding { name, parameters, value } = &self.bindings[binding];
-        self.used_bindings[binding] = true;
-        if self.expanding.iter().any(|(open, _)| *open == binding) {
-            return self.refuse(span, format!("`{}` is defined by itself", name.text));
-        }
-        if values.len() != parameters.len() {
-            let parameters = parameters.iter().map(|p| &p.text).join(", ");
-            let usage = format!("{}({parameters})", name.text);
-            return self.refuse(span, format!("expected `{}`", usage.trim_end_matches("()")));
-        }
-        self.terms += values.iter().flat_map(|(term, _)| term.subterms()).count();
-        self.expanding.push((binding, values));
-        let expanded = self.term(value, hint, place);
-        self.expanding.pop();
-        expanded
-    }
 }
 
-fn constant(name: &str) -> Checked {
+pub(super) fn constant(name: &str) -> Checked {
     let (value, sort) = match name {
         "world" => return Some((Term::World, Sort::Group)),
         "nodes" => return Some((Term::Nodes, Sort::Group)),

@@ -47,11 +47,15 @@ impl Writer<'_> {
             let is_tensor = self.graph[id].ty.tensor().is_some();
             scope.operands.push(if is_tensor { laid_out(value, target) } else { value });
         }
+        self.check_group_orders(node);
         let copies = self.copy_written(node, &mut scope)?;
         let call = self.invocation(target, arguments, &scope)?;
         let results = match &node.ty {
             _ if copies.is_empty() => return Ok(call),
             Type::Tuple(items) if items.len() == copies.len() + 1 => [vec![call], copies].concat(),
+            Type::Tuple(items) if items.len() > copies.len() => {
+                [vec![format!("*{call}")], copies].concat()
+            }
             Type::Tuple(items) if items.len() == copies.len() => {
                 self.lines.push(call);
                 copies
@@ -59,6 +63,21 @@ impl Writer<'_> {
             _ => return Err("its type must end with the tensors that it overwrites".to_owned()),
         };
         Ok(spelling::tuple(&results))
+    }
+
+    /// A declared operator gets only a group's name, so it cannot follow any order but the process
+    /// group's own.
+    fn check_group_orders(&mut self, node: &Node) {
+        let call = &node.operator;
+        if call.has_effect() {
+            return;
+        }
+        for group in call.args().iter().filter_map(Attr::as_group).unique() {
+            let group = self.group(group);
+            let why = format!("`{}` needs a process group in the plan's order", call.target());
+            self.lines.push(format!("if {group}.order != sorted({group}.order):"));
+            self.lines.push(format!("    raise ValueError({})", string(&why)));
+        }
     }
 
     /// Copies the operands that the call overwrites, and returns the variables of the copies.

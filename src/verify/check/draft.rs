@@ -4,8 +4,8 @@
 
 use itertools::Itertools;
 
-use crate::dsl::{Application, Bound, Head, Rule, Slot, Sort, Term};
-use crate::ir::{Arity, Attr, AttrKind, Graph, NodeId, Op, TensorType};
+use crate::dsl::{Application, Bound, Declaration, Head, Rule, Slot, Sort, Term};
+use crate::ir::{Arity, Attr, AttrSpec, Graph, NodeId, Op, TensorType};
 use crate::verify::Generator;
 
 const TRIES_PER_NODE: usize = 12;
@@ -126,20 +126,14 @@ impl Draft<'_> {
     }
 
     fn apply(&mut self, application: &Application) -> Result<NodeId, String> {
-        let (op, slot) = match application.head {
-            Head::Op(op) => (op, None),
-            Head::Variable(slot) => (self.members[slot].ok_or("the class is empty")?, Some(slot)),
-            Head::Declared(_) => (Op::Call, None),
+        let (op, slot) = match &application.head {
+            Head::Op(op) => (*op, None),
+            Head::Variable(slot) => (self.members[*slot].ok_or("the class is empty")?, Some(*slot)),
+            Head::Declared(declaration) => return self.call(declaration, application),
         };
         let operands = self.operands(&application.operands, op.info().arity)?;
-        let specs: Vec<(&str, AttrKind)> = match &application.head {
-            Head::Declared(declaration) => {
-                declaration.parameters.iter().filter_map(|p| Some((&*p.name, p.kind?))).collect()
-            }
-            _ => op.info().attrs.iter().map(|spec| (spec.name, spec.kind)).collect(),
-        };
         let mut attrs = vec![];
-        for (name, kind) in specs {
+        for &AttrSpec { name, kind, .. } in op.info().attrs {
             let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
             let drawn = self.generator.attr(op, (name, kind), &types, &attrs);
             let value = match (application.attr(name), slot.map(|slot| &self.bound[slot])) {
@@ -151,22 +145,73 @@ impl Draft<'_> {
             attrs.push((name, value));
         }
 
-        let id = match &application.head {
-            Head::Declared(declaration) => {
-                declaration.add_call(&mut self.graph, &operands, &attrs)?
-            }
-            _ => self.graph.add("", op, &operands, &attrs)?,
-        };
+        let id = self.graph.add("", op, &operands, &attrs)?;
         let operator = self.graph[id].operator.clone();
-        for (name, given) in &attrs {
+        for (name, _) in &attrs {
             if let Some(term) = application.attr(name) {
-                self.bind(term, if op == Op::Call { given } else { operator.attr(name) });
+                self.bind(term, operator.attr(name));
             }
         }
         if let Some(slot) = slot {
             self.bound[slot].get_or_insert(Bound::Operator(operator));
         }
         Ok(id)
+    }
+
+    /// A call of a user's operator, with the arguments that its `where` plainly asks for.
+    fn call(&mut self, declaration: &Declaration, call: &Application) -> Result<NodeId, String> {
+        let tensors = self.tensors(declaration, &call.operands)?;
+        let mut bound = vec![None; declaration.parameters.len()];
+        for ((slot, _), tensor) in declaration.tensors().zip(&tensors) {
+            bound[slot] = Some(tensor.map_or(Bound::Attr(Attr::None), Bound::Tensor));
+        }
+        let mut attrs = vec![];
+        for (slot, parameter) in declaration.parameters.iter().enumerate() {
+            let name = parameter.name.as_str();
+            let (Some(kind), Some(term)) = (parameter.kind, call.attr(name)) else { continue };
+            let types = tensors.iter().flatten().map(|&id| &self.graph[id].ty).collect_vec();
+            let mut drawn = self.generator.attr(Op::Call, (name, kind), &types, &attrs);
+            if parameter.is_optional() && !self.is_given(declaration, slot) {
+                drawn = Attr::None;
+            }
+            let required =
+                required(declaration, slot).and_then(|x| x.attr_in(&self.graph, &bound).ok());
+            let value = self.attr(term, required.unwrap_or(drawn));
+            self.bind(term, &value);
+            bound[slot] = Some(Bound::Attr(value.clone()));
+            attrs.push((name, value));
+        }
+        declaration.add_call(&mut self.graph, &tensors, &attrs)
+    }
+
+    /// An entry for each parameter that takes a tensor.
+    fn tensors(
+        &mut self,
+        declaration: &Declaration,
+        terms: &[Term],
+    ) -> Result<Vec<Option<NodeId>>, String> {
+        let mut is_there = vec![true; terms.len()];
+        for (index, (slot, _)) in declaration.tensors().enumerate().filter(|x| x.1.1.is_optional())
+        {
+            if let Term::Variable(own) = terms[index]
+                && self.bound[own].is_none()
+                && !self.is_given(declaration, slot)
+            {
+                self.bound[own] = Some(Bound::Attr(Attr::None));
+            }
+            is_there[index] = terms[index].attr_in(&self.graph, &self.bound) != Ok(Attr::None);
+        }
+        let given = terms.iter().zip(&is_there).filter(|x| *x.1).map(|x| x.0.clone()).collect_vec();
+        let count = declaration.tensors().count() - (terms.len() - given.len());
+        let mut tensors =
+            self.operands(&given, Arity::Exactly(count))?.into_iter().map(Some).collect_vec();
+        is_there.iter().positions(|there| !there).for_each(|index| tensors.insert(index, None));
+        Ok(tensors)
+    }
+
+    /// Draws whether the optional parameter in `slot` gets an argument.
+    fn is_given(&mut self, declaration: &Declaration, slot: Slot) -> bool {
+        !declaration.excludes(slot) && self.generator.chance(0.6)
     }
 
     /// Applications come first, so that the variables beside them can take after their types.
@@ -218,6 +263,16 @@ impl Draft<'_> {
             _ => {}
         }
     }
+}
+
+/// What a guard of `declaration` asks the parameter at `slot` to equal.
+fn required(declaration: &Declaration, slot: Slot) -> Option<&Term> {
+    declaration.conditions.iter().find_map(|guard| match &guard.condition {
+        Term::Function(function, sides) if function.name == "==" => {
+            (sides[0] == Term::Variable(slot)).then(|| &sides[1])
+        }
+        _ => None,
+    })
 }
 
 /// What a guard asks the variable at `slot` to be computed from.

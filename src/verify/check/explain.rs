@@ -6,7 +6,7 @@ use super::instance::Obstacle;
 use super::search::Counterexample;
 use super::trial::{Fault, Trial};
 use crate::diagnostic::Diagnostic;
-use crate::dsl::{Bound, Rule};
+use crate::dsl::{Basis, Bound, Rule};
 use crate::ir::{Attr, DType, Group, NodeId, Op};
 use crate::verify::{Tensor, Value};
 
@@ -33,6 +33,11 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
             };
             (label.to_owned(), vec![("left", left), ("right", right), ("true value", truth)])
         }
+        Fault::Lossy { left, right, error } => {
+            let allowed = found.instance.tolerance;
+            let label = format!("its relative error is {error:.2e}, and its tolerance {allowed}");
+            (label, vec![("left", left), ("right", right)])
+        }
         Fault::Fails(why) => (format!("only its right side fails: {why}"), vec![]),
         Fault::FalseFact(id, value) => {
             let (node, result) = (&graph[*id], vec![("result", value)]);
@@ -49,7 +54,17 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
         format!("rank {rank}: {}", items.join(if fits_a_line { ", " } else { "\n        " }))
     });
     let lines = [format!("on {} ranks, with {}", graph.world_size(), bindings(rule, found))];
-    let diagnostic = Diagnostic::error(format!("{} is unsound", rule.title()))
+    let message = match rule.basis {
+        Basis::Property { .. } => "this property contradicts the operator's definition".to_owned(),
+        Basis::Checked | Basis::Trusted | Basis::Definition => {
+            format!("{} is unsound", rule.title())
+        }
+    };
+    let label = match matches!(rule.basis, Basis::Property { .. }) {
+        true => format!("it gives {}, and {label}", rule.title()),
+        false => label,
+    };
+    let diagnostic = Diagnostic::error(message)
         .label(&rule.source, rule.span.clone(), label)
         .note(lines.into_iter().chain(ranks).chain(hidden_difference(&results)).join("\n"));
     Diagnostic { help: remedy.map(|clause| format!("it holds with `{clause}`")), ..diagnostic }

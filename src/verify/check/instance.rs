@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::draft::draft;
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
 use crate::ir::{
-    Attr, Class, Exactness, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication,
+    Attr, Class, Exactness, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication, Type,
 };
 use crate::verify::Generator;
 use crate::verify::rounding::is_inexact;
@@ -48,6 +48,8 @@ pub(super) struct Instance {
     pub expanded: Graph,
     pub left: Graph,
     pub right: Graph,
+    /// The rule's, or 0.
+    pub tolerance: f64,
 }
 
 impl Instance {
@@ -55,7 +57,7 @@ impl Instance {
         let draft = draft(rule, generator).map_err(Obstacle::IllTyped)?;
         let (mut whole, found, roots) = least_replicated(rule, &draft, generator)?;
         let first_right = whole.outputs.len();
-        whole.outputs = (0..whole.len()).map(NodeId).collect();
+        whole.outputs = whole.nodes().map(|(id, _)| value_for(&whole, id)).collect();
         if elements(&whole) > MAX_ELEMENTS || whole.nodes().any(|(_, node)| is_too_wide(node)) {
             return Err(Obstacle::TooLarge);
         }
@@ -67,7 +69,8 @@ impl Instance {
             side
         };
         let (left, right) = (side(&found.roots), side(&roots));
-        Ok(Self { whole, found, first_right, expanded, left, right })
+        let tolerance = rule.tolerance.unwrap_or(0.0);
+        Ok(Self { whole, found, first_right, expanded, left, right, tolerance })
     }
 
     pub fn floats(&self) -> Floats {
@@ -110,6 +113,13 @@ impl Instance {
         attrs.filter_map(Attr::as_group).any(|group| group.parts().len() == group.world_size())
             || self.found.roots.iter().all(|&root| largest_numel(&self.whole[root]) == 0)
     }
+}
+
+/// A call with several results has no value once it is expanded, so one of them stands for it.
+fn value_for(graph: &Graph, id: NodeId) -> NodeId {
+    let mut picks = graph.nodes().filter(|(_, x)| x.op() == Op::Get && x.operands == [id]);
+    let is_tuple = matches!(graph[id].ty, Type::Tuple(_));
+    is_tuple.then(|| picks.next()).flatten().map_or(id, |(pick, _)| pick)
 }
 
 /// The sum over the nodes of the most elements that a rank holds.

@@ -5,6 +5,7 @@
 mod draft;
 mod explain;
 mod instance;
+mod lossy;
 mod remedy;
 mod search;
 #[cfg(test)]
@@ -16,11 +17,12 @@ pub(crate) use self::draft::draft;
 use self::search::{Counterexample, Finding, Search};
 use self::trial::Trial;
 use crate::diagnostic::{Error, Result};
-use crate::dsl::{Floats, Pack, Rule, RuleSet, Validity};
+use crate::dsl::{Basis, Floats, Head, Pack, Rule, RuleSet, Term, Validity};
 use crate::ir::Graph;
 
 /// How a rule fared that is true over the reals.
 pub(crate) struct Held {
+    /// None passed if it is taken on trust.
     pub instances: usize,
     pub validity: Validity,
     /// A counterexample to its bound on rounding error and range, if it holds in no float that the rule applies to.
@@ -30,6 +32,11 @@ pub(crate) struct Held {
 /// How `rule` of `pack` held, or a counterexample, or why it could not be tried. A built-in rule
 /// must keep its bound in every dtype. `set` gives the meaning of the user's own operators.
 pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Result<Held> {
+    let validity = Validity { floats: Floats::All, is_irreversible: rule.is_irreversible };
+    let on_trust = Held { instances: 0, validity, overstated: None };
+    if rule.is_trusted() {
+        return Ok(on_trust);
+    }
     let rule = &without_limits(rule);
     let (mut search, mut excess) = (Search::new(set, rule, seed), None);
     let refuted = |mut search: Search, found: Box<Counterexample>| {
@@ -40,7 +47,9 @@ pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> 
     loop {
         match search.run() {
             Finding::Holds(..)
-                if pack.built_in && search.is_irreversible != rule.is_irreversible =>
+                if pack.built_in
+                    && !rule.is_derived()
+                    && search.is_irreversible != rule.is_irreversible =>
             {
                 return Err(explain::irreversible(rule).into());
             }
@@ -51,6 +60,7 @@ pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> 
                 let validity = Validity { floats, is_irreversible };
                 return Ok(Held { instances, validity, overstated });
             }
+            Finding::Untested(_) if may_go_untested(rule) => return Ok(on_trust),
             Finding::Untested(obstacle) => return Err(explain::untested(rule, &obstacle).into()),
             Finding::Refuted(found)
                 if matches!(found.trial, Trial::Accuracy(_)) && !pack.built_in =>
@@ -60,6 +70,19 @@ pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> 
             }
             Finding::Refuted(found) => return Err(refuted(search, found)),
         }
+    }
+}
+
+/// Some rules of a property never apply to a given operator, and an operator's `where` may ask for
+/// sizes that the checker does not draw. Both are taken on trust in any case.
+fn may_go_untested(rule: &Rule) -> bool {
+    let mut heads = rule.left[0].subterms().filter_map(Term::application).map(|call| &call.head);
+    match rule.basis {
+        Basis::Property { .. } => true,
+        Basis::Definition => {
+            heads.any(|x| matches!(x, Head::Declared(x) if !x.conditions.is_empty()))
+        }
+        Basis::Checked | Basis::Trusted => false,
     }
 }
 

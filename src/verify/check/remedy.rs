@@ -5,7 +5,7 @@ use itertools::{Itertools, iproduct};
 use super::search::{Counterexample, Finding, Search};
 use super::trial::Trial;
 use crate::dsl::{
-    Application, Floats, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
+    Application, Basis, Floats, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
 };
 use crate::ir::{Attr, AttrKind, Class, Op, ReduceOp};
 
@@ -19,6 +19,10 @@ pub(super) fn remedy(
     found: &Counterexample,
     seed: u64,
 ) -> Option<String> {
+    // A property's rules are not the user's to amend.
+    if matches!(rule.basis, Basis::Property { .. }) {
+        return None;
+    }
     let check = |rule: &Rule| {
         let mut search = Search::new(set, rule, seed);
         // A user's rule passes if it keeps its bound in f32.
@@ -62,8 +66,12 @@ pub(super) fn remedy(
 }
 
 fn with_guards(rule: &Rule, guards: &[&Expression]) -> Rule {
-    let conditions = guards.iter().map(|guard| guard.term.clone());
-    let added = conditions.map(|condition| Guard { condition, span: 0..0, only_limits: false });
+    let added = guards.iter().map(|Expression { text, term }| Guard {
+        condition: term.clone(),
+        span: 0..0,
+        text: text.clone(),
+        only_limits: false,
+    });
     let guards = rule.guards.iter().cloned().chain(added).collect();
     Rule { guards, ..rule.clone() }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::instance::{Instance, Obstacle, elements};
 use super::trial::{Fault, Trial};
-use crate::dsl::{Floats, Rule, RuleSet, Term};
+use crate::dsl::{Basis, Floats, Head, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
 use crate::verify::{Cell, Data, Generator, Inputs, Scale, Tensor, seed_of};
 
@@ -32,6 +32,8 @@ const LONG_RING_ELEMENTS: i64 = 5000;
 /// How many instances must pass, and how many more for each operator that a class stands for.
 const INSTANCES: usize = 600;
 const INSTANCES_PER_MEMBER: usize = 20;
+/// A property makes many rules, and each tests the same law.
+const PROPERTY_INSTANCES: usize = 60;
 const DRAWS_PER_INSTANCE: usize = 20;
 const DRAWS_TO_SHRINK: usize = 4000;
 /// Large instances count for more, so that a rule that needs them is checked in bounded time.
@@ -73,20 +75,28 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(set: &'a RuleSet, rule: &'a Rule, seed: u64) -> Self {
         let mut mentioned = vec![];
-        for term in rule.subterms() {
+        let heads = rule.subterms().into_iter().filter_map(Term::application).map(|x| &x.head);
+        let conditions = heads.flat_map(|head| match head {
+            Head::Declared(declaration) => &declaration.conditions[..],
+            Head::Op(_) | Head::Variable(_) => &[],
+        });
+        for term in conditions.flat_map(|guard| guard.condition.subterms()).chain(rule.subterms()) {
             if let Term::Constant(attr) = term {
                 attr.walk(&mut |attr| mentioned.push(attr.clone()));
             }
         }
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
-        let (trials, is_irreversible) = (Trial::all(rule.numerics), rule.is_irreversible);
+        let (trials, is_irreversible) = (Trial::all(rule), rule.is_irreversible);
         let floats = Floats::All;
         Self { set, rule, trials, mentioned, random, misfits: 0, floats, is_irreversible }
     }
 
     pub fn run(&mut self) -> Finding {
         let members: usize = self.rule.variables.iter().map(|v| v.members.len()).sum();
-        let wanted = INSTANCES + INSTANCES_PER_MEMBER * members;
+        let wanted = match self.rule.basis {
+            Basis::Property { .. } => PROPERTY_INSTANCES,
+            _ => INSTANCES + INSTANCES_PER_MEMBER * members,
+        };
         let (mut passed, mut work, mut furthest) = (0, 0, None);
         let (mut tried, mut adds_hops) = (Floats::None, false);
         for &scale in SCALES.iter().cycle().take(wanted * DRAWS_PER_INSTANCE) {
@@ -171,10 +181,10 @@ impl<'a> Search<'a> {
     /// Runs `trials` until one fails. Otherwise says whether any had something to compare.
     fn test(&mut self, instance: &Instance, trials: &[Trial]) -> Result<bool, Box<Counterexample>> {
         let (mut compared, rule, floats) = (false, self.rule, self.floats);
-        let trials = trials.iter().filter(|trial| trial.suits(rule, instance, floats));
+        let trials = trials.iter().filter(|trial| trial.suits(instance, floats));
         for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
             let Some(inputs) = trial.inputs(instance, &mut self.random) else { continue };
-            if !self.is_irreversible && !rule.is_definition {
+            if !self.is_irreversible && rule.basis != Basis::Definition {
                 self.is_irreversible = trial.fails_backwards(instance, &inputs);
             }
             match trial.run(instance, &inputs) {

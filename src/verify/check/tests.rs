@@ -14,7 +14,7 @@ fn no_built_in_rule_holds_without_one_of_its_guards() {
     let (set, mut mutants, mut survivors) = (RuleSet::built_in(), 0, vec![]);
     for rule in set.rules().map(|rule| without_limits(rule)) {
         for (index, guard) in rule.guards.iter().enumerate() {
-            if ON_MESHES.contains(&&*rule.name) && rule.spell(guard).contains("dtype") {
+            if ON_MESHES.contains(&&*rule.name) && guard.text.contains("dtype") {
                 continue;
             }
             let mut mutant = rule.clone();
@@ -23,7 +23,7 @@ fn no_built_in_rule_holds_without_one_of_its_guards() {
             let refutes =
                 |seed| matches!(Search::new(&set, &mutant, seed).run(), Finding::Refuted(_));
             if !(0..SEEDS).any(refutes) {
-                survivors.push(format!("{} without `{}`", rule.title(), rule.spell(guard)));
+                survivors.push(format!("{} without `{}`", rule.title(), guard.text));
             }
         }
     }

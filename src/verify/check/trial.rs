@@ -4,7 +4,8 @@ use fastrand::Rng;
 use itertools::izip;
 
 use super::instance::Instance;
-use crate::dsl::{Application, Floats, Head, Numerics, Rule, Term};
+use super::lossy::within_tolerance;
+use crate::dsl::{Floats, Numerics, Rule};
 use crate::ir::{NodeId, Replication};
 use crate::verify::hostile::with_a_node_near_zero;
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
@@ -20,12 +21,14 @@ pub(super) enum Trial {
     Reals(Data),
     /// In their dtypes, the right side's error is of the order of the bound on the left's.
     Accuracy(Data),
+    /// The sides are within the rule's tolerance in f64, while a narrowing cast still rounds.
+    Near(Data),
     /// What is proved replicated has the same bits on those ranks.
     Facts,
 }
 
 /// Whether the rule passed a trial, or `None` if the data says nothing of the rule.
-type Verdict = Option<Result<(), Fault>>;
+pub(super) type Verdict = Option<Result<(), Fault>>;
 
 #[derive(Clone)]
 pub(super) enum Fault {
@@ -39,6 +42,12 @@ pub(super) enum Fault {
         right: Value,
         truth: Value,
     },
+    /// The values of a root whose relative `error` is beyond the tolerance.
+    Lossy {
+        left: Value,
+        right: Value,
+        error: f64,
+    },
     /// Only the right side cannot be evaluated, for this reason.
     Fails(String),
     /// This node of the whole instance is not as replicated as it is proved to be.
@@ -46,11 +55,12 @@ pub(super) enum Fault {
 }
 
 impl Trial {
-    /// The trials of a class, those with the plainest counterexamples first.
-    pub fn all(numerics: Numerics) -> &'static [Self] {
+    /// The trials of a rule's class, those with the plainest counterexamples first.
+    pub fn all(rule: &Rule) -> &'static [Self] {
         use Data::*;
         use Trial::*;
-        match numerics {
+        match rule.numerics {
+            _ if rule.tolerance.is_some() => &[Near(Whole), Near(Signed), Near(Positive), Facts],
             Numerics::Exact => &[Bits(Whole), Bits(Signed), Bits(Scattered), Bits(Special), Facts],
             Numerics::Reassociate => &[
                 Values(Whole),
@@ -73,7 +83,7 @@ impl Trial {
     fn data(self) -> Data {
         use Trial::*;
         match self {
-            Bits(data) | Values(data) | Reals(data) | Accuracy(data) => data,
+            Bits(data) | Values(data) | Reals(data) | Accuracy(data) | Near(data) => data,
             Facts => Data::Signed,
         }
     }
@@ -96,10 +106,9 @@ impl Trial {
     }
 
     /// Whether running it on `instance` can show anything. Accuracy is asked for only in `floats`.
-    pub fn suits(self, rule: &Rule, instance: &Instance, floats: Floats) -> bool {
+    pub fn suits(self, instance: &Instance, floats: Floats) -> bool {
         let mut computed = instance.whole.nodes().filter(|(_, node)| !node.operands.is_empty());
         match self {
-            Self::Facts if defines_a_collective(rule) => false,
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
             Self::Accuracy(_) => (Floats::Wide..=floats).contains(&instance.floats()),
             // An empty product drops a NaN that a product of zeros would keep.
@@ -125,6 +134,7 @@ impl Trial {
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
             Self::Reals(_) => self.values(instance, inputs, Precision::Wide),
             Self::Accuracy(_) => accuracy(instance, inputs),
+            Self::Near(data) => within_tolerance(instance, inputs, data),
             Self::Facts => facts(instance, inputs),
         }
     }
@@ -146,13 +156,6 @@ impl Trial {
         };
         if excused { None } else { differ(&left.results, &right.results, root) }
     }
-}
-
-/// Such an operator is replaced by its definition on import, so its facts are never used.
-fn defines_a_collective(rule: &Rule) -> bool {
-    let root = &rule.left[0];
-    rule.is_definition
-        && matches!(root, Term::Apply(Application { head: Head::Declared(d), .. }) if d.communicates())
 }
 
 fn bits(instance: &Instance, inputs: &Inputs) -> Verdict {
@@ -193,14 +196,14 @@ fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
 }
 
 /// Results that hold only NaN agree whatever the rule does.
-fn passed(results: &[Value]) -> Verdict {
+pub(super) fn passed(results: &[Value]) -> Verdict {
     any(results, |x| !x.is_nan()).then_some(Ok(()))
 }
 
-fn differ(left: &[Value], right: &[Value], root: usize) -> Verdict {
+pub(super) fn differ(left: &[Value], right: &[Value], root: usize) -> Verdict {
     Some(Err(Fault::Differ { left: left[root].clone(), right: right[root].clone() }))
 }
 
-fn fails(why: &crate::Error) -> Verdict {
+pub(super) fn fails(why: &crate::Error) -> Verdict {
     Some(Err(Fault::Fails(why.0[0].message.clone())))
 }
