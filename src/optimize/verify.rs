@@ -43,12 +43,20 @@ impl Optimized {
     pub fn verify(&self, rules: &RuleSet) -> Result<Verdict> {
         let given = self.given.without_waits().pruned();
         let (input, plan) = (rules.expand_operators(&given)?, rules.expand_operators(&self.plan)?);
-        verify(&without_size_inputs(input), &without_size_inputs(plan), self.numerics())
+        let (input, plan) = (without_size_inputs(input), without_size_inputs(plan));
+        let used = self.steps.iter().filter_map(|step| step.rule.as_deref());
+        let is_lossy = used.clone().any(|rule| rule.tolerance.is_some());
+        let mut verdict = verify(&input, &plan, self.numerics(), is_lossy)?;
+        if let Verdict::Differs(Error(problems)) = &mut verdict {
+            problems[0].notes.extend(used.filter_map(|rule| rule.assumption.clone()).unique());
+        }
+        Ok(verdict)
     }
 }
 
-/// `numerics` is the loosest class among the rules that led to the plan.
-fn verify(original: &Graph, plan: &Graph, numerics: Numerics) -> Result<Verdict> {
+/// `numerics` is the loosest class among the rules that led to the plan. If one of them `is_lossy`,
+/// the two need not be equal in f64.
+fn verify(original: &Graph, plan: &Graph, numerics: Numerics, is_lossy: bool) -> Result<Verdict> {
     let (executable, planned) = (Executable::new(original)?, Executable::new(plan)?);
     let (inputs, before) = telling_run(&executable, original)?;
     let (wide_before, wide_after) = thread::scope(|scope| {
@@ -67,7 +75,7 @@ fn verify(original: &Graph, plan: &Graph, numerics: Numerics) -> Result<Verdict>
         let distance = Distance::between(after, before);
         distance.relative() != 0.0 || distance.mismatches != 0
     });
-    let fault = if let Some(index) = reference.first_unequal(&wide_after) {
+    let fault = if !is_lossy && let Some(index) = reference.first_unequal(&wide_after) {
         let distance = Distance::between(&wide_after.results[index], &reference.results[index]);
         Some((index, format!("in f64 the two differ by {}", spell(distance))))
     } else if numerics == Numerics::Exact && has_one_order(original) {
@@ -209,7 +217,7 @@ mod tests {
             let text = format!("commsat graph 1\nworld 4\n{inputs}\n{body}\n");
             text::parse(&Source::new("test", text)).unwrap().graph
         };
-        match verify(&graph(original), &graph(plan), numerics) {
+        match verify(&graph(original), &graph(plan), numerics, false) {
             Ok(Verdict::Agrees(verification)) => Ok(verification),
             Ok(Verdict::Differs(why)) | Err(why) => Err(why.to_string()),
         }
