@@ -76,8 +76,12 @@ impl Draft<'_> {
         if self.generator.chance(if self.numbers.contains(&slot) { 0.7 } else { 0.15 }) {
             return self.graph.add_literal(self.generator.number());
         }
-        let (name, ty) =
-            (self.rule.variables[slot].name.as_str(), self.generator.tensor(&self.seen));
+        let ty = self.generator.tensor(&self.seen);
+        self.input(slot, ty)
+    }
+
+    fn input(&mut self, slot: Slot, ty: TensorType) -> Result<NodeId, String> {
+        let name = self.rule.variables[slot].name.as_str();
         self.seen.push(ty.clone());
         let attrs = [("name", name.into()), ("result", Attr::Type(ty.into()))];
         self.graph.add(name, Op::Input, &[], &attrs)
@@ -160,10 +164,20 @@ impl Draft<'_> {
 
     /// A call of a user's operator, with the arguments that its `where` plainly asks for.
     fn call(&mut self, declaration: &Declaration, call: &Application) -> Result<NodeId, String> {
-        let tensors = self.tensors(declaration, &call.operands)?;
+        let earlier = self.bound.clone();
+        let mut tensors = self.tensors(declaration, &call.operands)?;
         let mut bound = vec![None; declaration.parameters.len()];
         for ((slot, _), tensor) in declaration.tensors().zip(&tensors) {
             bound[slot] = Some(tensor.map_or(Bound::Attr(Attr::None), Bound::Tensor));
+        }
+        for (index, (slot, _)) in declaration.tensors().enumerate() {
+            if let (Some(&Term::Variable(own)), Some(_)) =
+                (call.operands.get(index), tensors[index])
+                && earlier[own].is_none()
+                && let Some(id) = self.shaped(declaration, slot, own, &bound)
+            {
+                (tensors[index], bound[slot]) = (Some(id), Some(Bound::Tensor(id)));
+            }
         }
         let mut attrs = vec![];
         for (slot, parameter) in declaration.parameters.iter().enumerate() {
@@ -174,14 +188,36 @@ impl Draft<'_> {
             if parameter.is_optional() && !self.is_given(declaration, slot) {
                 drawn = Attr::None;
             }
-            let required =
-                required(declaration, slot).and_then(|x| x.attr_in(&self.graph, &bound).ok());
+            let required = required(declaration, &Term::Variable(slot))
+                .and_then(|x| x.attr_in(&self.graph, &bound).ok());
             let value = self.attr(term, required.unwrap_or(drawn));
             self.bind(term, &value);
             bound[slot] = Some(Bound::Attr(value.clone()));
             attrs.push((name, value));
         }
         declaration.add_call(&mut self.graph, &tensors, &attrs)
+    }
+
+    /// A new input for the variable `own`, of the shape that is asked of the parameter in `slot`.
+    fn shaped(
+        &mut self,
+        declaration: &Declaration,
+        slot: Slot,
+        own: Slot,
+        arguments: &[Option<Bound<NodeId>>],
+    ) -> Option<NodeId> {
+        let wanted = required(declaration, &Term::function("shape", [Term::Variable(slot)]))?;
+        let shape = wanted.attr_in(&self.graph, arguments).ok()?;
+        let shape = shape.as_list()?.iter().map(|size| size.as_int().cloned());
+        let model = wanted.slots().into_iter().find_map(|slot| match arguments[slot] {
+            Some(Bound::Tensor(id)) => self.graph[id].ty.tensor(),
+            _ => None,
+        });
+        let dtype = model.map_or(self.generator.dtype, |model| model.dtype);
+        let id =
+            self.input(own, TensorType::new(dtype, shape.collect::<Option<Vec<_>>>()?)).ok()?;
+        self.bound[own] = Some(Bound::Tensor(id));
+        Some(id)
     }
 
     /// An entry for each parameter that takes a tensor.
@@ -265,11 +301,12 @@ impl Draft<'_> {
     }
 }
 
-/// What a guard of `declaration` asks the parameter at `slot` to equal.
-fn required(declaration: &Declaration, slot: Slot) -> Option<&Term> {
-    declaration.conditions.iter().find_map(|guard| match &guard.condition {
-        Term::Function(function, sides) if function.name == "==" => {
-            (sides[0] == Term::Variable(slot)).then(|| &sides[1])
+/// What some part of the `where` of `declaration` asks `term` to equal.
+fn required<'a>(declaration: &'a Declaration, term: &Term) -> Option<&'a Term> {
+    let mut parts = declaration.conditions.iter().flat_map(|guard| guard.condition.subterms());
+    parts.find_map(|part| match part {
+        Term::Function(function, sides) if function.name == "==" && sides[0] == *term => {
+            Some(&sides[1])
         }
         _ => None,
     })

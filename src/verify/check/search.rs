@@ -32,8 +32,10 @@ const LONG_RING_ELEMENTS: i64 = 5000;
 /// How many instances must pass, and how many more for each operator that a class stands for.
 const INSTANCES: usize = 600;
 const INSTANCES_PER_MEMBER: usize = 20;
-/// A property makes many rules, and each tests the same law.
-const PROPERTY_INSTANCES: usize = 60;
+/// A declaration makes many rules, which all test the same few claims.
+const DERIVED_INSTANCES: usize = 60;
+/// Some rules of a property fit no call of the operator, and are given up after this many misfits.
+const PROPERTY_MISFITS: usize = 3000;
 const DRAWS_PER_INSTANCE: usize = 20;
 const DRAWS_TO_SHRINK: usize = 4000;
 /// Large instances count for more, so that a rule that needs them is checked in bounded time.
@@ -93,13 +95,17 @@ impl<'a> Search<'a> {
 
     pub fn run(&mut self) -> Finding {
         let members: usize = self.rule.variables.iter().map(|v| v.members.len()).sum();
-        let wanted = match self.rule.basis {
-            Basis::Property { .. } => PROPERTY_INSTANCES,
-            _ => INSTANCES + INSTANCES_PER_MEMBER * members,
+        let wanted = match self.rule.is_derived() {
+            true => DERIVED_INSTANCES,
+            false => INSTANCES + INSTANCES_PER_MEMBER * members,
         };
         let (mut passed, mut work, mut furthest) = (0, 0, None);
         let (mut tried, mut adds_hops) = (Floats::None, false);
         for &scale in SCALES.iter().cycle().take(wanted * DRAWS_PER_INSTANCE) {
+            if matches!(self.rule.basis, Basis::Property { .. }) && self.misfits > PROPERTY_MISFITS
+            {
+                break;
+            }
             let instance = match self.draw(scale) {
                 Ok(instance) => instance,
                 Err(obstacle) => {
