@@ -19,6 +19,7 @@ MANUAL = (ROOT / "docs/operators.md").read_text()
 BLOCKS = dict(re.findall(r"```\w+ file=(\S+)\n(.*?)```", MANUAL, re.DOTALL))
 PAGE = {"__name__": __name__}
 exec(BLOCKS["kernel.py"] + BLOCKS["in_place.py"], PAGE)
+norm = PAGE["norm"]
 
 
 @contextlib.contextmanager
@@ -73,7 +74,7 @@ def test_the_manual_has_a_fused_kernel_with_two_results_chosen_and_run(rank):
 
 def layer(x, residual, weight, group=None):
     h = total(x, group) + residual
-    return PAGE["norm"](h, weight, 1e-6), h
+    return norm(h, weight, 1e-6), h
 
 
 def two_layers(x, residual, weight):
@@ -115,7 +116,7 @@ def test_a_kernel_that_costs_more_is_not_chosen(rank):
 def test_a_kernel_runs_in_training(rank):
     def step(x, residual, weight):
         h = dist._functional_collectives.all_reduce(x, "sum", dist.group.WORLD) + residual
-        return PAGE["norm"](h, weight, 1e-6), h
+        return norm(h, weight, 1e-6), h
 
     def trained(forward):
         def run(x, residual, weight):
@@ -151,7 +152,7 @@ def test_a_rank_that_recompiles_alone_still_calls_the_kernel(rank, rules):
         fast, name = compiled(step, rules), "reduce_norm" + "_" * (rules != "kernel.rules")
         assert calls(fast, step, *operands(), random(3)) == fused(name)
         assert calls(fast, step, *operands(), random(3 + rank)) == fused(name)
-    assert [len(site.variants) for site in HISTORY.sites()] == [1 + rank]
+    assert [len(site.variants) for site in HISTORY.sites.values()] == [1 + rank]
 
 
 @pytest.mark.parametrize("rules", ["kernel.rules", "in_place.rules"])
@@ -273,7 +274,11 @@ def test_true_declarations_are_confirmed_with_no_job():
     [
         ("quantize", ("range(ndim(x) - 1)", "-1"), "along dimension -1 is false: result"),
         ("quantize", ("independent x along range(ndim(x) - 1)", "pointwise"), "`pointwise` along"),
-        ("quantize", ("tensor(i8,", "tensor(u8,"), r"result 0 is i8\[4, 8\], but is declared as u8"),
+        (
+            "quantize",
+            ("tensor(i8,", "tensor(u8,"),
+            r"result 0 is i8\[4, 8\], but is declared as u8",
+        ),
         ("quantize", ("smooth = none, ", ""), r"its parameters are \(x, smooth, top\), not"),
         ("quantize", ("top: number", "top: integer"), "`top` has the type float"),
         ("quantize", ("tensor(i8, shape(x)), ", ""), "it returns 2 tensors, not 1"),

@@ -99,6 +99,10 @@ def find(rewrite: Rewrite, keeps_replicas: bool) -> Core:
             return users
         return [user for user in users if keeps_replicas and user in shared]
 
+    # A kernel may go on past a value that it gives, and need more operands for that.
+    kernels = filter(declared.communicates, rewrite.plan.nodes)
+    fused = {pick for kernel in kernels for pick in nodes.picks_of(kernel)}
+    launches += [old for old, new in rewrite.equals.items() if new in fused]
     changed = closure(launches, changed_users)
     results = {old: new for old, new in rewrite.equals.items() if old in changed}
     fixed = {rewrite.equals[old] for old in changed | shared if old in rewrite.equals}

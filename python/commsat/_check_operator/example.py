@@ -62,7 +62,10 @@ class Example:
 
     def result_names(self) -> list[str]:
         written = [x for x in self.declaration.of_kind("written") if x in self.tensors()]
-        return [*(f"result {n}" for n in range(self.declaration.returns)), *map("`{}`".format, written)]
+        return [
+            *(f"result {n}" for n in range(self.declaration.returns)),
+            *map("`{}`".format, written),
+        ]
 
     def run(self, changed: Mapping[str, Tensor] | None = None) -> list[Tensor]:
         """What it returns and then what it writes, with some tensors `changed`."""

@@ -4,6 +4,7 @@
 
 use itertools::Itertools;
 
+use super::conditions::{required, required_shapes};
 use crate::dsl::{Application, Bound, Declaration, Head, Rule, Slot, Sort, Term};
 use crate::ir::{Arity, Attr, AttrSpec, Graph, NodeId, Op, TensorType};
 use crate::verify::Generator;
@@ -23,6 +24,7 @@ pub(crate) fn draft(rule: &Rule, generator: &mut Generator) -> Result<Graph, Str
         generator,
         members,
         numbers: read_as_numbers(rule),
+        shapes: required_shapes(rule),
         bound: vec![None; rule.variables.len()],
         seen: vec![],
         tries_left: TRIES_IN_ALL,
@@ -38,6 +40,7 @@ struct Draft<'a> {
     /// The operator that was drawn for each variable that stands for a class.
     members: Vec<Option<Op>>,
     numbers: Vec<Slot>,
+    shapes: Vec<(Slot, Term)>,
     bound: Vec<Option<Bound<NodeId>>>,
     /// The types of the values built so far.
     seen: Vec<TensorType>,
@@ -72,15 +75,28 @@ impl Draft<'_> {
         }
     }
 
-    fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
-        if self.generator.chance(if self.numbers.contains(&slot) { 0.7 } else { 0.15 }) {
-            return self.graph.add_literal(self.generator.number());
-        }
-        let ty = self.generator.tensor(&self.seen);
-        self.input(slot, ty)
+    /// The type that a call of a user's operator asks of a variable, if that is known by now.
+    fn required_type(&self, slot: Slot) -> Option<TensorType> {
+        self.shapes.iter().filter(|(own, _)| *own == slot).find_map(|(_, wanted)| {
+            let shape = wanted.attr_in(&self.graph, &self.bound).ok()?;
+            let shape = shape.as_list()?.iter().map(|size| size.as_int().cloned());
+            let model = wanted.slots().into_iter().find_map(|slot| match self.bound[slot] {
+                Some(Bound::Tensor(id)) => self.graph[id].ty.tensor(),
+                _ => None,
+            });
+            let dtype = model.map_or(self.generator.dtype, |model| model.dtype);
+            Some(TensorType::new(dtype, shape.collect::<Option<Vec<_>>>()?))
+        })
     }
 
-    fn input(&mut self, slot: Slot, ty: TensorType) -> Result<NodeId, String> {
+    fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
+        // The `where` may allow other types too.
+        let required = self.required_type(slot).filter(|_| self.generator.chance(0.85));
+        let as_number = if self.numbers.contains(&slot) { 0.7 } else { 0.15 };
+        if required.is_none() && self.generator.chance(as_number) {
+            return self.graph.add_literal(self.generator.number());
+        }
+        let ty = required.unwrap_or_else(|| self.generator.tensor(&self.seen));
         let name = self.rule.variables[slot].name.as_str();
         self.seen.push(ty.clone());
         let attrs = [("name", name.into()), ("result", Attr::Type(ty.into()))];
@@ -164,20 +180,10 @@ impl Draft<'_> {
 
     /// A call of a user's operator, with the arguments that its `where` plainly asks for.
     fn call(&mut self, declaration: &Declaration, call: &Application) -> Result<NodeId, String> {
-        let earlier = self.bound.clone();
-        let mut tensors = self.tensors(declaration, &call.operands)?;
+        let tensors = self.tensors(declaration, &call.operands)?;
         let mut bound = vec![None; declaration.parameters.len()];
         for ((slot, _), tensor) in declaration.tensors().zip(&tensors) {
             bound[slot] = Some(tensor.map_or(Bound::Attr(Attr::None), Bound::Tensor));
-        }
-        for (index, (slot, _)) in declaration.tensors().enumerate() {
-            if let (Some(&Term::Variable(own)), Some(_)) =
-                (call.operands.get(index), tensors[index])
-                && earlier[own].is_none()
-                && let Some(id) = self.shaped(declaration, slot, own, &bound)
-            {
-                (tensors[index], bound[slot]) = (Some(id), Some(Bound::Tensor(id)));
-            }
         }
         let mut attrs = vec![];
         for (slot, parameter) in declaration.parameters.iter().enumerate() {
@@ -188,36 +194,14 @@ impl Draft<'_> {
             if parameter.is_optional() && !self.is_given(declaration, slot) {
                 drawn = Attr::None;
             }
-            let required = required(declaration, &Term::Variable(slot))
-                .and_then(|x| x.attr_in(&self.graph, &bound).ok());
+            let required =
+                required(declaration, slot).and_then(|x| x.attr_in(&self.graph, &bound).ok());
             let value = self.attr(term, required.unwrap_or(drawn));
             self.bind(term, &value);
             bound[slot] = Some(Bound::Attr(value.clone()));
             attrs.push((name, value));
         }
         declaration.add_call(&mut self.graph, &tensors, &attrs)
-    }
-
-    /// A new input for the variable `own`, of the shape that is asked of the parameter in `slot`.
-    fn shaped(
-        &mut self,
-        declaration: &Declaration,
-        slot: Slot,
-        own: Slot,
-        arguments: &[Option<Bound<NodeId>>],
-    ) -> Option<NodeId> {
-        let wanted = required(declaration, &Term::function("shape", [Term::Variable(slot)]))?;
-        let shape = wanted.attr_in(&self.graph, arguments).ok()?;
-        let shape = shape.as_list()?.iter().map(|size| size.as_int().cloned());
-        let model = wanted.slots().into_iter().find_map(|slot| match arguments[slot] {
-            Some(Bound::Tensor(id)) => self.graph[id].ty.tensor(),
-            _ => None,
-        });
-        let dtype = model.map_or(self.generator.dtype, |model| model.dtype);
-        let id =
-            self.input(own, TensorType::new(dtype, shape.collect::<Option<Vec<_>>>()?)).ok()?;
-        self.bound[own] = Some(Bound::Tensor(id));
-        Some(id)
     }
 
     /// An entry for each parameter that takes a tensor.
@@ -299,17 +283,6 @@ impl Draft<'_> {
             _ => {}
         }
     }
-}
-
-/// What some part of the `where` of `declaration` asks `term` to equal.
-fn required<'a>(declaration: &'a Declaration, term: &Term) -> Option<&'a Term> {
-    let mut parts = declaration.conditions.iter().flat_map(|guard| guard.condition.subterms());
-    parts.find_map(|part| match part {
-        Term::Function(function, sides) if function.name == "==" && sides[0] == *term => {
-            Some(&sides[1])
-        }
-        _ => None,
-    })
 }
 
 /// What a guard asks the variable at `slot` to be computed from.

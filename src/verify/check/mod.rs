@@ -2,6 +2,7 @@
 //!
 //! It matches and instantiates with the code that the engine uses, but must not know the e-graph.
 
+mod conditions;
 mod draft;
 mod explain;
 mod instance;
