@@ -30,4 +30,5 @@ mod support;
 mod symm_mem;
 mod symmetric;
 mod tutorial;
+mod wide_sums;
 mod xla;

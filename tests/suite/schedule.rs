@@ -271,8 +271,10 @@ fn prefetching_stops_at_the_default_limit() {
     let graph = format!("{start}\n{}output h4", String::from_iter(layers));
     let growth =
         |plan: &Plan| plan.figure("after", "peak_bytes") - plan.figure("before", "peak_bytes");
-    let (bounded, free) =
-        (Plan::of_text(&graph, &[]), Plan::of_text(&graph, &["--memory-limit", "80GB"]));
+    // A pipeline would hide the gathers in less memory.
+    let whole = "--passes=raise,sink,fill,polish";
+    let bounded = Plan::of_text(&graph, &[whole]);
+    let free = Plan::of_text(&graph, &[whole, "--memory-limit", "80GB"]);
     assert!(growth(&bounded) <= f64::from(1 << 30) && growth(&free) > f64::from(1 << 30));
     assert!(free.speedup() > bounded.speedup());
 }
