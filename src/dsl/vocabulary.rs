@@ -25,6 +25,10 @@ pub(crate) const PARAMETER_KINDS: [(&str, Option<AttrKind>); 8] = [
 /// A call of `op` with every attribute and its default, such as `pad(x, dim=, before=0, ...)`.
 pub(crate) fn signature(op: Op) -> String {
     let operands: &[&str] = match op.info().arity {
+        _ if op == Op::Attention => &["q", "k", "v", "bias..."],
+        _ if op == Op::AttentionBackward => {
+            &["q", "k", "v", "out", "log_sum", "gradient", "bias..."]
+        }
         Arity::AtLeast(_) => &["xs..."],
         Arity::Exactly(3) if op == Op::Addmm => &["c", "a", "b"],
         Arity::Exactly(1) => &["x"],

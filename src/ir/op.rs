@@ -419,6 +419,15 @@ impl Op {
         self.info().cost == Cost::Gemm
     }
 
+    /// How many results it has. Those of a `call` are up to its type.
+    pub fn results(self) -> usize {
+        match self {
+            Self::Attention => 2,
+            Self::AttentionBackward => 3,
+            _ => 1,
+        }
+    }
+
     pub fn attends(self) -> bool {
         self.info().cost == Cost::Attention
     }

@@ -82,7 +82,7 @@ pub(super) fn shared_dims(operator: &Operator) -> Option<[Option<usize>; 2]> {
         AllGather => Some([None, Some(operator.dim())]),
         ReduceScatter => Some([Some(operator.dim()), None]),
         AllToAll => Some([Some(operator.split_dim()), Some(operator.concat_dim())]),
-        AllToAllV | AllToAllVDev | Broadcast => None,
+        AllToAllV | AllToAllVDev | Broadcast | Permute => None,
     }
 }
 

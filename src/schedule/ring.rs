@@ -47,7 +47,8 @@ pub(super) fn with_rings(graph: &Graph) -> Option<Graph> {
 }
 
 fn site<'a>(graph: &'a Graph, id: NodeId, uses: &dyn Fn(NodeId) -> usize) -> Option<Site<'a>> {
-    let (Op::Attention, &[_, keys, values], None) = (graph[id].op(), &*graph[id].operands, graph[id].pin)
+    let (Op::Attention, &[_, keys, values, ..], None) =
+        (graph[id].op(), &*graph[id].operands, graph[id].pin)
     else {
         return None;
     };
@@ -59,9 +60,11 @@ fn site<'a>(graph: &'a Graph, id: NodeId, uses: &dyn Fn(NodeId) -> usize) -> Opt
         }
         let is_gather = graph[x].op() == Op::AllGather && graph[x].operator.dim() == dim;
         let is_free = path.iter().all(|&x| uses(x) == 1 && graph[x].pin.is_none());
-        (is_gather && is_free && constant_shape(graph, graph[x].operands[0]).is_some()).then_some(path)
+        (is_gather && is_free && constant_shape(graph, graph[x].operands[0]).is_some())
+            .then_some(path)
     };
     let paths = [path(keys)?, path(values)?];
+    graph[id].operands.iter().try_for_each(|&x| constant_shape(graph, x).map(drop))?;
     let groups = paths.iter().map(|path| graph[path[0]].operator.group());
     let group = groups.dedup().exactly_one().ok()?;
     let ranks = group.size().as_const().filter(|ranks| (2..=MOST_RANKS).contains(ranks))?;
@@ -88,14 +91,20 @@ impl Site<'_> {
             if step + 1 < self.ranks {
                 blocks = blocks.map(|block| rebuild.add(name, Op::Permute, &[block], &shift));
             }
-            let mut attrs = attrs(&node.operator);
+            let (mut attrs, start) = (attrs(&node.operator), &back(step) * &length);
             if node.operator.causal() {
-                let offset = node.operator.offset() - &(&back(step) * &length);
-                attrs.insert(0, ("offset", offset.into()));
+                attrs.insert(0, ("offset", (node.operator.offset() - &start).into()));
             }
-            let part = rebuild.add(name, Op::Attention, &[queries, keys, values], &attrs);
-            let [output, log_sum] =
-                [0i64, 1].map(|index| rebuild.add(name, Op::Get, &[part], &[("index", index.into())]));
+            let mut operands = vec![queries, keys, values];
+            operands.extend(node.operands.get(3).map(|&bias| {
+                let (end, whole) = (&start + &length, rebuild.value(bias));
+                let columns = [("dim", 3i64.into()), ("start", start.into()), ("end", end.into())];
+                let is_shared = old[bias].ty.shape()[3] == Int::Const(1);
+                if is_shared { whole } else { rebuild.add(name, Op::Slice, &[whole], &columns) }
+            }));
+            let part = rebuild.add(name, Op::Attention, &operands, &attrs);
+            let [output, log_sum] = [0i64, 1]
+                .map(|index| rebuild.add(name, Op::Get, &[part], &[("index", index.into())]));
             let part = [cast(rebuild, name, output, log_sum), log_sum];
             total = Some(total.map_or(part, |total| merged(rebuild, name, total, part)));
         }

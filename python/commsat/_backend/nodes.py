@@ -56,6 +56,7 @@ _LEFT_TO_INDUCTOR = re.compile(
 )
 # The plan's Python for other operators may ask of a size what only the data can tell.
 _ON_SIZES_FROM_DATA = {"addmm", "bmm", "convert_element_type", "mm", "permute", "sum", "view"}
+_COPIES = {"cat", "clone", "convert_element_type"}
 _CONSTANTS = bool | int | float | str | torch.device | torch.layout | torch.memory_format | None
 
 
@@ -206,6 +207,8 @@ def can_plan(node: Node, device: torch.device) -> bool:
     # Inductor drops this check too.
     if name_of(node) == "_assert_tensor_metadata":
         return True
+    if _attends_to_gathered_keys(node):
+        return all(is_plain(x, device) for x in (*node.all_input_nodes, *picks_of(node)))
     known = _is_planned_collective(node) if is_collective(node) else _is_planned_operator(node)
     return known and is_plain(node, device)
 
@@ -235,6 +238,20 @@ def _is_planned_collective(node: Node) -> bool:
     is_awaited = all({name_of(user) for user in x.users} == {"wait_tensor"} for x in results)
     ends_with_group = node.args[-1] is argument(node, "group_name")
     return ends_with_group and (is_awaited or name_of(node) == "shard_dim_alltoall")
+
+
+def _attends_to_gathered_keys(node: Node) -> bool:
+    """Other attention has nothing to gain from a plan, or keeps its keys for a backward pass."""
+    name = name_of(node)
+    if not name.startswith("_scaled_dot_product_") or name.endswith("_backward"):
+        return False
+    if argument(node, "dropout_p") or any(x.args[1] != 0 for x in picks_of(node)):
+        return False
+    keys = node.args[1]
+    while is_view(keys) or is_item(keys) or is_wait(keys) or name_of(keys) in _COPIES:
+        keys = keys.all_input_nodes[0]
+    is_static = not any(symbols_in(value_of(x)) for x in node.all_input_nodes)
+    return is_static and name_of(keys).startswith("all_gather") and "fused" not in name
 
 
 def _reaches_custom_code(node: Node) -> bool:

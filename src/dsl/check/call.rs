@@ -80,6 +80,7 @@ impl Scope<'_, '_, '_> {
                 (declaration.result(&application, 0), Sort::Tensor)
             }
             Head::Declared(_) => (Term::Apply(application), Sort::Results),
+            Head::Op(op) if op.results() > 1 => (Term::Apply(application), Sort::Results),
             Head::Op(_) | Head::Variable(_) => (Term::Apply(application), Sort::Tensor),
         })
     }

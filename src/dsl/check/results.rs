@@ -4,15 +4,25 @@ use super::operation::applied;
 use super::term::{Checked, Place, Scope};
 use crate::dsl::syntax::{Expr, ExprKind};
 use crate::dsl::{Application, Declaration, Function, Head, Sort, Term};
-use crate::ir::Attr;
+use crate::ir::{Attr, Op};
 
-/// The declaration and the application of a term of the sort [`Sort::Results`].
+/// The operator of a term of the sort [`Sort::Results`], if it is built in.
+fn built_in(term: &Term) -> Option<Op> {
+    if let Head::Op(op) = term.application()?.head { Some(op) } else { None }
+}
+
+fn picked(results: &Term, index: Term) -> Term {
+    let (operands, attrs) = (vec![results.clone()], vec![("index".into(), index)]);
+    Term::Apply(Application { head: Head::Op(Op::Get), operands, attrs })
+}
+
+/// The declaration and the application of any other term of that sort.
 fn call_in(term: &Term) -> (&Declaration, &Application) {
     match term {
         Term::Apply(call @ Application { head: Head::Declared(declaration), .. }) => {
             (declaration, call)
         }
-        _ => unreachable!("only a call of a declared operator has several results"),
+        _ => unreachable!("any other term with several results calls a declared operator"),
     }
 }
 
@@ -22,6 +32,10 @@ impl Scope<'_, '_, '_> {
         let (term, sort) = self.term(expr, Some(Sort::Tensor), place)?;
         if sort != Sort::Results {
             return self.of_sort(expr, (term, sort), Sort::Tensor).map(|term| vec![term]);
+        }
+        if let Some(op) = built_in(&term) {
+            let indices = (0..op.results()).map(|index| Term::Constant(index.into()));
+            return Some(indices.map(|index| picked(&term, index)).collect());
         }
         let (declaration, call) = call_in(&term);
         let given =
@@ -39,7 +53,10 @@ impl Scope<'_, '_, '_> {
         };
         let found =
             self.term(whole, Some(Sort::List), if may_match { place } else { Place::Value });
-        let position = self.expect(index, Sort::Number, Place::Value);
+        // A built-in operator's results are alike enough that one rule may be about any of them.
+        let is_results = |(_, sort): &&(Term, Sort)| *sort == Sort::Results;
+        let op = found.as_ref().filter(is_results).and_then(|(term, _)| built_in(term));
+        let position = self.expect(index, Sort::Number, op.map_or(Place::Value, |_| place));
         let (term, sort) = found?;
         if sort == Sort::Tensor {
             let problem =
@@ -50,6 +67,16 @@ impl Scope<'_, '_, '_> {
         if sort != Sort::Results {
             let list = self.of_sort(whole, (term, sort), Sort::List)?;
             return Some(applied(Function::named("[]")?, vec![list, position?]));
+        }
+        if let Some(op) = op {
+            let position = position?;
+            let is_within = |n: i64| (0..op.results() as i64).contains(&n);
+            if matches!(&position, Term::Constant(Attr::Int(n)) if !n.as_const().is_some_and(is_within))
+            {
+                let message = format!("`{}` has results 0 to {}", op.name(), op.results() - 1);
+                return self.refuse(&index.span, message);
+            }
+            return Some((picked(&term, position), Sort::Tensor));
         }
         let (declaration, call) = call_in(&term);
         let (name, count) = (&declaration.name, declaration.results());

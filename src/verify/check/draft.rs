@@ -27,6 +27,7 @@ pub(crate) fn draft(rule: &Rule, generator: &mut Generator) -> Result<Graph, Str
         shapes: required_shapes(rule),
         bound: vec![None; rule.variables.len()],
         seen: vec![],
+        wanted: None,
         tries_left: TRIES_IN_ALL,
     };
     draft.graph.outputs = rule.left.iter().map(|root| draft.operand(root)).try_collect()?;
@@ -44,6 +45,8 @@ struct Draft<'a> {
     bound: Vec<Option<Bound<NodeId>>>,
     /// The types of the values built so far.
     seen: Vec<TensorType>,
+    /// The type for new variables, where an operator has asked for one.
+    wanted: Option<TensorType>,
     tries_left: usize,
 }
 
@@ -92,6 +95,7 @@ impl Draft<'_> {
     fn fresh(&mut self, slot: Slot) -> Result<NodeId, String> {
         // The `where` may allow other types too.
         let required = self.required_type(slot).filter(|_| self.generator.chance(0.85));
+        let required = required.or(self.wanted.clone());
         let as_number = if self.numbers.contains(&slot) { 0.7 } else { 0.15 };
         if required.is_none() && self.generator.chance(as_number) {
             return self.graph.add_literal(self.generator.number());
@@ -151,7 +155,10 @@ impl Draft<'_> {
             Head::Variable(slot) => (self.members[*slot].ok_or("the class is empty")?, Some(*slot)),
             Head::Declared(declaration) => return self.call(declaration, application),
         };
-        let operands = self.operands(&application.operands, op.info().arity)?;
+        let operands = match op.attends() {
+            true => self.attended(op, &application.operands)?,
+            false => self.operands(&application.operands, op.info().arity)?,
+        };
         let mut attrs = vec![];
         for &AttrSpec { name, kind, .. } in op.info().attrs {
             let types = operands.iter().map(|&id| &self.graph[id].ty).collect_vec();
@@ -176,6 +183,42 @@ impl Draft<'_> {
             self.bound[slot].get_or_insert(Bound::Operator(operator));
         }
         Ok(id)
+    }
+
+    /// The operands of attention, each drawn to fit those before it.
+    fn attended(&mut self, op: Op, terms: &[Term]) -> Result<Vec<NodeId>, String> {
+        let (Arity::AtLeast(least) | Arity::Exactly(least)) = op.info().arity;
+        let (count, mut operands) = (least + usize::from(self.generator.chance(0.3)), vec![]);
+        let (mut types, mut previous) = (vec![], None);
+        for term in terms {
+            let (first, is_list) = (operands.len(), matches!(term, Term::Each(..)));
+            if let Term::Each(slot, _) = term
+                && let Some(Bound::Tensors(ids)) = &self.bound[*slot]
+            {
+                operands.extend(ids);
+                continue;
+            }
+            for _ in first..if is_list { count } else { first + 1 } {
+                let wanted = self.generator.attended(op, &types);
+                // Values are most likely gathered or cut as their keys are.
+                let keys =
+                    previous.take().filter(|_| types.len() == 2 && term.application().is_some());
+                self.wanted = Some(keys.unwrap_or(wanted));
+                previous.clone_from(&self.wanted);
+                let id = if let Term::Each(slot, _) = term {
+                    self.fresh(*slot)
+                } else {
+                    self.operand(term)
+                };
+                self.wanted = None;
+                operands.push(id?);
+                types.extend(self.graph[operands[operands.len() - 1]].ty.tensor().cloned());
+            }
+            if let Term::Each(slot, _) = term {
+                self.bound[*slot] = Some(Bound::Tensors(operands[first..].to_vec()));
+            }
+        }
+        Ok(operands)
     }
 
     /// A call of a user's operator, with the arguments that its `where` plainly asks for.

@@ -131,6 +131,10 @@ fn forward(t: &mut Translator, variant: &Variant) -> Translated<Value> {
     let picked = picked.unwrap_or_default();
     let is_known = variant.kernel == "any" || variant.call.picked.is_some();
     supported(is_known && picked.iter().all(|(i, pick)| *i < 2 || !t.read_later(&pick.name)))?;
+    let is_read = |index| picked.iter().any(|(i, pick)| *i == index && t.read_later(&pick.name));
+    // A backward pass may want the gradient of a GPU kernel's bias, and so stays opaque with it.
+    let has_log_sum = !matches!(variant.get("compute_log_sumexp"), Value::Bool(false));
+    supported((has_log_sum && variant.get("attn_bias").is_none()) || !is_read(1))?;
     let operands = operands(t, variant, &["query", "key", "value"])?;
     let &[output, mut log_sum] = &*results(t, Op::Attention, variant, &operands)? else {
         unreachable!("attention has two results");
@@ -144,8 +148,7 @@ fn forward(t: &mut Translator, variant: &Variant) -> Translated<Value> {
     if recorded.is_none_or(|layout| layout.ty.ndim() == 3) {
         log_sum = t.b.squeeze(log_sum, &[3])?;
     }
-    if variant.kernel != "any" && matches!(variant.get("compute_log_sumexp"), Value::Bool(false)) {
-        supported(picked.iter().all(|(i, pick)| *i != 1 || !t.read_later(&pick.name)))?;
+    if !has_log_sum {
         return Ok(Value::list(
             [t.fresh(output)].into_iter().pad_using(MOST_RESULTS, |_| Value::None),
         ));
@@ -165,6 +168,7 @@ fn forward(t: &mut Translator, variant: &Variant) -> Translated<Value> {
 }
 
 fn backward(t: &mut Translator, variant: &Variant) -> Translated<Value> {
+    supported(variant.get("attn_bias").is_none())?;
     let gradient = if variant.kernel == "efficient" { "grad_out_" } else { "grad_out" };
     let mut operands =
         operands(t, variant, &["query", "key", "value", "out", "logsumexp", gradient])?;
@@ -181,8 +185,6 @@ fn backward(t: &mut Translator, variant: &Variant) -> Translated<Value> {
 
 /// The tensors with these names, and then the bias if there is one.
 fn operands(t: &mut Translator, variant: &Variant, names: &[&str]) -> Translated<Vec<NodeId>> {
-    // On a GPU the bias may need a gradient too, and has rules of alignment.
-    supported(variant.get("attn_bias").is_none())?;
     let mut operands: Vec<_> = names.iter().map(|name| t.read(variant.get(name))).try_collect()?;
     operands.extend(bias(t, variant, operands[0])?);
     Ok(operands)
@@ -190,7 +192,7 @@ fn operands(t: &mut Translator, variant: &Variant, names: &[&str]) -> Translated
 
 /// The mask as a term of the scores, with as many dimensions as the queries `q`.
 fn bias(t: &mut Translator, variant: &Variant, q: NodeId) -> Translated<Option<NodeId>> {
-    let mask = variant.get("attn_mask");
+    let mask = &variant.get("attn_mask").or(variant.get("attn_bias").clone());
     if mask.is_none() {
         return Ok(None);
     }

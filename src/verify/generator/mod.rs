@@ -3,6 +3,8 @@
 //! One generator serves one small program. It holds few sizes, groups and dtypes, so that values
 //! drawn apart often fit together, and so that mistaking one for another is often well typed.
 
+mod attention;
+
 use fastrand::Rng;
 use itertools::Itertools;
 
