@@ -9,7 +9,11 @@ use crate::diagnostic::{Error, Severity, Source};
 use crate::dsl::syntax::ItemKind;
 use crate::dsl::{RuleSet, TokenKind, format, parse, tokens};
 
-const SEEDS: [&str; 8] = [
+const SEEDS: [&str; 12] = [
+    include_str!("../../tests/cases/language/kernels.rules"),
+    include_str!("../../tests/cases/bad_rules/declarations.rules"),
+    include_str!("../../tests/cases/bad_rules/results.rules"),
+    include_str!("../../rules/optional/vllm.rules"),
     include_str!("../../tests/cases/layout/untidy.rules"),
     include_str!("../../tests/cases/language/features.rules"),
     include_str!("../../tests/cases/bad_rules/operators.rules"),

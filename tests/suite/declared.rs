@@ -79,6 +79,12 @@ fn properties_are_checked_where_there_is_a_definition() {
     snapshot("declared", "verdicts", &printed);
 }
 
+#[test]
+fn a_property_that_contradicts_the_definition_is_refuted_once() {
+    let ran = commsat(["rules", "check", "tests/cases/language/false_properties.rules"]);
+    snapshot("declared", "false_properties", &ran.failed(1));
+}
+
 const SUMMED: &str = r#"input x: f32[1000]
     input history: f32[1000]
     h = all_reduce(x, op="sum", group=world)
@@ -143,9 +149,12 @@ fn every_spelling_of_a_call_that_writes_has_the_same_results() {
     for job in jobs {
         let job = job.write("costs", "\"call:lib.outputs.default\" = 500");
         let plan = job.optimize("--costs costs --verify").1;
-        assert_has(&plan, "neg(x)");
-        assert_has(&plan, "ceil(x)");
-        assert!(!plan.contains("floor(") && plan.find("neg(") < plan.find("ceil("), "{plan}");
+        let outputs = plan.lines().filter_map(|line| line.strip_prefix("output "));
+        let values = outputs.map(|name| {
+            let line = plan.lines().find(|line| line.starts_with(&format!("{name}:")));
+            line.unwrap().split(' ').nth(3).unwrap()
+        });
+        assert_eq!(Vec::from_iter(values), ["neg(x)", "ceil(x)"], "{plan}");
     }
     let slice = "_x_base_index = 0, _x_slice_dim = 0, _x_slice_start = 0, _x_slice_end = 4, \
         _low_base_index = 1, _all_bases = [x, y]";

@@ -212,13 +212,20 @@ fn hover_describes_each_kind_of_name() {
 #[test]
 fn completion_offers_only_what_fits_in_a_half_typed_file() {
     let all_of = [
-        ("$", "rule test operator class use"),
-        ("rule r { neg(neg(x)) => x }\nte$", "rule test operator class use"),
-        ("rule r { neg(neg(x)) => x\n    wh$\n}", "where limit let numerics irreversible stage"),
+        ("$", "rule test operator class let use"),
+        ("rule r { neg(neg(x)) => x }\nte$", "rule test operator class let use"),
+        ("let a = 1\nte$", "rule test operator class let use"),
+        (
+            "rule r { neg(neg(x)) => x\n    wh$\n}",
+            "where limit let numerics irreversible stage trusted tolerance",
+        ),
         ("rule r { neg(neg(x)) => x stage $", "recovery algebra routing kernels"),
         ("rule r { neg(neg(x)) => x numerics $", "exact reassociate aggressive"),
-        ("operator o(x) { $ }", "torch type equals purity numerics"),
-        ("operator o(x, n: $", "integer integers number bool string dtype"),
+        (
+            "operator o(x) { $ }",
+            "torch type equals writes where let purity numerics price pointwise independent linear",
+        ),
+        ("operator o(x, n: $", "written integer integers number bool string dtype group"),
         ("rule unclosed { neg(\ntest t { objective $", "bytes time"),
         ("rule a { neg(neg(x)) => x }\nrule b { abs(x) => y }\ntest t { fires a, $", "a b"),
         ("rule r { neg(x) // $", ""),
@@ -236,6 +243,8 @@ fn completion_offers_only_what_fits_in_a_half_typed_file() {
         ),
         ("class odd = sin\nrule r(f: $", "odd pointwise reduction lanewise"),
         ("operator o(x, k: number) { torch \"a.b\" equals x }\nrule r { o(y, $", "k= y o"),
+        ("operator o(x, b = none) { torch \"a.b\" equals x }\nrule r { o(y, $", "b= y o"),
+        ("let twice(x) = add(x, x)\nlet eps = 1\nrule r { neg(y) => $", "y twice eps"),
         ("test t { graph { world 2 output flip(x, $", "dim="),
     ];
     let mut editor = Editor::new();
@@ -258,6 +267,7 @@ fn definitions_are_found_in_the_rule_and_across_use() {
     let cases = [
         ("rule r { neg(neg(x)) => $x }", "pack.rules 0:17-0:18"),
         ("rule r { abs(abs(x)) => $y let y = abs(x) }", "pack.rules 0:30-0:31"),
+        ("let twice(x) = add(x, x)\nrule r { neg(twi$ce(x)) => x }", "pack.rules 0:4-0:9"),
         ("use \"b.rules\"\nrule r(f: o$dd)", "b.rules 0:6-0:9"),
         ("use \"b.rules\"\nrule r { twi$ce(", "b.rules 1:9-1:14"),
         ("use \"b.rules\"\ntest t { fires twice_def$inition", "b.rules 1:9-1:14"),

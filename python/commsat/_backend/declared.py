@@ -45,7 +45,7 @@ def can_plan(node: Node, device: torch.device, declarations: Declarations) -> bo
 
 
 def functionalized(declarations: Declarations) -> contextlib.AbstractContextManager[Any]:
-    """A context to trace a plan in, since Inductor takes only graphs in which nothing is written."""
+    """A context to trace a plan in, since Inductor takes only graphs that write nothing."""
     writers = {target: x for target, x in declarations.items() if x.of_kind("written")}
     return _Functionalized(writers) if writers else contextlib.nullcontext()
 
@@ -87,7 +87,7 @@ def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def mark(plan: Graph, kept: Container[Node], declarations: Declarations) -> list[Node]:
-    """Notes what the functions below need on the calls that the plan itself makes, and lists them."""
+    """Lists the calls that the plan itself makes, and marks them for the functions below."""
     calls = []
     for node in plan.nodes:
         if node not in kept and (found := declaration_of(node, declarations)):

@@ -40,7 +40,11 @@ impl Scope<'_, '_, '_> {
         let (declaration, call) = call_in(&term);
         let given =
             (0..declaration.results()).filter(|&i| left_out(declaration, call, i).is_none());
-        Some(given.map(|index| declaration.result(call, index)).collect())
+        let results = Vec::from_iter(given.map(|index| declaration.result(call, index)));
+        if results.is_empty() {
+            return self.refuse(&expr.span, "this call has no result, since it writes nothing");
+        }
+        Some(results)
     }
 
     /// An item of a list, or a result of a call.

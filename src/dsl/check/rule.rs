@@ -9,7 +9,7 @@ use super::term::{Place, Scope};
 use super::{Checker, all};
 use crate::diagnostic::Span;
 use crate::dsl::syntax::{self, Expr};
-use crate::dsl::{Basis, Numerics, Rule, Sort, Stage, Term};
+use crate::dsl::{Basis, Head, Numerics, Rule, Sort, Stage, Term};
 
 impl Checker<'_> {
     pub(super) fn rule(&mut self, rule: &syntax::Rule, doc: &str) {
@@ -109,6 +109,7 @@ impl Checker<'_> {
             tolerance,
         };
         self.warn_of_unused(&unused_bindings);
+        self.warn_of_lossy_calls(&checked);
         self.variables(&checked)?;
         self.connected(&checked, &spans)?;
         if checked.left == checked.right {
@@ -134,6 +135,24 @@ impl Checker<'_> {
             return self.report(problem);
         }
         Some(parts)
+    }
+
+    /// The checker runs an operator as its definition, so it cannot see what the operator loses.
+    fn warn_of_lossy_calls(&mut self, rule: &Rule) {
+        let lossy = |side: &[Term]| {
+            let calls = side.iter().flat_map(Term::subterms).filter_map(Term::application);
+            let names = calls.filter_map(|call| match &call.head {
+                Head::Declared(x) if x.numerics == Numerics::Aggressive => Some(x.name.clone()),
+                _ => None,
+            });
+            names.collect_vec()
+        };
+        let (old, new) = (lossy(&rule.left), lossy(&rule.right));
+        let brought = new.iter().find(|name| !old.contains(name));
+        if let Some(name) = brought.filter(|_| rule.numerics < Numerics::Aggressive) {
+            let message = format!("this rule brings in `{name}`, which is `aggressive`");
+            self.warn(&rule.span, message, Some("give the rule `numerics aggressive`".to_owned()));
+        }
     }
 
     /// Every variable must be bound, and should be used.
