@@ -93,13 +93,13 @@ pub(super) fn entries(workspace: &Workspace, set: &RuleSet, context: &Context) -
             let in_call = argument.iter().flat_map(|argument| names.in_call(argument));
             let functions = Function::all().iter().filter(|f| f.usage.ends_with(')'));
             let constants = CONSTANTS.into_iter().chain(DType::ALL.map(DType::name));
+            let locals = names.locals();
+            let lets = names.defined(Kind::Function).chain(names.defined(Kind::Constant));
+            let lets = lets.filter(|x| locals.iter().all(|own| own.label != x.label)).collect_vec();
             in_call
-                .chain(names.locals())
-                .chain(
-                    [Kind::Function, Kind::Constant, Kind::Operator]
-                        .into_iter()
-                        .flat_map(|kind| names.defined(kind)),
-                )
+                .chain(locals)
+                .chain(lets)
+                .chain(names.defined(Kind::Operator))
                 .chain(nameable().map(operator))
                 .chain(functions.map(|f| Entry::new(Kind::Function, f.name, f.usage, f.about)))
                 .chain(constants.map(|name| Entry::word(Kind::Constant, name)))
