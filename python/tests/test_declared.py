@@ -113,6 +113,26 @@ def test_a_kernel_that_costs_more_is_not_chosen(rank):
 
 
 @on_ranks(2)
+def test_a_kernel_serves_any_number_of_rows(rank):
+    with in_folder():
+        options = {"rules": "in_place.rules", "inductor": NO_KERNELS}
+        fast = torch.compile(layer, backend="commsat", fullgraph=True, options=options)
+        for rows in (8, 12, 20):
+            counted = calls(fast, layer, *operands(rows))
+            # With no price for a symbolic size, the two kernels cost the same.
+            assert counted in (fused("reduce_norm"), fused("reduce_norm_")), rows
+
+
+@on_ranks(2)
+def test_a_kernel_that_does_not_write_as_declared_is_not_run(rank):
+    wrong = BLOCKS["in_place.rules"].replace('use "kernel.rules"', "")
+    wrong = BLOCKS["kernel.rules"].split("///")[0] + wrong.replace('norm_"', 'norm"')
+    with in_folder(wrong=wrong), warnings_of_commsat() as said:
+        close(compiled(layer, "wrong.rules", check_rules=False)(*operands()), layer(*operands()))
+    assert rank or "which is not what its declaration says" in said[0]
+
+
+@on_ranks(2)
 def test_a_kernel_runs_in_training(rank):
     def step(x, residual, weight):
         h = dist._functional_collectives.all_reduce(x, "sum", dist.group.WORLD) + residual

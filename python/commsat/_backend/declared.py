@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, s
 from torch.overrides import TorchFunctionMode
 
 from commsat._declared import Declaration, Declarations
+from commsat._native import Error
 
 from . import nodes
 
@@ -62,20 +63,23 @@ class _Functionalized(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        is_writer = isinstance(function, OpOverload) and str(function) in self.writers
-        return (_write if is_writer else _call)(function, args, kwargs or {})
+        found = self.writers.get(str(function)) if isinstance(function, OpOverload) else None
+        if found is None:
+            return function(*args, **(kwargs or {}))
+        return _write(function, found, args, kwargs or {})
 
 
-def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _write(
+    operator: OpOverload, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     """The plan has copied the tensors that the call writes, so no view of them exists."""
     parameters, bases = operator._schema.arguments, list[torch.Tensor]()
+    names = [x.name for x in parameters if x.is_write]
+    if names != declaration.of_kind("written"):
+        raise Error(f"`{operator}` writes {names}, which is not what its declaration says")
     given = {x.name: x.default_value for x in parameters if x.has_default_value()}
     given |= {**{x.name: value for x, value in zip(parameters, args, strict=False)}, **kwargs}
-    for name in (x.name for x in parameters if x.is_write):
+    for name in names:
         written = given.pop(name)
         given[f"_{name}_base_index"] = None if written is None else len(bases)
         bases += [] if written is None else [written]

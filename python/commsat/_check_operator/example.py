@@ -105,7 +105,7 @@ def _usual_tolerance(dtype: torch.dtype) -> float:
 
 
 def _is_identical(x: Tensor, y: Tensor) -> bool:
-    return torch.equal(*(z.contiguous().flatten().view(torch.uint8) for z in (x, y)))
+    return bool(torch.equal(*(z.contiguous().flatten().view(torch.uint8) for z in (x, y))))
 
 
 def _relative_error(got: Tensor, wanted: Tensor, name: str) -> float:
