@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use itertools::Itertools;
 
@@ -13,36 +14,49 @@ use super::{Attr, DType, Graph, Int, Node, NodeId, Op, Rebuild};
 /// The kernels of PyTorch that emitted Python can be asked to prefer.
 pub(crate) const ATTENTION_KERNELS: [&str; 4] = ["any", "flash", "efficient", "cudnn"];
 
-/// A block has about this many scores, unless that leaves it too few queries for a fast product.
-const SCORES_PER_BLOCK: i64 = 1 << 24;
-const LEAST_QUERIES: i64 = 64;
+/// How attention is cut into blocks of queries.
+#[derive(Clone, Copy)]
+pub(crate) struct Blocking {
+    /// A block has about this many scores, unless that leaves it fewer than `least_queries`.
+    pub scores: i64,
+    pub least_queries: i64,
+    /// Whether a causal block leaves out the keys that none of its queries sees.
+    pub skips_hidden_keys: bool,
+}
+
+impl Blocking {
+    /// Fewer queries would make the products slow.
+    pub const FAST: Self = Self { scores: 1 << 24, least_queries: 64, skips_hidden_keys: true };
+}
 
 const ZERO: Int = Int::Const(0);
 const ONE: Int = Int::Const(1);
 
 impl Graph {
-    /// The graph with attention spelled out. Its sizes must be static.
-    pub fn without_attention(&self) -> Cow<'_, Self> {
-        match self.nodes().any(|(_, node)| node.op().attends()) {
-            true => Cow::Owned(self.with_attention_in_blocks(SCORES_PER_BLOCK, LEAST_QUERIES)),
-            false => Cow::Borrowed(self),
+    /// The graph with attention spelled out, and the nodes that spell each one. Its sizes must be
+    /// static.
+    pub(crate) fn without_attention(
+        &self,
+        blocking: Blocking,
+    ) -> (Cow<'_, Self>, Vec<Range<NodeId>>) {
+        if !self.nodes().any(|(_, node)| node.op().attends()) {
+            return (Cow::Borrowed(self), vec![]);
         }
-    }
-
-    pub(crate) fn with_attention_in_blocks(&self, scores: i64, least_queries: i64) -> Self {
         let (mut rebuild, mut results) = (Rebuild::with_inputs(self), HashMap::new());
+        let mut spelled = vec![];
         for (id, node) in self.nodes() {
             if node.op().attends() {
-                let operands = rebuild.operands(id);
+                let (operands, first) = (rebuild.operands(id), NodeId(rebuild.new.len()));
                 let mut blocks = Blocks { graph: &mut rebuild.new, node, operands };
-                results.insert(id, blocks.results(scores, least_queries));
+                results.insert(id, blocks.results(blocking));
+                spelled.push(first..NodeId(rebuild.new.len()));
             } else if let Some(all) = node.operands.first().and_then(|tuple| results.get(tuple)) {
                 rebuild.replace(id, all[node.operator.index().as_const().unwrap_or(0) as usize]);
             } else {
                 rebuild.value(id);
             }
         }
-        rebuild.finish()
+        (Cow::Owned(rebuild.finish()), spelled)
     }
 }
 
@@ -61,8 +75,8 @@ struct Block {
 }
 
 impl Blocks<'_> {
-    fn results(&mut self, scores: i64, least_queries: i64) -> Vec<NodeId> {
-        let blocks = self.blocks(scores, least_queries);
+    fn results(&mut self, blocking: Blocking) -> Vec<NodeId> {
+        let blocks = self.blocks(blocking);
         if self.node.op() == Op::Attention {
             let (outputs, sums): (Vec<_>, Vec<_>) = blocks.iter().map(|b| self.forward(b)).unzip();
             return vec![self.joined(&outputs), self.joined(&sums)];
@@ -83,8 +97,10 @@ impl Blocks<'_> {
         vec![self.joined(&of_queries), of_keys, of_values]
     }
 
-    fn blocks(&self, scores: i64, least_queries: i64) -> Vec<Block> {
-        let (operator, shape) = (&self.node.operator, self.shape(self.operands[0]));
+    fn blocks(&self, blocking: Blocking) -> Vec<Block> {
+        let Blocking { scores, least_queries, skips_hidden_keys } = blocking;
+        let skips = skips_hidden_keys && self.node.operator.causal();
+        let shape = self.shape(self.operands[0]);
         let (queries, keys) = (&shape[2], self.shape(self.operands[1])[2].clone());
         let most = |size: &Int| size.values().into_iter().flatten().fold(1, |a, &b| b.max(a));
         let row = most(&Int::product([&shape[0], &shape[1], &keys]));
@@ -93,7 +109,7 @@ impl Blocks<'_> {
         let blocks = starts.map(|start| {
             let [start, end] = [start, start + length].map(|at| queries.smaller(&at.into()));
             let seen = (&end + &self.offset()).larger(&ZERO).smaller(&keys);
-            Block { start, end, keys: if operator.causal() { seen } else { keys.clone() } }
+            Block { start, end, keys: if skips { seen } else { keys.clone() } }
         });
         blocks.collect()
     }

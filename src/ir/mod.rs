@@ -25,7 +25,7 @@ mod stages;
 mod symmetry;
 mod types;
 
-pub(crate) use attention::ATTENTION_KERNELS;
+pub(crate) use attention::{ATTENTION_KERNELS, Blocking};
 pub(crate) use attr::{Attr, AttrKind, Purity, Real, ReduceOp};
 pub(crate) use dtype::DType;
 pub(crate) use facts::{Class, Cost, Exactness, Transfer};

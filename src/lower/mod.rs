@@ -21,7 +21,7 @@ use self::builder::Builder;
 use self::layout::Layouts;
 pub(crate) use self::runnable::is_static;
 pub(crate) use self::vocabulary::dtype;
-use crate::ir::{Graph, Launch, Node, NodeId, Op};
+use crate::ir::{Blocking, Graph, Launch, Node, NodeId, Op};
 
 /// A graph that can run.
 pub(crate) struct Lowering<'a> {
@@ -43,7 +43,7 @@ enum Task {
 impl<'a> Lowering<'a> {
     /// The graph must have been found [static](is_static), or be a stage of one that was not.
     pub fn new(graph: &'a Graph) -> Self {
-        let graph = graph.without_attention();
+        let (graph, _) = graph.without_attention(Blocking::FAST);
         let tasks = tasks(&graph);
         Self { layouts: Layouts::choose(&graph, &tasks), graph, tasks }
     }

@@ -1,5 +1,6 @@
 //! Fuzzers and property tests, which span several parts of the crate.
 
+mod attention;
 mod chunked_graphs;
 mod fuzz_prices;
 mod fuzz_readers;

@@ -278,3 +278,10 @@ fn prefetching_stops_at_the_default_limit() {
     assert!(growth(&bounded) <= f64::from(1 << 30) && growth(&free) > f64::from(1 << 30));
     assert!(free.speedup() > bounded.speedup());
 }
+
+#[test]
+fn keys_that_many_heads_share_go_around_a_ring() {
+    let plan = Plan::of("ring", &[]);
+    assert_eq!(Vec::from_iter(plan.collectives().as_object().unwrap().keys()), ["send"]);
+    assert!(plan.speedup() > 1.03, "{}", plan.speedup());
+}

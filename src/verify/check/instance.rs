@@ -92,7 +92,9 @@ impl Instance {
     pub fn right_before_rounding(&self) -> Graph {
         let mut right = self.right.clone();
         for (root, &original) in right.outputs.iter_mut().zip(&self.left.outputs) {
-            let (node, rounds) = (&self.right[*root], is_inexact(self.left[original].op()));
+            let (node, original) = (&self.right[*root], &self.left[original]);
+            let attends = original.operands.iter().any(|&id| self.left[id].op().attends());
+            let rounds = attends || is_inexact(original.op());
             let is_float =
                 |id: NodeId| self.right[id].ty.tensor().is_some_and(|x| x.dtype.is_float());
             if rounds && node.op() == Op::Cast && is_float(*root) && is_float(node.operands[0]) {

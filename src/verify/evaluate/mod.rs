@@ -17,7 +17,9 @@ use itertools::Itertools;
 
 use super::{Cell, Precision, Rounding, Tensor};
 use crate::diagnostic::{Error, Result};
-use crate::ir::{Attr, Class, DType, Graph, Int, Node, Op, Operator, Purity, Stage, Stages, Type};
+use crate::ir::{
+    Attr, Blocking, Class, DType, Graph, Int, Node, Op, Operator, Purity, Stage, Stages, Type,
+};
 
 /// A tensor for each rank. Ranks that are known to hold the same one share it.
 pub(crate) type Value = Vec<Arc<Tensor>>;
@@ -55,7 +57,10 @@ pub(crate) fn evaluate(
 }
 
 fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result<Vec<Value>> {
-    let graph = &*graph.without_attention();
+    // Whether a NaN among hidden keys shows must not depend on where a block ends.
+    let blocking = Blocking { skips_hidden_keys: false, ..Blocking::FAST };
+    let (graph, attentions) = graph.without_attention(blocking);
+    let graph = &*graph;
     let mut uses_left = vec![0; graph.len()];
     let (live, operands) = (graph.liveness(), |(_, node): (_, &Node)| node.operands.clone());
     let nodes = graph.nodes().filter(|(id, _)| live[id.0]);
@@ -72,7 +77,12 @@ fn evaluate_static(graph: &Graph, inputs: &Inputs, rounding: Rounding) -> Result
         let perturbed = rounding
             .perturbed
             .filter(|_| node.op() != Op::Input || users().any(|(_, user)| user.op() != Op::Cast));
-        let rounding = Rounding { perturbed, ..rounding };
+        let precision = match rounding.precision {
+            // The casts within attention stand for its rounding, and nobody asked for them.
+            Precision::CastsOnly if attentions.iter().any(|x| x.contains(&id)) => Precision::Wide,
+            precision => precision,
+        };
+        let rounding = Rounding { precision, perturbed, ..rounding };
         values[id.0] = on_all_ranks(graph, node, &operands, rounding)
             .map_err(|why| Error::new(format!("cannot evaluate `{}`: {why}", node.name)))?;
         for operand in &node.operands {
