@@ -203,6 +203,8 @@ functions! {
         let dims = dims.iter().map(Int::as_const).collect::<Option<Vec<_>>>()?;
         dims.into_iter().filter(|&dim| item(sizes, dim) != Some(&Int::Const(1))).is_sorted()
     };
+    /// Whether no size of `x` is symbolic.
+    "is_static" "is_static(x)" (x: Facts) -> Condition = shape(x)?.iter().all(Int::is_static);
     /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
     /// Whether `x` comes from a narrower tensor by a cast, views and scales. An estimate, meant for `limit`.

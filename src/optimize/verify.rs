@@ -115,8 +115,10 @@ fn beyond_bound(original: &Graph, plan: &Graph) -> Option<(usize, String)> {
     let sizes = original.nodes().map(|(_, node)| crate::cost::bytes(&node.ty));
     let is_small = sizes.sum::<f64>() * (original.world_size() as f64) < SMALL_GRAPH;
     let mut random = fastrand::Rng::with_seed(0);
-    let draws = if is_small { 24 } else { 3 };
-    KINDS.iter().cycle().take(draws).find_map(|&(data, kind)| {
+    // Two inputs cancel each other only in the few draws that give them the same signs.
+    let more = std::iter::repeat_n(&KINDS[0], if is_small { 16 } else { 0 });
+    let draws = KINDS.iter().cycle().take(if is_small { 24 } else { 3 }).chain(more);
+    draws.copied().find_map(|(data, kind)| {
         let inputs = random_inputs(original, data, &mut random).ok()?;
         let reference = Reference::in_range(original, &inputs).ok()?;
         let (index, before, after) = reference.first_beyond_bound(plan).ok()??;

@@ -63,8 +63,8 @@ impl CostModel for ByKeys {
         let keys = |operand: usize| operation.operand_shapes()[operand][2] as f64;
         match operation.name() {
             "attention" => Some(1000.0 * keys(1)),
-            "all_gather" => Some(1500.0 * keys(0)),
-            "permute" => Some(500.0 * keys(0)),
+            "all_gather" => Some(4500.0),
+            "permute" => Some(1400.0),
             _ => None,
         }
     }

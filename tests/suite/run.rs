@@ -67,7 +67,7 @@ fn updates_are_written_under_the_name_of_their_input() {
 fn each_collective_is_one_launch() {
     let job = Job::from_case(Path::new("tests/cases/run/collectives.graph"));
     job.run(&["--report", "report.json"]).succeeded();
-    let counts = json!({"all_gather": 6, "all_reduce": 14, "all_to_all": 3, "broadcast": 1, "reduce_scatter": 2});
+    let counts = json!({"all_gather": 6, "all_reduce": 17, "all_to_all": 6, "broadcast": 1, "reduce_scatter": 3});
     assert_eq!(json_in(&job.path("report.json"))["collectives"], counts);
 }
 

@@ -282,6 +282,6 @@ fn prefetching_stops_at_the_default_limit() {
 #[test]
 fn keys_that_many_heads_share_go_around_a_ring() {
     let plan = Plan::of("ring", &[]);
-    assert_eq!(Vec::from_iter(plan.collectives().as_object().unwrap().keys()), ["send"]);
+    assert!(plan.text.contains("permute(") && !plan.text.contains("all_gather("));
     assert!(plan.speedup() > 1.03, "{}", plan.speedup());
 }

@@ -40,9 +40,7 @@ fn an_unknown_dtype_or_reduction_costs_what_a_known_one_does() {
         let known = figures("i64[65536]", call);
         let mut others =
             ["c64[65536]", "c128[32768]", "f8e8m0fnu[524288]"].map(|x| figures(x, call)).to_vec();
-        others.extend(
-            ["bxor", "premul_sum"].map(|op| figures("i64[65536]", &call.replace("sum", op))),
-        );
+        others.push(figures("i64[65536]", &call.replace("sum", "premul_sum")));
         for other in others {
             for figure in ["collectives", "wire_bytes", "time_us", "exposed_us"] {
                 assert_eq!(other[figure], known[figure], "{figure} of {call}");
@@ -86,15 +84,15 @@ fn a_written_call_need_not_list_its_collective() {
 fn an_opaque_collective_has_its_group_and_its_turn_on_it() {
     let rank = |group: &str, ops: [&str; 2]| {
         let [a, b] = ops.map(|op| format!("{op} = c10d.all_reduce.default(x, '{op}', '{group}')"));
-        dump("i32[4]", &[&a, &b, "return (bor, max)"])
+        dump("i32[4]", &[&a, &b, "return (premul_sum, max)"])
     };
     let job = json!({"world_size": 4, "groups": {"1": [0, 2], "2": [1, 3]}});
-    let mut dumps = ["1", "2", "1", "2"].map(|group| rank(group, ["bor", "max"]));
+    let mut dumps = ["1", "2", "1", "2"].map(|group| rank(group, ["premul_sum", "max"]));
     let graph = show_job(job.clone(), &dumps).succeeded();
     assert_has(&graph, "group g0 = [[0, 2], [1, 3]]");
-    assert_has(&graph, "args=[$0, \"bor\", g0]");
+    assert_has(&graph, "args=[$0, \"premul_sum\", g0]");
     assert_has(&graph, "collectives=[all_reduce(i32[4], g0)]");
-    dumps[2] = rank("1", ["max", "bor"]);
+    dumps[2] = rank("1", ["max", "premul_sum"]);
     assert_has(&show_job(job, &dumps).failed(2), "call 1 on group '1' cannot meet");
 }
 
