@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::draft::draft;
+use super::work::{self, Work};
 use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
 use crate::ir::{
     Attr, Class, Exactness, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication, Type,
@@ -50,6 +51,8 @@ pub(super) struct Instance {
     pub right: Graph,
     /// The rule's, or 0.
     pub tolerance: f64,
+    /// The work of evaluating both sides once.
+    pub weight: Work,
 }
 
 impl Instance {
@@ -70,7 +73,8 @@ impl Instance {
         };
         let (left, right) = (side(&found.roots), side(&roots));
         let tolerance = rule.tolerance.unwrap_or(0.0);
-        Ok(Self { whole, found, first_right, expanded, left, right, tolerance })
+        let weight = work::to_evaluate(&expanded);
+        Ok(Self { whole, found, first_right, expanded, left, right, tolerance, weight })
     }
 
     pub fn floats(&self) -> Floats {

@@ -12,6 +12,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod work;
 
 #[cfg(test)]
 pub(crate) use self::draft::draft;

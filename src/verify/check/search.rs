@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::instance::{Instance, Obstacle, elements};
 use super::trial::{Fault, Trial};
+use super::work::{self, Work};
 use crate::dsl::{Basis, Floats, Head, Rule, RuleSet, Term};
 use crate::ir::{Attr, DType, Int, Replication};
 use crate::verify::{Cell, Data, Generator, Inputs, Scale, Tensor, seed_of};
@@ -38,11 +39,9 @@ const DERIVED_INSTANCES: usize = 60;
 const PROPERTY_MISFITS: usize = 3000;
 const DRAWS_PER_INSTANCE: usize = 20;
 const DRAWS_TO_SHRINK: usize = 4000;
-/// Large instances count for more, so that a rule that needs them is checked in bounded time.
-const ELEMENTS_PER_INSTANCE: i64 = 1000;
-/// This many ill-typed draws also count as one instance, once `LEAST_INSTANCES` have passed.
-const MISFITS_PER_INSTANCE: usize = 60;
-const LEAST_INSTANCES: usize = 40;
+/// The work after which a rule has passed, and how many instances it needs in spite of that.
+const BUDGET: Work = 10_000_000;
+const LEAST_INSTANCES: usize = 20;
 
 #[derive(Clone)]
 pub(super) struct Counterexample {
@@ -68,6 +67,7 @@ pub(super) struct Search<'a> {
     mentioned: Vec<Attr>,
     random: Rng,
     misfits: usize,
+    spent: Work,
     /// Where the rule is held to its bound on rounding error and range.
     pub floats: Floats,
     /// Whether the rule says, or some data has shown, that the bound fails from right to left.
@@ -90,7 +90,7 @@ impl<'a> Search<'a> {
         let random = Rng::with_seed(seed_of(rule.name.bytes().map(u64::from).chain([seed])));
         let (trials, is_irreversible) = (Trial::all(rule), rule.is_irreversible);
         let floats = Floats::All;
-        Self { set, rule, trials, mentioned, random, misfits: 0, floats, is_irreversible }
+        Self { set, rule, trials, mentioned, random, misfits: 0, spent: 0, floats, is_irreversible }
     }
 
     pub fn run(&mut self) -> Finding {
@@ -99,7 +99,8 @@ impl<'a> Search<'a> {
             true => DERIVED_INSTANCES,
             false => INSTANCES + INSTANCES_PER_MEMBER * members,
         };
-        let (mut passed, mut work, mut furthest) = (0, 0, None);
+        let budget = self.spent + BUDGET * wanted as Work / INSTANCES as Work;
+        let (mut passed, mut furthest) = (0, None);
         let (mut tried, mut adds_hops) = (Floats::None, false);
         for &scale in SCALES.iter().cycle().take(wanted * DRAWS_PER_INSTANCE) {
             if matches!(self.rule.basis, Basis::Property { .. }) && self.misfits > PROPERTY_MISFITS
@@ -122,10 +123,7 @@ impl<'a> Search<'a> {
                 tried = tried.max(instance.floats());
                 adds_hops |= instance.adds_hops();
             }
-            work += (elements(&instance.whole) / ELEMENTS_PER_INSTANCE) as usize;
-            let effort =
-                if passed < LEAST_INSTANCES { 0 } else { self.misfits / MISFITS_PER_INSTANCE };
-            if passed + work / 4 + effort >= wanted {
+            if passed >= wanted || (self.spent >= budget && passed >= LEAST_INSTANCES) {
                 break;
             }
         }
@@ -160,8 +158,11 @@ impl<'a> Search<'a> {
 
     /// The plainest counterexample among `first` and those of small instances, with plain numbers.
     pub fn shrink(&mut self, first: Counterexample) -> Counterexample {
-        let mut best = first;
+        let (mut best, budget) = (first, self.spent + 2 * BUDGET);
         for &scale in SHRUNK_SCALES.iter().cycle().take(DRAWS_TO_SHRINK) {
+            if self.spent >= budget {
+                break;
+            }
             let Ok(instance) = self.draw(scale) else { continue };
             let bound = self.complexity(&best.instance, best.trial);
             if self.complexity(&instance, self.trials[0]) < bound
@@ -181,6 +182,8 @@ impl<'a> Search<'a> {
         let mut generator = Generator::new(self.random.fork(), scale, self.mentioned.clone());
         let instance = Instance::draw(self.set, self.rule, &mut generator);
         self.misfits += generator.misfits;
+        let nodes = 3 * generator.misfits + self.rule.subterms().len();
+        self.spent += work::to_draft(nodes, generator.world_size());
         instance
     }
 
@@ -189,6 +192,7 @@ impl<'a> Search<'a> {
         let (mut compared, rule, floats) = (false, self.rule, self.floats);
         let trials = trials.iter().filter(|trial| trial.suits(instance, floats));
         for trial in trials.flat_map(|&trial| std::iter::repeat_n(trial, trial.repeats(instance))) {
+            self.spent += trial.evaluations() * instance.weight;
             let Some(inputs) = trial.inputs(instance, &mut self.random) else { continue };
             if !self.is_irreversible && rule.basis != Basis::Definition {
                 self.is_irreversible = trial.fails_backwards(instance, &inputs);
@@ -230,8 +234,8 @@ impl Counterexample {
     /// Replaces each input element by 0 or a small whole number, where the fault survives that.
     fn simplify_numbers(&mut self) {
         const MOST_ELEMENTS: usize = 64;
-        // Each try evaluates all ranks, so a long ring would take minutes.
-        if self.instance.whole.world_size() > MOST_ELEMENTS {
+        // Each try runs the whole trial, so a large instance would take minutes.
+        if self.instance.weight > BUDGET / 2000 {
             return;
         }
         for name in self.inputs.keys().cloned().collect_vec() {

@@ -5,6 +5,7 @@ use itertools::izip;
 
 use super::instance::Instance;
 use super::lossy::within_tolerance;
+use super::work::Work;
 use crate::dsl::{Floats, Numerics, Rule};
 use crate::ir::{NodeId, Replication};
 use crate::verify::hostile::with_a_node_near_zero;
@@ -126,6 +127,11 @@ impl Trial {
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
+    }
+
+    /// About how often one run evaluates both sides.
+    pub fn evaluations(self) -> Work {
+        if matches!(self, Self::Accuracy(_)) { 5 } else { 1 }
     }
 
     pub fn run(self, instance: &Instance, inputs: &Inputs) -> Verdict {
