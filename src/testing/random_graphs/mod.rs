@@ -125,7 +125,9 @@ fn arbitrary_plan(graph: &Graph, rewrites: &Rewrites, seed: u64) -> Option<(Grap
 
 /// The cheapest plan under random prices. Real ones would leave most of the e-graph untried.
 fn arbitrary_choice(graph: &Graph, rewrites: &Rewrites, seed: u64) -> (Chosen, Vec<Step>) {
-    let mut saturated = saturate(graph, rewrites, Budget::for_graph(graph));
+    // Here the rules of all stages run together, and some then feed each other without end.
+    let budget = Budget { nodes: 2000, ..Budget::for_graph(graph) };
+    let mut saturated = saturate(graph, rewrites, budget);
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
     let choices = saturated.choices(graph, |operator, _, result| {
         1 << (hasher.hash_one((seed, operator, result.ty)) % 24)
