@@ -318,6 +318,24 @@ def test_a_false_declaration_is_refuted(operator, edit, message):
         checked(f"lab.{operator}", x, *others.get(operator, ()), edit=edit)
 
 
+def test_a_missing_or_wrong_fake_is_refuted():
+    @torch.library.custom_op("faked::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def check():
+        with in_folder(faked='operator double(x) { torch "faked.double" equals mul(x, 2) }'):
+            return commsat.check_operator(double, [torch.randn(4)], rules="faked.rules")
+
+    with pytest.raises(commsat.Error, match="no fake implementation"):
+        check()
+    double.register_fake(lambda x: x.new_empty(2))
+    with pytest.raises(commsat.Error, match=r"makes result 0 torch.float32 \[2\], not"):
+        check()
+    double.register_fake(torch.empty_like)
+    assert "its definition" in check()
+
+
 def test_an_example_that_shows_nothing_is_refused():
     with pytest.raises(commsat.Error, match="this example cannot test `independent"):
         checked(quantize, torch.randn(1, 8))

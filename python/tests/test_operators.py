@@ -7,6 +7,7 @@ import commsat
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from operator_programs import (
     SHAPES,
@@ -151,3 +152,29 @@ def test_sends_and_receives_become_permutes(rank, tmp_path, pattern, permutes):
 
     plan = check({"ring": ring, "halo": halo, "relay": relay}[pattern], [random(3)], tmp_path)
     assert 0 < plan.graph.count("permute(") <= permutes
+
+
+def _as_a_gpu_returns_it(q, k, v, *arguments, **keywords):
+    out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+    state = torch.empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.uint64)
+    return out, log_sum, None, None, q.shape[2], k.shape[2], *state, q.new_empty(0)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "flash"])
+@on_ranks(2)
+def test_the_backend_merges_attention_over_gathered_keys(rank, kernel):
+    def decode(q, k, v):
+        k, v = (collectives.all_gather_tensor(x, 2, dist.group.WORLD) for x in (k, v))
+        if kernel == "flash":
+            return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+        return F.scaled_dot_product_attention(q, k, v)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_scaled_dot_product_flash_attention", _as_a_gpu_returns_it, "CPU")
+    q = commsat.replicated(torch.linspace(-1, 1, 64).reshape(1, 4, 1, 16))
+    k, v = random(1, 4, 64, 16), random(1, 4, 64, 16)
+    compiled = torch.compile(decode, backend="commsat", options={"objective": "bytes"})
+    close(compiled(q, k, v), decode(q, k, v))
+    planned = commsat.report().graphs[-1]
+    assert planned["after"]["wire_bytes"] * 50 < planned["before"]["wire_bytes"]
+    library._destroy()

@@ -45,7 +45,9 @@ def has_strides(x: Tensor, original: Tensor) -> bool:
 def with_strides(x: Tensor, original: Tensor, must_copy: bool = False) -> Tensor:
     """`x` with the strides of `original`, or densely in their order."""
     if x.dtype != original.dtype or not bool(sym_eq(tuple(x.shape), tuple(original.shape))):
-        raise Error(f"the plan gives {x.dtype} {x.shape}, not {original.dtype} {original.shape}")
+        got, wanted = (f"{y.dtype} {list(y.shape)}" for y in (x, original))
+        cause = "if it calls a declared operator, try that with `commsat.check_operator`"
+        raise Error(f"the plan gives {got}, not {wanted}; {cause}")
     if must_copy or not has_strides(x, original):
         order = original.dim_order()
         x = x.permute(order).clone(memory_format=torch.contiguous_format)

@@ -208,7 +208,9 @@ def can_plan(node: Node, device: torch.device) -> bool:
     if name_of(node) == "_assert_tensor_metadata":
         return True
     if _attends_to_gathered_keys(node):
-        return all(is_plain(x, device) for x in (*node.all_input_nodes, *picks_of(node)))
+        # A kernel's unused results, such as its random state, may have any type.
+        used = (*node.all_input_nodes, *picks_of(node))
+        return all(_is_plain_tensor(value_of(x), device) for x in used)
     known = _is_planned_collective(node) if is_collective(node) else _is_planned_operator(node)
     return known and is_plain(node, device)
 
@@ -220,15 +222,19 @@ def is_plain(node: Node, device: torch.device) -> bool:
 
     def has_spelling(value: object) -> bool:
         if isinstance(value, Tensor):
-            return (
-                value.device == device and value.dtype in DTYPES and value.layout == torch.strided
-            )
+            return _is_plain_tensor(value, device)
         return isinstance(value, _CONSTANTS | SymInt | OpOverload) or value in tuple(DTYPES)
 
     values = [
         x.meta.get("val", x) if isinstance(x, Node) else x for x in tree_leaves(arguments(node))
     ]
     return all(map(has_spelling, values + tensors_of(node)))
+
+
+def _is_plain_tensor(x: object, device: torch.device) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return bool(x.device == device and x.dtype in DTYPES and x.layout == torch.strided)
 
 
 def _is_planned_collective(node: Node) -> bool:

@@ -105,7 +105,8 @@ class Rendezvous:
             return Verdict("keep")
         free = set(range(MOST_COPIES)).difference(*(offer.copies_in_use for offer in offers))
         if not free:
-            return Verdict("keep", f"{MOST_COPIES} other functions with plans send the same sizes")
+            cause = f"{MOST_COPIES} other functions with plans send the same sizes"
+            return Verdict("keep", f"{cause}; compile them as one, or fewer of them with commsat")
         self._post("plans", plans)
         if objection := self._accept(plans, prepare):
             return objection

@@ -84,6 +84,7 @@ def _confirm(example: Example, optimizer: Optimizer) -> list[str]:
     claims, confirmed = json.loads(text), ["its schema", "its results' types"]
     results = ranks.each(example.run)
     ranks.each(lambda: _compare_types(example, results, claims["types"]))
+    ranks.each(lambda: example.compare_fake(results))
     if definition is not None:
         wanted = ranks.each(lambda: _run(definition, example, ranks))
         is_exact = declaration.numerics == "exact"
@@ -129,6 +130,9 @@ class _Ranks:
 
 def _process_groups(example: Example) -> dict[str, Any]:
     names = {x: example.arguments.get(x) for x in example.declaration.of_kind("group")}
+    for parameter, name in names.items():
+        if isinstance(name, dist.ProcessGroup):
+            raise Error(f"`{parameter}` must be a group's name, so pass its `group_name`")
     resolve = dist.distributed_c10d._resolve_process_group
     return {parameter: resolve(name) for parameter, name in names.items() if name is not None}
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
 
 from commsat._declared import Declaration
 from commsat._native import Error
@@ -75,12 +76,30 @@ class Example:
         for name in self.declaration.of_kind("tensor"):
             if name in given and not _is_identical(copies[name], given[name]):
                 raise Error(f"it changes `{name}`, though its schema says that it does not")
+        written = [copies[x] for x in self.declaration.of_kind("written") if x in copies]
+        return self._new(returned) + written
+
+    def compare_fake(self, results: Sequence[Tensor]) -> None:
+        """`torch.compile` learns the results' types from the fake implementation alone."""
+        try:
+            with FakeTensorMode() as mode:
+                fakes = {name: mode.from_tensor(x) for name, x in self.tensors().items()}
+                returned = self.operator(**{**self.arguments, **fakes})
+        except Exception as error:
+            raise Error(f"it has no fake implementation that works: {error}") from error
+        for name, fake, x in zip(self.result_names(), self._new(returned), results, strict=False):
+            if (fake.dtype, fake.shape) != (x.dtype, x.shape):
+                kinds = (f"{y.dtype} {list(y.shape)}" for y in (fake, x))
+                raise Error(f"its fake implementation makes {name} {', not '.join(kinds)}")
+
+    def _new(self, returned: Any) -> list[Tensor]:
+        """Those of the returned tensors that are not written operands."""
         returned = returned if isinstance(returned, tuple) else (returned,)
         kinds = zip(returned, self.operator._schema.returns, strict=False)
         results = [x for x, kind in kinds if not kind.alias_info]
         if not all(isinstance(x, Tensor) for x in results):
             raise Error("it returns something that is not a tensor")
-        return results + [copies[x] for x in self.declaration.of_kind("written") if x in copies]
+        return results
 
     def compare(
         self, claim: str, got: Sequence[Tensor], wanted: Sequence[Tensor], is_exact: bool = False
