@@ -28,6 +28,7 @@ mod ir;
 mod lower;
 mod lsp;
 mod optimize;
+mod prove;
 mod report;
 mod saturate;
 mod schedule;

@@ -1,0 +1,83 @@
+//! The prover: shows that a rule's sides are equal over the reals, for all sizes, numbers of
+//! dimensions and groups that its guards allow. `docs/proving.md` has the argument.
+//!
+//! Must not evaluate anything on data, and must not know the e-graph.
+
+mod meaning;
+mod obstacle;
+mod solver;
+mod term;
+mod theory;
+
+use std::cell::Cell;
+
+use self::meaning::{Case, Choices, Claims, Halt};
+pub(crate) use self::obstacle::Obstacle;
+use self::solver::Solver;
+use crate::dsl::{Head, Rule, RuleSet, Term as Expression};
+
+/// The steps that one attempt at a rule may take.
+const WORK: u64 = 2_000_000;
+
+/// Proves `rule`, which must be true without its `limit` guards, or says what stopped the proof.
+pub(crate) fn prove(_set: &RuleSet, rule: &Rule) -> Result<(), Obstacle> {
+    let all = Vec::from_iter(0..rule.left.len());
+    let mut roots = all.iter().copied().filter(|&root| rule.left[root] != rule.right[root]);
+    roots.try_for_each(|root| {
+        // The other roots only add to what is known, and their classes multiply the cases.
+        let mut calls = rule.left[root].subterms().filter_map(Expression::application);
+        let stands_alone = all.len() > 1 && calls.all(|x| !matches!(x.head, Head::Variable(_)));
+        match stands_alone && prove_root(rule, root, &[root]).is_ok() {
+            true => Ok(()),
+            false => prove_root(rule, root, &all),
+        }
+    })
+}
+
+/// Proves one root, where the roots `matched` are known to match.
+fn prove_root(rule: &Rule, root: usize, matched: &[usize]) -> Result<(), Obstacle> {
+    let attempt = |merges_members| {
+        term::allow_work(WORK);
+        let (mut choices, mut applies) = (Some(Choices::default()), false);
+        while let Some(made) = choices {
+            term::start_afresh();
+            let mut case = Case::new(rule, made, merges_members);
+            let outcome = match case.sides(root, matched) {
+                Ok(sides) => prove_case(&mut case, sides),
+                Err(Halt::Impossible) => Ok(false),
+                Err(Halt::Obstacle(obstacle)) => Err(obstacle),
+            };
+            applies |= term::fault().map_or(outcome, |fault| Err(fault.into()))?;
+            choices = case.next_choices();
+        }
+        applies.then_some(()).ok_or(Obstacle::NeverApplies)
+    };
+    match meaning::can_merge_members(rule) && attempt(true).is_ok() {
+        true => Ok(()),
+        false => attempt(false),
+    }
+}
+
+/// Returns whether the case may hold an element.
+fn prove_case(case: &mut Case, sides: [meaning::TensorId; 2]) -> Result<bool, Obstacle> {
+    for (op, claim) in case.index_claims()? {
+        let solver =
+            Solver::new(&case.theory).within(claim.vector, claim.extents).given(claim.given);
+        if !solver.proves(&|solver| solver.decide(claim.terms)) {
+            return Err(Obstacle::Index(op));
+        }
+    }
+    for style in case.styles() {
+        let Claims { vector, extents, given, terms: [left, right] } =
+            case.elements(sides, style)?;
+        let is_reached = Cell::new(false);
+        let solver = Solver::new(&case.theory).within(vector, extents).given(given);
+        if solver.proves(&|solver| {
+            is_reached.set(true);
+            solver.equal(left, right)
+        }) {
+            return Ok(is_reached.get());
+        }
+    }
+    Err(case.unequal())
+}

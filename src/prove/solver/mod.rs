@@ -1,0 +1,174 @@
+//! Decides equalities of terms under a theory, by normal forms and by splitting into cases.
+//!
+//! Every step is sound and none is complete, so `false` means only that no proof was found. Knows
+//! nothing of rules or operators.
+
+mod atoms;
+mod bounds;
+mod compare;
+mod division;
+mod equations;
+mod facts;
+mod normal;
+mod opaque;
+mod summands;
+
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::bounds::Bounds;
+use self::facts::{Pending, Site};
+use super::term::{self, Fault, HOME, Term};
+use super::theory::Theory;
+
+/// How many times a proof that fails may split on a fact that its goal does not ask about.
+const GUESSES: usize = 6;
+
+/// How deeply normal forms, cases and inner proofs may nest, so that the stack holds them.
+const MAX_NESTING: usize = 160;
+
+/// Why a step has no result.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Stop {
+    /// It depends on this condition, which the facts do not decide.
+    Split(Term),
+    /// The facts contradict each other, so there is nothing to prove.
+    Contradiction,
+    /// It should wait until the other facts have been taken in.
+    Later,
+    GiveUp,
+}
+
+pub(super) type Step<T> = Result<T, Stop>;
+
+/// Something to show. It is tried again in each case, with that case's facts.
+pub(super) type Goal<'g> = &'g dyn Fn(&mut Solver) -> Step<bool>;
+
+/// The facts of one branch of a proof. They only grow, so what follows from them stays true.
+#[derive(Clone)]
+pub(super) struct Solver<'a> {
+    theory: &'a Theory,
+    /// Each monomial that an equation replaces, and what by.
+    rewrites: Vec<(Term, Term)>,
+    bounds: Bounds,
+    /// Conditions in normal form that neither of those can express, with their truth.
+    decided: Vec<(Term, bool)>,
+    /// Facts not yet taken in: plain comparisons, the rest, and those that need inner proofs.
+    urgent: Vec<Term>,
+    agenda: VecDeque<Term>,
+    late: VecDeque<Term>,
+    /// Facts that wait for a condition to be decided.
+    pending: Vec<Pending>,
+    /// A Bloom filter of the atoms of which something was learnt since `pending` was tried.
+    touched: u128,
+    /// Pending facts that are to be tried again.
+    woken: Vec<Pending>,
+    /// Whether a fact is being taken in.
+    is_settling: bool,
+    /// Whether the goal only asks which class an atom is in. Most such goals fail, so they get
+    /// less effort.
+    is_sorting: bool,
+
+    /// Normal forms, each with the number of equations that were known when it was made.
+    normal_forms: FxHashMap<Term, (Term, usize)>,
+    equations: usize,
+    /// The atoms whose own facts are known, and the facts that have been queued.
+    seen: FxHashSet<Term>,
+    /// Where the theory's facts have been instantiated, and where they may yet be.
+    sites: Vec<Site>,
+    dormant: Vec<Site>,
+    /// One opaque atom of each class.
+    representatives: Vec<Term>,
+    /// Each value that was cut into digits, with the divisor and the quotient.
+    quotients: Vec<[Term; 3]>,
+    /// Each series with an index whose offset has been met.
+    offsets: Vec<(Term, Term)>,
+    /// Each index vector with its extents.
+    vectors: Vec<(Term, Term)>,
+    nesting: usize,
+}
+
+impl<'a> Solver<'a> {
+    pub fn new(theory: &'a Theory) -> Self {
+        let mut solver = Self {
+            theory,
+            rewrites: vec![],
+            bounds: Bounds::default(),
+            decided: vec![],
+            urgent: vec![],
+            agenda: VecDeque::new(),
+            late: VecDeque::new(),
+            pending: vec![],
+            touched: 0,
+            is_settling: false,
+            is_sorting: false,
+            woken: vec![],
+            normal_forms: FxHashMap::default(),
+            equations: 0,
+            seen: FxHashSet::default(),
+            sites: vec![],
+            dormant: vec![],
+            representatives: vec![],
+            quotients: vec![],
+            offsets: vec![],
+            vectors: vec![],
+            nesting: 0,
+        };
+        solver.instantiate(Site::of_rank(HOME));
+        solver
+    }
+
+    /// A copy that also knows `facts`.
+    pub fn given(&self, facts: impl IntoIterator<Item = Term>) -> Self {
+        term::spend(self.normal_forms.len() as u64 / 32 + 8);
+        let mut copy = Self { is_settling: false, nesting: self.nesting + 1, ..self.clone() };
+        // These are waiting for inner proofs, such as this one.
+        if self.is_settling {
+            copy.late.clear();
+        }
+        copy.agenda.extend(facts);
+        copy
+    }
+
+    /// A copy that knows `vector` to lie within `extents`, a function of the axis.
+    pub fn within(&self, vector: Term, extents: Term) -> Self {
+        let mut copy = self.given([]);
+        copy.add_vector(vector, extents);
+        copy
+    }
+
+    /// Whether `goal` is shown in every case.
+    pub fn proves(self, goal: Goal) -> bool {
+        let guesses = if self.is_sorting { 2 } else { GUESSES };
+        self.pursue(guesses, goal) && term::fault().is_none()
+    }
+
+    fn pursue(mut self, guesses: usize, goal: Goal) -> bool {
+        if self.check_work().is_err() {
+            return false;
+        }
+        let (condition, guesses) = match self.settle().and_then(|()| goal(&mut self)) {
+            Ok(true) | Err(Stop::Contradiction) => return true,
+            Err(Stop::Split(condition)) => (condition, guesses),
+            Ok(false) if guesses > 0 && self.reconsider() => {
+                self.nesting += 1;
+                return self.pursue(guesses - 1, goal);
+            }
+            Ok(false) => match self.guess().filter(|_| guesses > 0) {
+                Some(condition) => (condition, guesses - 1),
+                None => return false,
+            },
+            Err(Stop::Later | Stop::GiveUp) => return false,
+        };
+        // Most conditions are equations, and a false claim tends to fail where they do not hold.
+        [!condition, condition].into_iter().all(|case| self.given([case]).pursue(guesses, goal))
+    }
+
+    fn check_work(&self) -> Step<()> {
+        if self.nesting > MAX_NESTING {
+            term::report(Fault::TooLarge);
+        }
+        term::fault().map_or(Ok(()), |_| Err(Stop::GiveUp))
+    }
+}
