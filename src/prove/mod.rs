@@ -11,16 +11,17 @@ mod theory;
 
 use std::cell::Cell;
 
-use self::meaning::{Case, Choices, Claims, Halt};
+use self::meaning::{Case, Choices, Claims, Halt, Style};
 pub(crate) use self::obstacle::Obstacle;
 use self::solver::Solver;
 use crate::dsl::{Head, Rule, RuleSet, Term as Expression};
 
-/// The steps that one attempt at a rule may take.
-const WORK: u64 = 2_000_000;
+/// The steps that one rule may take.
+const WORK: u64 = 1_200_000;
 
 /// Proves `rule`, which must be true without its `limit` guards, or says what stopped the proof.
 pub(crate) fn prove(_set: &RuleSet, rule: &Rule) -> Result<(), Obstacle> {
+    term::allow_work(WORK);
     let all = Vec::from_iter(0..rule.left.len());
     let mut roots = all.iter().copied().filter(|&root| rule.left[root] != rule.right[root]);
     roots.try_for_each(|root| {
@@ -37,13 +38,12 @@ pub(crate) fn prove(_set: &RuleSet, rule: &Rule) -> Result<(), Obstacle> {
 /// Proves one root, where the roots `matched` are known to match.
 fn prove_root(rule: &Rule, root: usize, matched: &[usize]) -> Result<(), Obstacle> {
     let attempt = |merges_members| {
-        term::allow_work(WORK);
-        let (mut choices, mut applies) = (Some(Choices::default()), false);
+        let (mut choices, mut applies, mut suited) = (Some(Choices::default()), false, None);
         while let Some(made) = choices {
             term::start_afresh();
             let mut case = Case::new(rule, made, merges_members);
             let outcome = match case.sides(root, matched) {
-                Ok(sides) => prove_case(&mut case, sides),
+                Ok(sides) => prove_case(&mut case, sides, &mut suited),
                 Err(Halt::Impossible) => Ok(false),
                 Err(Halt::Obstacle(obstacle)) => Err(obstacle),
             };
@@ -59,7 +59,11 @@ fn prove_root(rule: &Rule, root: usize, matched: &[usize]) -> Result<(), Obstacl
 }
 
 /// Returns whether the case may hold an element.
-fn prove_case(case: &mut Case, sides: [meaning::TensorId; 2]) -> Result<bool, Obstacle> {
+fn prove_case(
+    case: &mut Case,
+    sides: [meaning::TensorId; 2],
+    suited: &mut Option<Style>,
+) -> Result<bool, Obstacle> {
     for (op, claim) in case.index_claims()? {
         let solver =
             Solver::new(&case.theory).within(claim.vector, claim.extents).given(claim.given);
@@ -67,7 +71,10 @@ fn prove_case(case: &mut Case, sides: [meaning::TensorId; 2]) -> Result<bool, Ob
             return Err(Obstacle::Index(op));
         }
     }
-    for style in case.styles() {
+    let mut styles = case.styles();
+    // What suited the last case is likely to suit this one.
+    styles.sort_by_key(|style| Some(*style) != *suited);
+    for style in styles {
         let Claims { vector, extents, given, terms: [left, right] } =
             case.elements(sides, style)?;
         let is_reached = Cell::new(false);
@@ -76,6 +83,7 @@ fn prove_case(case: &mut Case, sides: [meaning::TensorId; 2]) -> Result<bool, Ob
             is_reached.set(true);
             solver.equal(left, right)
         }) {
+            *suited = Some(style);
             return Ok(is_reached.get());
         }
     }

@@ -10,6 +10,8 @@ pub(super) struct Theory {
     pub symbols: Vec<Symbol>,
     pub groups: Groups,
     pub facts: Vec<Fact>,
+    /// The axes that the operators name, where the facts are likeliest to help.
+    pub axes: Vec<Term>,
 }
 
 /// An unknown function of a rank, an axis and a member, or the elements of an unknown tensor.

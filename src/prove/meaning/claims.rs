@@ -2,15 +2,15 @@
 
 use itertools::Itertools;
 
-use super::tensor::Form;
+use super::tensor::{Combiner, Form};
 use super::{Case, Halt, Index, Meant, TensorId};
 use crate::dsl::Term as Expression;
-use crate::ir::{DType, Exactness, Op};
+use crate::ir::{DType, Exactness, Op, ReduceOp};
 use crate::prove::Obstacle;
 use crate::prove::term::{self, AXIS, Function, HOME, Kind, Term, ZERO};
 
 /// One of several ways to write the same elements. A proof in any one is a proof.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::prove) struct Style {
     /// Whether an element is named by its position in row-major order, and not by coordinates.
     is_flat: bool,
@@ -65,7 +65,9 @@ impl Case<'_> {
             Form::Pointwise(Function::Op(op), _) | Form::Reduction(op, _) => {
                 matches!(op.info().exactness, Exactness::Rounds | Exactness::Accumulates)
             }
-            Form::Reduce(how, _) => matches!(how.name(), "sum" | "avg" | "prod"),
+            Form::Reduce(Combiner::Known(how), _) => {
+                matches!(how, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::Prod)
+            }
             Form::Matmul | Form::Addmm { .. } | Form::Cumsum { .. } => true,
             _ => false,
         };

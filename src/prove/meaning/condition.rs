@@ -144,7 +144,7 @@ impl Case<'_> {
                 let (x, dim) =
                     (&self.tensors[x.tensor()?].shape.clone(), self.whole(dim.number()?));
                 self.know(dim.below(x.len))?;
-                let axis = dim.below(ZERO).select(-ONE - dim, x.len - ONE - dim);
+                let axis = self.if_negative(dim, -ONE - dim, x.len - ONE - dim);
                 Claim::Holds(x.at_axis(axis).equals(ONE))
             }
             ("replicated", [x, group]) => Claim::Replicated(x.tensor()?, group.group()?),

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::tensor::{Axes, Form, Tensor};
+use super::tensor::{Axes, Combiner, Form, Tensor};
 use super::{Case, Claim, Index, List, Meant, TensorId};
 use crate::ir::{Op, ReduceOp};
 use crate::prove::term::{AXIS, Function, GroupId, Kind, MEMBER, Monoid, ONE, RANK, Term, ZERO};
@@ -17,6 +17,9 @@ impl Case<'_> {
         self.check_work()?;
         let element = self.new_element(id, rank, index)?;
         let element = self.with_index_facts(id, rank, element);
+        if self.is_number(id) == Some(false) && self.is_stored(id) {
+            self.stored.insert((element, self.dtypes.tag(self.tensors[id].dtype)));
+        }
         self.elements.insert((id, rank, index), element);
         Ok(element)
     }
@@ -31,12 +34,10 @@ impl Case<'_> {
             Form::Variable { is_number: Some(true), .. } => here(self.number_in(id)?),
             Form::Variable { elements, .. } => {
                 let member = self.theory.symbols[elements].members.map_or(ZERO, |_| MEMBER);
-                let coordinates = Term::series(shape.len, |axis| {
-                    let size = shape.at_axis(axis);
-                    size.equals(ONE).select(ZERO, index.loosely_at(axis).within(size))
-                });
+                let sizes = Term::series(shape.len, |axis| shape.at_axis(axis));
+                let coordinates = index.loosely_at(AXIS).function_of(AXIS);
                 let kind = Kind::Read { tensor: elements, is_flat: index.flat.is_some() };
-                Term::new(kind, [rank, member, coordinates, index.flat.unwrap_or(ZERO)])
+                Term::new(kind, [rank, member, sizes, index.flat.unwrap_or(ZERO), coordinates])
             }
             Form::Literal(value) | Form::Full(value) => here(value),
             Form::Iota => index.flat.unwrap_or(index.at(ZERO, &shape)),
@@ -95,15 +96,14 @@ impl Case<'_> {
                 at.indexes(source.size(rank, axis)).select(own, here(value))
             }
             Form::Indexing { op, axis } => self.indexed(&tensor, (op, axis), rank, index)?,
-            Form::Gather { axis, group, is_even } => {
-                let (peer, index) =
-                    self.within_part(shapes, axis, (group, is_even), rank, index)?;
+            Form::Gather { axis, group, sizes } => {
+                let (peer, index) = self.within_part(shapes, axis, (group, sizes), rank, index)?;
                 self.element(x, peer, index)?
             }
             Form::Reduce(how, group) => self.combined(x, (how, group), rank, index)?,
             Form::Exchange { split, concat, group, piece } => {
                 let (peer, index) =
-                    self.within_part([&piece, shapes[1]], concat, (group, true), rank, index)?;
+                    self.within_part([&piece, shapes[1]], concat, (group, None), rank, index)?;
                 let start = here(Term::position(group, RANK) * piece.at_axis(split));
                 let index = self.within_whole([&piece, shapes[0]], split, start, peer, index)?;
                 self.element(x, peer, index)?
@@ -285,7 +285,7 @@ impl Case<'_> {
     fn combined(
         &mut self,
         x: TensorId,
-        (how, group): (ReduceOp, GroupId),
+        (how, group): (Combiner, GroupId),
         rank: Term,
         index: Index,
     ) -> Meant<Term> {
@@ -293,8 +293,9 @@ impl Case<'_> {
         if self.style.is_inner_level_first {
             levels.reverse();
         }
-        let total = self.across_levels(monoid_of(how), x, &levels, rank, index)?;
-        Ok(if how == ReduceOp::Avg { total * Term::ranks(group, rank).inverse() } else { total })
+        let total = self.across_levels(how, x, &levels, rank, index)?;
+        let is_mean = how == Combiner::Known(ReduceOp::Avg);
+        Ok(if is_mean { total * Term::ranks(group, rank).inverse() } else { total })
     }
 
     /// Groups such that a step in each, in this order or its reverse, reaches each peer once.
@@ -308,17 +309,28 @@ impl Case<'_> {
 
     fn across_levels(
         &mut self,
-        monoid: Monoid,
+        how: Combiner,
         x: TensorId,
         levels: &[GroupId],
         rank: Term,
         index: Index,
     ) -> Meant<Term> {
-        let [group, rest @ ..] = levels else { return self.combinand(monoid, x, rank, index) };
+        let [group, rest @ ..] = levels else {
+            return match how {
+                Combiner::Known(how) => self.combinand(monoid_of(how), x, rank, index),
+                Combiner::Any(_) => self.stored_element(x, rank, index),
+            };
+        };
         let peers = self.series(Term::ranks(*group, rank), |case, position| {
-            case.across_levels(monoid, x, rest, Term::peer(*group, rank, position), index)
-        });
-        Ok(peers?.fold(monoid))
+            case.across_levels(how, x, rest, Term::peer(*group, rank, position), index)
+        })?;
+        Ok(match how {
+            Combiner::Known(how) => peers.fold(monoid_of(how)),
+            Combiner::Any(id) => {
+                let dtype = self.dtypes.arithmetic(self.tensors[x].dtype);
+                Term::new(Kind::Apply(Function::Reduction(id), dtype), [peers])
+            }
+        })
     }
 
     fn indexed(

@@ -215,9 +215,18 @@ impl Case<'_> {
     /// `index` counted from 0, where it is known to be an index into `len` items.
     pub(super) fn index_into(&mut self, index: Term, len: Term) -> Meant<Term> {
         let index = self.whole(index);
-        let index = if self.is_natural(index) { index } else { from_start(index, len) };
+        let index = self.if_negative(index, index + len, index);
         self.know(index.indexes(len))?;
         Ok(index)
+    }
+
+    /// `then` if `number` is negative. That is mostly plain, and the sides are then spelled alike.
+    pub(super) fn if_negative(&self, number: Term, then: Term, otherwise: Term) -> Term {
+        match number.below(ZERO) {
+            is_negative if self.is_natural(number) || self.is_known(!is_negative) => otherwise,
+            is_negative if self.is_known(is_negative) => then,
+            is_negative => is_negative.select(then, otherwise),
+        }
     }
 
     pub(super) fn is_natural(&self, number: Term) -> bool {

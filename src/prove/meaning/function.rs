@@ -136,13 +136,14 @@ impl Case<'_> {
             ("shape", [x]) => self.tensors[x.tensor()?].shape.clone(),
             ("range", [len]) => {
                 let len = self.whole(len.number()?);
-                let is_count = len.kind() == Kind::Greater || self.is_natural(len);
-                List::range(if is_count { len } else { len.greater(ZERO) })
+                List::range(self.if_negative(len, ZERO, len))
             }
             ("swapped", [len]) => {
                 let len = self.whole(len.number()?);
                 self.know(len.at_least(Term::number(2)))?;
-                List::moving(len, len - ONE, len - Term::number(2))
+                let [last, before] = [len - ONE, len - Term::number(2)];
+                let other = |dim: Term| dim.below(before).select(dim, last + before - dim);
+                List::permutation(len, other, other)
             }
             ("repeated", [item, count]) => {
                 let (item, count) = (item.number()?, self.whole(count.number()?));
@@ -223,9 +224,11 @@ impl Case<'_> {
         let result = list.permuted(&indices);
         let (Some(own), Some(other)) = (list.inverse, indices.inverse) else { return Ok(result) };
         // Fewer indices than items would pick only some.
-        Ok(match self.choose(super::Claim::Holds(indices.len.equals(list.len)))? {
-            true => List { has: list.has, inverse: Some(other.with(AXIS, own)), ..result },
-            false => result,
+        let is_whole = self.are_known_equal(indices.len, list.len);
+        Ok(if is_whole {
+            List { has: list.has, inverse: Some(other.with(AXIS, own)), ..result }
+        } else {
+            result
         })
     }
 

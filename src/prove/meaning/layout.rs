@@ -65,14 +65,14 @@ impl Case<'_> {
         &mut self,
         [part, whole]: [&List; 2],
         axis: Term,
-        (group, is_even): (GroupId, bool),
+        (group, sizes): (GroupId, Option<Term>),
         rank: Term,
         index: Index,
     ) -> Meant<(Term, Index)> {
-        let span = self.span(part, axis, index)?;
-        let spans = match is_even {
-            true => Term::series(Term::ranks(group, rank), |_| span.with(RANK, rank)),
-            false => across(span, group, rank),
+        let (span, unit) = (self.span(part, axis, index)?, self.unit(part, axis, index)?);
+        let spans = match sizes {
+            None => Term::series(Term::ranks(group, rank), |_| span.with(RANK, rank)),
+            Some(sizes) => across(sizes * unit.with(RANK, rank), group, rank),
         };
         self.span(whole, axis, index)?;
         let place = Self::place(index, &whole.on(rank), axis, spans.total());

@@ -21,8 +21,10 @@ mod typing;
 
 use std::sync::Arc;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 pub(super) use self::choices::Choices;
-pub(super) use self::claims::Claims;
+pub(super) use self::claims::{Claims, Style};
 use self::condition::Claim;
 use self::dtype::{DTypeId, DTypes};
 use self::index::Index;
@@ -32,10 +34,9 @@ pub(super) use self::pattern::can_merge_members;
 use self::tensor::Tensor;
 pub(super) use self::tensor::TensorId;
 use super::Obstacle;
-use super::term::{Kind, MEMBER, RANK, SymbolId, Term, ZERO};
+use super::term::{AXIS, DTypeTag, GroupId, HOME, Kind, MEMBER, ONE, RANK, SymbolId, Term, ZERO};
 use super::theory::{Fact, Symbol, Theory};
 use crate::dsl::Rule;
-use crate::prove::term::GroupId;
 
 /// Why a case is not translated to its end.
 pub(super) enum Halt {
@@ -54,6 +55,8 @@ enum Value {
     /// Can mention `RANK`.
     Number(Term),
     Text(Arc<str>),
+    /// Whichever `op` a collective has. Equal numbers are equal ones.
+    AnyReduction(usize),
     DType(DTypeId),
     Group(GroupId),
     List(List),
@@ -78,7 +81,7 @@ pub(super) struct Case<'a> {
     pub theory: Theory,
     rule: &'a Rule,
     choices: Choices,
-    /// Whether pointwise operators with one type rule are one unknown function.
+    /// Whether one unknown function stands for many pointwise operators, or for every reduction.
     merges_members: bool,
     dtypes: DTypes,
     tensors: Vec<Tensor>,
@@ -96,8 +99,10 @@ pub(super) struct Case<'a> {
     calls: Vec<(&'static str, Vec<Value>, Value)>,
     /// The declared operators that have no definition, by their PyTorch names.
     unknown: Vec<String>,
-    elements: rustc_hash::FxHashMap<(TensorId, Term, Index), Term>,
-    style: claims::Style,
+    elements: FxHashMap<(TensorId, Term, Index), Term>,
+    /// Elements that need no wrapping, with their dtypes.
+    stored: FxHashSet<(Term, DTypeTag)>,
+    style: Style,
     /// What tells this case from the others, in words.
     marks: Vec<String>,
 }
@@ -119,6 +124,7 @@ impl<'a> Case<'a> {
             calls: vec![],
             unknown: vec![],
             elements: Default::default(),
+            stored: Default::default(),
             style: Default::default(),
             marks: vec![],
         }
@@ -133,19 +139,21 @@ impl<'a> Case<'a> {
         if condition == ZERO && !self.is_in_family {
             return Err(Halt::Impossible);
         }
+        if condition.kind() == Kind::All {
+            return condition.node().args.iter().try_for_each(|&part| self.know(part));
+        }
         self.record(Fact::Holds(condition));
         Ok(())
     }
 
     fn record(&mut self, fact: Fact) {
-        if !matches!(fact, Fact::Holds(super::term::ONE)) && !self.theory.facts.contains(&fact) {
+        if !matches!(fact, Fact::Holds(ONE)) && !self.theory.facts.contains(&fact) {
             self.theory.facts.push(fact);
         }
     }
 
     /// Records that `term` is the same on the ranks of each part of `group`, but at one axis.
     fn know_uniform(&mut self, term: Term, group: GroupId, except: Option<Term>) {
-        use super::term::AXIS;
         let node = term.node();
         let is_plain = except.is_none_or(|axis| !axis.mentions(RANK) && !axis.mentions(MEMBER));
         match (node.kind, &*node.args) {
@@ -166,6 +174,14 @@ impl<'a> Case<'a> {
         }
     }
 
+    fn is_known(&self, condition: Term) -> bool {
+        condition == ONE || self.theory.facts.contains(&Fact::Holds(condition))
+    }
+
+    fn are_known_equal(&self, a: Term, b: Term) -> bool {
+        self.is_known(a.equals(b)) || self.is_known(b.equals(a))
+    }
+
     fn symbol(&mut self, symbol: Symbol) -> SymbolId {
         self.theory.symbols.push(symbol);
         self.theory.symbols.len() - 1
@@ -174,7 +190,7 @@ impl<'a> Case<'a> {
     /// A new integer that is not negative, and is the same on every rank.
     fn natural(&mut self) -> Term {
         let id = self.symbol(Symbol { is_whole: true, is_natural: true, ..Symbol::default() });
-        Term::new(Kind::Symbol(id), [super::term::HOME, ZERO, ZERO])
+        Term::new(Kind::Symbol(id), [HOME, ZERO, ZERO])
     }
 }
 

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Case, Halt, List, Meant, Operand, Value, unsupported};
+use super::{Case, Claim, Halt, List, Meant, Operand, Value, unsupported};
 use crate::dsl::{Application, Head, Rule, Slot, Sort, Term as Expression};
 use crate::ir::{Arity, Attr, AttrKind, Class, DType, Op, ReduceOp};
 use crate::prove::term::{AXIS, HOME, Kind, ONE, RANK, Term, ZERO};
@@ -11,7 +11,7 @@ use crate::prove::theory::{Group, Symbol};
 /// What an operator variable stands for.
 #[derive(Clone, PartialEq)]
 pub(super) struct Member {
-    /// Several only if they are pointwise, have no attribute, and type their operands alike.
+    /// Several only if they are pointwise, and have as many operands.
     pub ops: Vec<Op>,
     /// The attributes of the call that the matcher meets first, which other calls inherit. One that
     /// is computed is not there until that call has been translated.
@@ -19,15 +19,33 @@ pub(super) struct Member {
     pub first_call: *const Application,
 }
 
-/// Whether some class has pointwise operators that can be one unknown function.
+/// A class of at most this many is not worth an attempt with an unknown function.
+const FEW: usize = 3;
+
+/// Whether one unknown function can stand for several operators or reductions.
 pub(in crate::prove) fn can_merge_members(rule: &Rule) -> bool {
-    rule.variables.iter().any(|variable| merged(&variable.members).len() < variable.members.len())
+    let has_op = |op: &Op| op.info().attrs.iter().any(|spec| spec.kind == AttrKind::ReduceOp);
+    rule.variables.iter().enumerate().any(|(slot, variable)| {
+        merged(&variable.members).len() < variable.members.len()
+            || variable.members.iter().any(has_op)
+            || (variable.sort == Sort::Text && !is_asked_about(rule, slot))
+    })
+}
+
+/// Whether a function of the rule looks at the variable in `slot`.
+fn is_asked_about(rule: &Rule, slot: Slot) -> bool {
+    let guards =
+        rule.guards.iter().filter(|guard| !guard.only_limits).map(|guard| &guard.condition);
+    let mut terms = rule.right.iter().chain(guards).flat_map(Expression::subterms);
+    terms.any(|term| matches!(term, Expression::Function(_, x) if x.contains(&Expression::Variable(slot))))
 }
 
 fn merged(members: &[Op]) -> Vec<Vec<Op>> {
     let is_alike = |a: Op, b: Op| {
-        let kind = |op: Op| (op.info().arity, super::pointwise::compares(op), op == Op::Cast);
-        a.is(Class::Pointwise) && b.is(Class::Pointwise) && kind(a) == kind(b)
+        members.len() > FEW
+            && a.is(Class::Pointwise)
+            && b.is(Class::Pointwise)
+            && a.info().arity == b.info().arity
     };
     let mut groups: Vec<Vec<Op>> = vec![];
     for &op in members {
@@ -36,6 +54,8 @@ fn merged(members: &[Op]) -> Vec<Vec<Op>> {
             None => groups.push(vec![op]),
         }
     }
+    // A call takes its attributes from the first of a group, and an unknown function has none.
+    groups.iter_mut().for_each(|group| group.sort_by_key(|op| op.info().attrs.len()));
     groups
 }
 
@@ -56,6 +76,14 @@ impl Case<'_> {
     fn bind_attrs(&mut self, op: Op, pattern: &Application) -> Meant<Arity> {
         for spec in op.info().attrs {
             pattern.attr(spec.name).map(|term| self.bind_attr(spec.kind, term)).transpose()?;
+        }
+        // A graph stores `sizes` only if they differ within some part of the group.
+        if let (Some(sizes @ Expression::Variable(_)), Some(group @ Expression::Variable(_))) =
+            (pattern.attr("sizes"), pattern.attr("group"))
+            && let (Value::Number(sizes), Value::Group(group)) =
+                (self.value(sizes)?, self.value(group)?)
+        {
+            self.assert(Claim::Uniform(vec![sizes], group), false)?;
         }
         Ok(match op {
             // The one operand that can follow is the bias.
@@ -175,6 +203,9 @@ impl Case<'_> {
             AttrKind::Permutation => Value::List(self.any_permutation()),
             AttrKind::Ints => Value::List(self.sizes(None)),
             AttrKind::Bool => Value::Bool(self.choices.either()),
+            AttrKind::ReduceOp if self.merges_members && !self.is_asked_about(name) => {
+                Value::AnyReduction(self.symbol(Symbol::default()))
+            }
             AttrKind::ReduceOp => {
                 let op = ReduceOp::NAMES[self.choices.choose(ReduceOp::NAMES.len())];
                 self.marks.push(format!("`{name}` is \"{op}\""));
@@ -190,6 +221,11 @@ impl Case<'_> {
                 return unsupported(format!("a variable for {}", kind.describe()));
             }
         })
+    }
+
+    fn is_asked_about(&self, name: &str) -> bool {
+        let mut slots = self.rule.variables.iter().positions(|variable| variable.name == name);
+        slots.any(|slot| is_asked_about(self.rule, slot))
     }
 
     fn any_dims(&mut self) -> List {

@@ -5,17 +5,17 @@
 
 use itertools::Itertools;
 
-use super::tensor::Form;
+use super::tensor::{Combiner, Form};
 use super::typing::Call;
 use super::{Case, DTypeId, Halt, List, Meant, Operand, TensorId};
 use crate::dsl::Slot;
 use crate::ir::{Attr, DType, Op, Operator, ReduceOp, TensorType, Type};
-use crate::prove::term::{Function, Kind, Monoid, ONE, Term, ZERO};
+use crate::prove::term::{DTypeTag, Function, Kind, Monoid, ONE, Term, ZERO};
 
 /// Higher powers are left to the unknown function `pow`.
 const MAX_EXPONENT: i128 = 4;
 
-pub(super) fn compares(op: Op) -> bool {
+fn compares(op: Op) -> bool {
     matches!(op, Op::Eq | Op::Ne | Op::Lt | Op::Le | Op::Gt | Op::Ge)
 }
 
@@ -57,7 +57,15 @@ impl Case<'_> {
         }
         let computed = self.common_dtype(values)?;
         self.dtypes.restrict(computed, |dtype| ops.iter().any(|&op| computes_in(op, dtype)))?;
+        let is_unknown = ops.len() > 1 || (self.merges_members && call.op == Op::Where);
+        let function =
+            slot.filter(|_| is_unknown).map_or(Function::Op(call.op), Function::Variable);
         let dtype = match call.op {
+            _ if ops.len() > 1 && ops.iter().any(|&op| compares(op) || op == Op::Cast) => {
+                let earlier =
+                    self.tensors.iter().find(|x| x.form == Form::Pointwise(function, computed));
+                earlier.map(|x| x.dtype).unwrap_or_else(|| self.dtypes.one_of(&DType::ALL))
+            }
             Op::Cast => call.attr("dtype").dtype()?,
             op if compares(op) => self.dtypes.one_of(&[DType::Bool]),
             _ => computed,
@@ -72,8 +80,6 @@ impl Case<'_> {
         let mut shapes = shapes.collect_vec().into_iter();
         let shape =
             shapes.try_fold(List::written(vec![]), |all, own| self.broadcast(&all, &own, ONE))?;
-        let function =
-            slot.filter(|_| ops.len() > 1).map_or(Function::Op(call.op), Function::Variable);
         Ok(self.add(Form::Pointwise(function, computed), operands, dtype, shape))
     }
 
@@ -164,13 +170,24 @@ impl Case<'_> {
     pub(super) fn stored(&self, tensor: TensorId, element: Term) -> Term {
         match self.is_stored(tensor) {
             true => element,
-            false => Term::new(Kind::Wrap(self.dtypes.tag(self.tensors[tensor].dtype)), [element]),
+            false => self.wrapped(self.dtypes.tag(self.tensors[tensor].dtype), element),
+        }
+    }
+
+    fn wrapped(&self, dtype: DTypeTag, value: Term) -> Term {
+        let node = value.node();
+        match (node.kind, &*node.args) {
+            _ if value == ZERO || self.stored.contains(&(value, dtype)) => value,
+            (Kind::If, &[condition, a, b]) => {
+                condition.select(self.wrapped(dtype, a), self.wrapped(dtype, b))
+            }
+            _ => Term::new(Kind::Wrap(dtype), [value]),
         }
     }
 
     /// Whether the terms for a tensor's elements are those very numbers. A plain number is not
     /// wrapped before an operator looks at it.
-    fn is_stored(&self, id: TensorId) -> bool {
+    pub(super) fn is_stored(&self, id: TensorId) -> bool {
         let tensor = &self.tensors[id];
         let operands = || tensor.operands.iter().map(|operand| operand.tensor);
         let are_tensors = || operands().all(|x| self.is_number(x) == Some(false));
@@ -190,7 +207,9 @@ impl Case<'_> {
                 },
                 Form::Pointwise(..) => true,
                 Form::Reduction(op, _) => matches!(op, Op::Amax | Op::Amin),
-                Form::Reduce(how, _) => !matches!(how, ReduceOp::Sum | ReduceOp::Prod),
+                Form::Reduce(how, _) => {
+                    !matches!(how, Combiner::Known(ReduceOp::Sum | ReduceOp::Prod))
+                }
                 Form::Cumsum { .. } | Form::Matmul | Form::Addmm { .. } => false,
                 Form::Indexing { op: Op::IndexAdd, .. } => false,
                 Form::Indexing { .. } => operands().step_by(2).all(|x| self.is_stored(x)),

@@ -72,9 +72,9 @@ pub(super) enum Form {
     Gather {
         axis: Term,
         group: GroupId,
-        is_even: bool,
+        sizes: Option<Term>,
     },
-    Reduce(ReduceOp, GroupId),
+    Reduce(Combiner, GroupId),
     /// `piece` is the shape of what one rank sends to another.
     Exchange {
         split: Term,
@@ -95,6 +95,13 @@ pub(super) enum Form {
     },
     /// A function of all the operands and of these numbers.
     Unknown(Function, Vec<Term>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Combiner {
+    Known(ReduceOp),
+    /// Equal numbers are equal ones.
+    Any(usize),
 }
 
 #[derive(Clone, PartialEq)]

@@ -1,8 +1,8 @@
 //! The type of each operator's result, and the facts that hold because its call is well typed.
 
 use super::function::across;
-use super::tensor::{Axes, Form, Tensor};
-use super::{Case, Claim, Halt, List, Meant, Operand, TensorId, Value, unsupported};
+use super::tensor::{Axes, Combiner, Form, Tensor};
+use super::{Case, Claim, DTypeId, Halt, List, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::Slot;
 use crate::ir::{Arity, Class, DType, Op, ReduceOp};
 use crate::prove::term::{AXIS, GroupId, MEMBER, ONE, RANK, Term, ZERO};
@@ -51,6 +51,12 @@ impl Case<'_> {
         }
         let mut x = self.tensors[operands[0].tensor].clone();
         x.shape.by_axis = x.shape.by_axis.with(MEMBER, operands[0].count.map_or(MEMBER, |_| ZERO));
+        for dim in ["dim", "split_dim", "concat_dim"].iter().flat_map(|name| call.number(name)) {
+            let axis = x.axis(dim);
+            if !self.theory.axes.contains(&axis) && !axis.mentions(RANK) && !axis.mentions(MEMBER) {
+                self.theory.axes.push(axis);
+            }
+        }
         match call.op {
             Op::Matmul | Op::Addmm => self.product(call, operands),
             Op::Concat | Op::ByRank => self.joined(call, &x, operands),
@@ -79,7 +85,7 @@ impl Case<'_> {
     }
 
     /// A number that is given to a tensor of `dtype`, and so is whole unless that is a float.
-    pub(super) fn element_of(&mut self, dtype: usize, number: Term) -> Term {
+    pub(super) fn element_of(&mut self, dtype: DTypeId, number: Term) -> Term {
         if self.dtypes.all_are(dtype, |dtype| !dtype.is_float())
             && let crate::prove::term::Kind::Symbol(_) = number.kind()
         {
@@ -293,20 +299,11 @@ impl Case<'_> {
             Op::Shard => return self.shard(operands[0].tensor, axis, group, sizes),
             Op::AllGather => {
                 sizes.map(|sizes| self.know(sizes.equals(size))).transpose()?;
-                let total = sizes.map_or(ranks * size, |_| across(size, group, RANK).total());
-                (
-                    Form::Gather { axis, group, is_even: sizes.is_none() },
-                    x.shape.with_axis(axis, total),
-                )
+                let total = sizes.map_or(ranks * size, |sizes| across(sizes, group, RANK).total());
+                (Form::Gather { axis, group, sizes }, x.shape.with_axis(axis, total))
             }
             Op::AllReduce | Op::ReduceScatter => {
-                let how = ReduceOp::named(&call.attr("op").string()?).ok_or(Halt::Impossible)?;
-                self.dtypes.restrict(x.dtype, |dtype| match how {
-                    ReduceOp::Avg => dtype.is_float(),
-                    ReduceOp::Sum | ReduceOp::Prod => dtype != DType::Bool,
-                    ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => !dtype.is_float(),
-                    ReduceOp::Max | ReduceOp::Min => true,
-                })?;
+                let how = self.combiner(call.attr("op"), x.dtype)?;
                 let whole = self.add(Form::Reduce(how, group), operands, x.dtype, x.shape.clone());
                 return if op == Op::AllReduce {
                     Ok(whole)
@@ -342,6 +339,20 @@ impl Case<'_> {
             _ => return unsupported(format!("`{}`", op.name())),
         };
         Ok(self.add(form, operands, x.dtype, shape))
+    }
+
+    fn combiner(&mut self, op: &Value, dtype: DTypeId) -> Meant<Combiner> {
+        let how = match op {
+            Value::AnyReduction(id) => return Ok(Combiner::Any(*id)),
+            name => ReduceOp::named(&name.string()?).ok_or(Halt::Impossible)?,
+        };
+        self.dtypes.restrict(dtype, |dtype| match how {
+            ReduceOp::Avg => dtype.is_float(),
+            ReduceOp::Sum | ReduceOp::Prod => dtype != DType::Bool,
+            ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => !dtype.is_float(),
+            ReduceOp::Max | ReduceOp::Min => true,
+        })?;
+        Ok(Combiner::Known(how))
     }
 
     /// `sizes`, unless they are equal within each part. An operator then takes them for `none`.

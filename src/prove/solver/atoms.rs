@@ -11,6 +11,8 @@ impl Solver<'_> {
         let node = atom.node();
         let (kind, args) = match node.kind {
             Kind::Class => return self.opaque(node.args[0]),
+            Kind::Series => return self.series(atom),
+            Kind::Volume => return self.volume(node.args[1]),
             kind if kind.is_opaque() => return self.opaque(atom),
             Kind::Symbol(id) => return self.symbol(id, &node.args),
             Kind::Quotient => return self.quotient(node.args[0], node.args[1]),
@@ -34,6 +36,7 @@ impl Solver<'_> {
                 product.factors().into_iter().map(|atom| Term::of(kind, &[atom])).product()
             }
             (Kind::Whole, &[value]) if self.is_whole(value) => value,
+            (Kind::Wrap(_), &[value @ (ZERO | ONE)]) => value,
             (Kind::Wrap(DTypeTag::Known(dtype)), &[value]) if self.fits(value, dtype) => value,
             _ => Term::of(kind, &args),
         };
@@ -83,7 +86,10 @@ impl Solver<'_> {
                 self.learn(Term::any([atom.equals(a), atom.equals(b)]));
             }
             (Kind::Inverse { .. }, &[value]) => self.urgent.push((atom * value).equals(ONE)),
-            (Kind::Volume, _) => self.urgent.push(atom.at_least(ZERO)),
+            (Kind::Volume, &[_, series]) => {
+                self.urgent.push(atom.at_least(ZERO));
+                self.relate_volumes(series);
+            }
             (Kind::Offset, &[series, index]) => {
                 self.offsets.push((series, index));
                 self.urgent.push(atom.at_least(ZERO));

@@ -3,11 +3,9 @@
 //! Each bound limits its greatest monomial by lesser ones. A query replaces its own greatest
 //! monomial by such a limit, times factors that are not negative, until a constant is left.
 
-use std::cmp::Reverse;
-
 use itertools::Itertools;
 
-use crate::prove::term::{Kind, ONE, Term, ZERO};
+use crate::prove::term::{ONE, Term, ZERO};
 
 /// How many replacements one query may try.
 const STEPS: usize = 60;
@@ -22,6 +20,10 @@ struct Bound {
     value: Term,
     lead: Term,
     weight: i128,
+    /// A Bloom filter of the atoms of `lead`.
+    atoms: u128,
+    /// Whether it says just that `lead` is at least some natural number.
+    shows_natural: bool,
 }
 
 #[derive(Clone, Default)]
@@ -34,16 +36,16 @@ impl Bounds {
     }
 
     fn search(&self, value: Term, steps: &mut usize) -> bool {
-        let Some(goal) = Bound::of(value) else { return value.constant() >= 0 };
-        let same_way = self.0.iter().rev().filter(|bound| (bound.weight > 0) == (goal.weight > 0));
-        for bound in same_way {
-            let Some(factor) = goal.lead.without(bound.lead) else { continue };
+        let Some((lead, weight)) = value.node().lead else { return value.constant() >= 0 };
+        let atoms = lead.node().atoms;
+        let same_way = self.0.iter().rev().filter(|bound| (bound.weight > 0) == (weight > 0));
+        for bound in same_way.filter(|bound| bound.atoms & atoms == bound.atoms) {
+            let Some(factor) = lead.without(bound.lead) else { continue };
             let Some(left) = steps.checked_sub(1) else { return false };
             *steps = left;
-            if factor.factors().into_iter().all(|atom| self.is_natural(atom, steps)) {
-                let rest = value.times(bound.weight.abs())
-                    - (bound.value * factor).times(goal.weight.abs());
-                if self.search(rest, steps) {
+            if factor == ONE || factor.factors().into_iter().all(|x| self.is_natural(x, steps)) {
+                let rest = [(value, bound.weight.abs()), (bound.value * factor, -weight.abs())];
+                if bound.value == value || self.search(Term::combination(rest), steps) {
                     return true;
                 }
             }
@@ -52,11 +54,7 @@ impl Bounds {
     }
 
     fn is_natural(&self, atom: Term, steps: &mut usize) -> bool {
-        let says_so = |x: &Bound| {
-            x.lead == atom && x.weight == 1 && x.value.node().args.len() <= 2 && {
-                x.value == atom || x.value.constant() < 0
-            }
-        };
+        let says_so = |bound: &Bound| bound.lead == atom && bound.shows_natural;
         self.0.iter().any(says_so) || self.search(atom, steps)
     }
 
@@ -66,6 +64,7 @@ impl Bounds {
             |x: &Bound| self.0.len() < MAX_BOUNDS && x.lead.factors().len() <= MAX_DEGREE;
         let Some(new) = Bound::of(value).filter(is_small) else { return vec![] };
         let opposite = self.0.iter().filter(|old| (old.weight > 0) != (new.weight > 0));
+        let opposite = opposite.filter(|old| old.atoms & new.atoms != 0);
         let pairs = opposite.flat_map(|&old| [(old, new), (new, old)]);
         let sums = pairs.filter_map(|(long, short)| {
             let factor = long.lead.without(short.lead)?;
@@ -90,40 +89,15 @@ impl Bounds {
 
 impl Bound {
     fn of(value: Term) -> Option<Self> {
-        let (lead, weight) = lead(value)?;
-        Some(Self { value, lead, weight })
+        let (node, constant) = (value.node(), value.constant());
+        let (lead, weight) = node.lead?;
+        let shows_natural = value == lead || (weight > 0 && constant < 0 && node.args.len() == 2);
+        Some(Self { value, lead, weight, atoms: lead.node().atoms, shows_natural })
     }
 }
 
 fn degree(value: Term) -> usize {
     value.monomials().into_iter().map(|(monomial, _)| monomial.factors().len()).max().unwrap_or(0)
-}
-
-/// The greatest monomial but for the constant, with its weight.
-pub(super) fn lead(value: Term) -> Option<(Term, i128)> {
-    let mut monomials = value.monomials();
-    monomials.retain(|&(monomial, _)| monomial != ONE);
-    if let [only] = monomials[..] {
-        return Some(only);
-    }
-    monomials.into_iter().max_by_key(|(monomial, _)| {
-        let mut atoms = monomial.factors().into_iter().map(precedence).collect_vec();
-        atoms.sort_unstable_by_key(|&atom| Reverse(atom));
-        atoms
-    })
-}
-
-/// Orders atoms so that each is greater than those that bound it: an index is below a size.
-pub(super) fn precedence(atom: Term) -> (u8, u32, Term) {
-    let node = atom.node();
-    let class = match node.kind {
-        Kind::Ranks(_) => 0,
-        Kind::Symbol(_) | Kind::Greater | Kind::Volume => 1,
-        Kind::Position(_) => 2,
-        Kind::Variable(_) | Kind::Coordinate | Kind::Class | Kind::Whole => 4,
-        _ => 3,
-    };
-    (class, node.depth, atom)
 }
 
 /// The greatest common divisor of the weights but for the constant.

@@ -1,10 +1,20 @@
 //! Shows two values equal, by pairing their summands and then the factors of those.
 
+use std::collections::BTreeSet;
+
 use itertools::{Itertools, izip};
 
 use super::summands::{Binder, Summand};
 use super::{Solver, Step};
-use crate::prove::term::{Kind, Monoid, SymbolId, Term, ZERO};
+use crate::prove::term::{Kind, Monoid, ONE, SymbolId, Term, ZERO};
+
+/// How much is done to the binders before summands are paired.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effort {
+    Plain,
+    CutBinders,
+    DropIdleBinders,
+}
 
 impl Solver<'_> {
     /// Whether `right` is shown to be defined, and equal to `left`, wherever that is defined.
@@ -21,14 +31,24 @@ impl Solver<'_> {
             _ => None,
         });
         let monoid = monoid.unwrap_or(Monoid::Sum);
-        for is_thorough in [false, true] {
-            let left = self.summands(monoid, left, is_thorough)?;
-            let right = self.summands(monoid, right, is_thorough)?;
-            let are_equal = match monoid {
-                Monoid::Sum => self.sums_agree(&left, &right),
-                _ => self.items_agree(monoid, &left, &right),
-            };
-            if are_equal || left.iter().chain(&right).all(|summand| summand.binders.is_empty()) {
+        let mut sides = [left, right].map(|_| vec![]);
+        for effort in [Effort::Plain, Effort::CutBinders, Effort::DropIdleBinders] {
+            for (side, value) in izip!(&mut sides, [left, right]) {
+                *side = match effort {
+                    Effort::DropIdleBinders => self.without_idle_binders(monoid, side)?,
+                    _ => self.summands(monoid, value, effort == Effort::CutBinders)?,
+                };
+            }
+            let is_last = effort == Effort::DropIdleBinders
+                || sides.iter().flatten().all(|summand| summand.binders.is_empty());
+            let outlines =
+                sides.each_ref().map(|side| BTreeSet::from_iter(side.iter().map(outline)));
+            let are_equal = (is_last || outlines[0] == outlines[1])
+                && match monoid {
+                    Monoid::Sum => self.sums_agree(&sides[0], &sides[1]),
+                    _ => self.items_agree(monoid, &sides[0], &sides[1]),
+                };
+            if are_equal || is_last {
                 return Ok(are_equal);
             }
         }
@@ -51,7 +71,8 @@ impl Solver<'_> {
     fn sums_agree(&self, left: &[Summand], right: &[Summand]) -> bool {
         let mut classes: Vec<(&Summand, Term)> = vec![];
         for (summand, sign) in left.iter().map(|x| (x, 1)).chain(right.iter().map(|x| (x, -1))) {
-            let like = classes.iter_mut().find_map(|(known, weight)| {
+            let alike = classes.iter_mut().filter(|(known, _)| outline(known) == outline(summand));
+            let like = alike.into_iter().find_map(|(known, weight)| {
                 let has_same_factors = |scope: &Self, body| scope.same_factors(known.body, body);
                 Some((weight, self.renamed_like(known, summand, &has_same_factors)?))
             });
@@ -109,6 +130,9 @@ impl Solver<'_> {
         let orders = model.binders.iter().permutations(count).filter(|order| {
             izip!(order, &summand.binders).all(|(a, b)| a.is_vector() == b.is_vector())
         });
+        if count == 0 {
+            return accepts(self, summand.body).then_some(summand.body);
+        }
         let mut scope = self.under(&model.binders);
         let scope = if scope.settle().is_ok() { scope } else { self.under(&model.binders) };
         orders.into_iter().find_map(|order| {
@@ -146,8 +170,7 @@ impl Solver<'_> {
     /// Whether two monomials have the same factors, apart from their weights.
     fn same_factors(&self, a: Term, b: Term) -> bool {
         let (ours, mut theirs) = (data_of(a), data_of(b));
-        let kinds = |factors: &[Term]| factors.iter().map(|x| tensor_of(*x)).sorted().collect_vec();
-        kinds(&ours) == kinds(&theirs)
+        ours.len() == theirs.len()
             && ours.into_iter().all(|own| {
                 let same = theirs.iter().position(|&other| self.same_atom(own, other));
                 same.map(|index| theirs.remove(index)).is_some()
@@ -198,34 +221,39 @@ impl Solver<'_> {
     /// Whether two reads of `tensor` are of one element. Each is known to be of some element.
     fn same_element(&self, tensor: SymbolId, a: Term, b: Term) -> bool {
         let pair = |index| [a, b].map(|read| read.arg(index));
-        let ([ranks, members], coordinates) = ([0, 1].map(pair), pair(2));
-        let same_rank = |solver: &mut Solver| {
-            let own = solver.rank_for(tensor, ranks[0], ZERO)?;
-            let other = solver.rank_for(tensor, ranks[1], ZERO)?;
-            let equations = solver.equations;
-            solver.settle()?;
-            let own = if equations == solver.equations {
-                own
-            } else {
-                solver.rank_for(tensor, own, ZERO)?
-            };
-            let other = solver.rank_for(tensor, other, ZERO)?;
-            Ok(solver.vanishes(own - other)? && solver.vanishes(members[0] - members[1])?)
-        };
-        if (ranks[0], members[0]) != (ranks[1], members[1]) && !self.given([]).proves(&same_rank) {
-            return false;
-        }
-        let is_flat = |read: Term| matches!(read.kind(), Kind::Read { is_flat: true, .. });
-        if is_flat(a) && is_flat(b) && self.given([]).proves(&|x| x.same_number(a.arg(3), b.arg(3)))
-        {
-            return true;
-        }
+        let ([ranks, members, positions, coordinates], sizes) = ([0, 1, 3, 4].map(pair), a.arg(2));
+        let is_flat =
+            [a, b].iter().all(|read| matches!(read.kind(), Kind::Read { is_flat: true, .. }));
         let axis = Term::variable();
-        let [own, other] = coordinates.map(|series| series.at(axis));
-        own == other
-            || self
-                .given([axis.indexes(coordinates[0].count())])
-                .proves(&|x| x.same_number(own, other))
+        let ([own, other], size) = (coordinates.map(|function| function.at(axis)), sizes.at(axis));
+        let same_coordinate = |solver: &mut Solver| {
+            Ok(solver.same_number(own, other)?
+                || solver.decide(size.equals(ONE))?
+                || solver.same_number(own.within(size), other.within(size))?)
+        };
+        self.given([]).proves(&|solver| {
+            Ok((ranks[0] == ranks[1] || solver.same_rank(tensor, ranks)?)
+                && solver.same_number(members[0], members[1])?
+                && match is_flat {
+                    true => solver.same_number(positions[0], positions[1])?,
+                    false if own == other => true,
+                    false => solver.given([axis.indexes(sizes.count())]).proves(&same_coordinate),
+                })
+        })
+    }
+
+    /// Whether `tensor` is the same on both ranks.
+    fn same_rank(&mut self, tensor: SymbolId, mut ranks: [Term; 2]) -> Step<bool> {
+        loop {
+            let equations = self.equations;
+            for rank in &mut ranks {
+                *rank = self.rank_for(tensor, *rank, ZERO)?;
+            }
+            self.settle()?;
+            if ranks[0] == ranks[1] || equations == self.equations {
+                return Ok(ranks[0] == ranks[1]);
+            }
+        }
     }
 }
 
@@ -242,6 +270,11 @@ fn weight_of(body: Term) -> Term {
         (Term::monomial(atoms.collect()), weight)
     });
     Term::weighted(monomials.collect())
+}
+
+/// What summands that can be paired have in common at a glance.
+fn outline(summand: &Summand) -> (usize, Vec<Option<SymbolId>>) {
+    (summand.binders.len(), data_of(summand.body).into_iter().map(tensor_of).sorted().collect())
 }
 
 fn tensor_of(atom: Term) -> Option<SymbolId> {

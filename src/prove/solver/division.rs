@@ -1,7 +1,6 @@
 //! Division of indices. An index that is written in digits is divided by dropping some. Any other
 //! is replaced by two new digits, so that no quotient is left.
 
-use super::bounds::lead;
 use super::{Solver, Step};
 use crate::prove::term::{Kind, ONE, Term, ZERO};
 
@@ -88,7 +87,7 @@ impl Solver<'_> {
 
 /// A quotient and a remainder of polynomials.
 fn long_division(value: Term, divisor: Term) -> (Term, Term) {
-    let (lead, unit) = lead(divisor).unwrap_or((ONE, divisor.constant().max(1)));
+    let (lead, unit) = divisor.node().lead.unwrap_or((ONE, divisor.constant().max(1)));
     let multiples = value.monomials().into_iter().filter(|(_, weight)| weight % unit == 0);
     let whole = multiples.filter_map(|(monomial, weight)| {
         Some((if lead == ONE { monomial } else { monomial.without(lead)? }, weight / unit))

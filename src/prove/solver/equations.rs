@@ -1,6 +1,6 @@
 //! Takes in comparisons of polynomials in normal form, and answers them.
 
-use super::bounds::{common_weight, factorings, lead, precedence, scaled_down};
+use super::bounds::{common_weight, factorings, scaled_down};
 use super::{Solver, Step, Stop};
 use crate::prove::term::{Kind, ONE, Term, ZERO};
 
@@ -79,9 +79,9 @@ impl Solver<'_> {
         let constant = value.constant();
         for (atom, rest) in factorings(value) {
             if constant < 0 && self.entails(atom) {
-                self.urgent.extend([atom.at_least(ONE), rest.at_least(ONE)]);
+                [atom, rest].into_iter().for_each(|factor| self.learn_first(factor.at_least(ONE)));
             } else if constant >= 0 && self.entails(atom - Term::number(constant + 1)) {
-                self.urgent.push(rest.at_least(ZERO));
+                self.learn_first(rest.at_least(ZERO));
             }
         }
         if self.entails(value) {
@@ -92,7 +92,8 @@ impl Solver<'_> {
         }
         self.touched |= value.node().atoms;
         let sums = self.bounds.add(value);
-        self.urgent.splice(..0, sums.into_iter().map(|sum| sum.at_least(ZERO)));
+        let sums = sums.into_iter().map(|sum| sum.at_least(ZERO));
+        self.urgent.splice(..0, sums.filter(|&sum| sum != ONE && self.seen.insert(sum)));
         Ok(())
     }
 
@@ -161,7 +162,15 @@ impl Solver<'_> {
         self.urgent.extend(bounds.rev());
         let decided = self.decided.extract_if(.., |known| is_stale(known.0));
         self.urgent.extend(decided.map(|(known, truth)| if truth { known } else { !known }));
-        for (old, new) in self.rewrites.extract_if(.., |rewrite| is_stale(rewrite.0)) {
+        // What is replaced could come back out of a replacement in which atoms change or multiply.
+        let is_outdated = |&mut (old, new): &mut (Term, Term)| {
+            let is_plain = || {
+                let mut parts = new.monomials().into_iter().flat_map(|(part, _)| part.factors());
+                old.kind() != Kind::Product && parts.all(|atom| atom == monomial || !is_stale(atom))
+            };
+            is_stale(old) || (is_stale(new) && !is_plain())
+        };
+        for (old, new) in self.rewrites.extract_if(.., is_outdated) {
             self.normal_forms.remove(&old);
             self.urgent.push(old.equals(new));
         }
@@ -172,7 +181,7 @@ impl Solver<'_> {
 }
 
 fn with_positive_lead(value: Term) -> Term {
-    if lead(value).is_some_and(|(_, weight)| weight < 0) { -value } else { value }
+    if value.node().lead.is_some_and(|(_, weight)| weight < 0) { -value } else { value }
 }
 
 /// The monomial for which `value = 0` is best solved, with its weight, which is 1 or -1.
@@ -183,8 +192,8 @@ fn solvable(value: Term, spared: &[Term]) -> Option<(Term, i128)> {
         weight.abs() == 1 && atom.kind() != Kind::Product && !others.any(|x| x.0.contains(atom))
     };
     let atoms = monomials.iter().copied().filter(stands_alone);
-    let best = atoms.max_by_key(|&(atom, _)| (!spared.contains(&atom), precedence(atom)));
+    let best = atoms.max_by_key(|&(atom, _)| (!spared.contains(&atom), atom.node().precedence));
     best.or_else(|| {
-        lead(value).filter(|&(x, weight)| weight.abs() == 1 && x.kind() == Kind::Product)
+        value.node().lead.filter(|&(x, weight)| weight.abs() == 1 && x.kind() == Kind::Product)
     })
 }

@@ -18,6 +18,8 @@ pub(super) struct Pending {
     atoms: u128,
     /// Whether a proof that fails should split on it.
     is_worth_a_guess: bool,
+    /// That of the proof in which it was last tried.
+    level: usize,
 }
 
 /// Values for the variables of a fact.
@@ -51,7 +53,13 @@ impl Solver<'_> {
     /// As `learn`, for a fact that only serves to draw conclusions from others.
     pub(super) fn note(&mut self, fact: Term) {
         if fact != ONE && self.seen.insert(fact) {
-            self.woken.push(Pending { fact, condition: ONE, atoms: 0, is_worth_a_guess: false });
+            self.woken.push(Pending {
+                fact,
+                condition: ONE,
+                atoms: 0,
+                is_worth_a_guess: false,
+                level: 0,
+            });
         }
     }
 
@@ -65,8 +73,8 @@ impl Solver<'_> {
         };
         match site.axis.is_none_or(is_named) {
             true => self.instantiate(site),
-            false if self.sites.contains(&site) || self.dormant.contains(&site) => {}
-            false => self.dormant.push(site),
+            false if self.sites.iter().chain(&self.dormant).any(|known| known.0 == site) => {}
+            false => self.dormant.push((site, self.level)),
         }
     }
 
@@ -79,15 +87,18 @@ impl Solver<'_> {
     /// Learns that `vector` lies within `extents`, a function of the axis.
     pub(super) fn add_vector(&mut self, vector: Term, extents: Term) {
         self.vectors.push((vector, extents));
-        let axes = Vec::from_iter(self.sites.iter().filter_map(|site| site.axis));
+        let axes = Vec::from_iter(self.sites.iter().filter_map(|site| site.0.axis));
         axes.into_iter().for_each(|axis| self.bound((vector, extents), axis));
     }
 
     pub(super) fn instantiate(&mut self, site: Site) {
-        if self.sites.contains(&site) || self.sites.len() > MAX_SITES {
+        if self.is_lean
+            || self.sites.iter().any(|known| known.0 == site)
+            || self.sites.len() > MAX_SITES
+        {
             return;
         }
-        self.sites.push(site);
+        self.sites.push((site, self.level));
         for (vector, axis) in self.vectors.clone().into_iter().cartesian_product(site.axis) {
             self.bound(vector, axis);
         }
@@ -129,7 +140,11 @@ impl Solver<'_> {
     pub(super) fn wait_for_facts(&mut self) -> Step<()> {
         self.settle()?;
         let is_quiet = self.urgent.is_empty() && self.agenda.is_empty() && self.touched == 0;
-        if is_quiet && self.woken.is_empty() { Ok(()) } else { Err(Stop::Later) }
+        if is_quiet && self.woken.is_empty() && !(self.is_lean && self.is_settling) {
+            Ok(())
+        } else {
+            Err(Stop::Later)
+        }
     }
 
     fn take_all(&mut self) -> Step<()> {
@@ -142,7 +157,7 @@ impl Solver<'_> {
                 let touched = std::mem::take(&mut self.touched);
                 self.woken.extend(self.pending.extract_if(.., |x| x.atoms & touched != 0));
                 self.woken.reverse();
-            } else if let Some(fact) = self.late.pop_front() {
+            } else if let Some(fact) = self.late.pop_front().filter(|_| !self.is_lean) {
                 self.take(fact, true)?;
             } else {
                 return Ok(());
@@ -156,7 +171,8 @@ impl Solver<'_> {
         match self.assume(fact, true, &mut atoms) {
             Err(Stop::Split(condition)) => {
                 let atoms = atoms | condition.node().atoms;
-                self.pending.push(Pending { fact, condition, atoms, is_worth_a_guess });
+                let level = self.level;
+                self.pending.push(Pending { fact, condition, atoms, is_worth_a_guess, level });
             }
             Err(Stop::Later) => self.late.push_back(fact),
             other => return other,
@@ -212,20 +228,26 @@ impl Solver<'_> {
 
     /// A condition on which a split may help a proof that failed.
     pub(super) fn guess(&self) -> Option<Term> {
-        let worthy = self.pending.iter().rev().filter(|pending| pending.is_worth_a_guess);
+        let worthy =
+            self.pending.iter().rev().filter(|x| x.is_worth_a_guess && x.level == self.level);
         // What concerns the newest variable is the nearest to the goal.
         worthy.map(|pending| pending.condition).max_by_key(|condition| condition.node().newest)
     }
 
     /// Takes up what was put aside. Returns whether that brought anything new.
     pub(super) fn reconsider(&mut self) -> bool {
-        std::mem::take(&mut self.dormant).into_iter().for_each(|site| self.instantiate(site));
-        if self.agenda.is_empty() {
-            let ranks = self.sites.iter().map(|site| (site.rank, site.member)).unique();
-            let axes = self.sites.iter().filter_map(|site| site.axis).chain([ZERO]).unique();
-            for ((rank, member), axis) in ranks.cartesian_product(axes.collect_vec()).collect_vec()
-            {
-                self.instantiate(Site { rank, axis: Some(axis), member });
+        let level = self.level;
+        for (site, _) in self.dormant.extract_if(.., |site| site.1 == level).collect_vec() {
+            self.instantiate(site);
+        }
+        if self.agenda.is_empty() && !self.is_sorting {
+            let last_axis = (Site { axis: Some(ZERO), ..Site::of_rank(HOME) }, 0);
+            let sites = self.sites.iter().copied().chain([last_axis]).collect_vec();
+            let with_axis = sites.iter().filter(|site| site.0.axis.is_some());
+            for (own, other) in sites.iter().cartesian_product(with_axis) {
+                if own.1 == level || other.1 == level {
+                    self.instantiate(Site { axis: other.0.axis, ..own.0 });
+                }
             }
         }
         !self.agenda.is_empty() || (!self.is_sorting && self.merge_classes())

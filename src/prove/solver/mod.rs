@@ -11,6 +11,7 @@ mod equations;
 mod facts;
 mod normal;
 mod opaque;
+mod series;
 mod summands;
 
 use std::collections::VecDeque;
@@ -19,6 +20,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::bounds::Bounds;
 use self::facts::{Pending, Site};
+use self::series::Run;
 use super::term::{self, Fault, HOME, Term};
 use super::theory::Theory;
 
@@ -69,17 +71,22 @@ pub(super) struct Solver<'a> {
     /// Whether the goal only asks which class an atom is in. Most such goals fail, so they get
     /// less effort.
     is_sorting: bool,
+    /// Whether it only serves to put one term in normal form, and so looks for no further facts.
+    is_lean: bool,
 
     /// Normal forms, each with the number of equations that were known when it was made.
     normal_forms: FxHashMap<Term, (Term, usize)>,
     equations: usize,
     /// The atoms whose own facts are known, and the facts that have been queued.
     seen: FxHashSet<Term>,
-    /// Where the theory's facts have been instantiated, and where they may yet be.
-    sites: Vec<Site>,
-    dormant: Vec<Site>,
-    /// One opaque atom of each class.
-    representatives: Vec<Term>,
+    /// Where the theory's facts have been instantiated, and where they may yet be, with the levels.
+    sites: Vec<(Site, usize)>,
+    dormant: Vec<(Site, usize)>,
+    /// One opaque atom of each class, with the level at which it came up.
+    representatives: Vec<(Term, usize)>,
+    /// The series whose items are in normal form, and the runs of sizes whose product has been met.
+    plain_series: Vec<Term>,
+    runs: Vec<Run>,
     /// Each value that was cut into digits, with the divisor and the quotient.
     quotients: Vec<[Term; 3]>,
     /// Each series with an index whose offset has been met.
@@ -87,6 +94,11 @@ pub(super) struct Solver<'a> {
     /// Each index vector with its extents.
     vectors: Vec<(Term, Term)>,
     nesting: usize,
+    /// How many proofs are around this one. When it fails, it only takes up what came up within it,
+    /// and leaves the rest to those.
+    level: usize,
+    /// Whether a goal is being tried on it, so that a copy is for an inner proof.
+    has_goal: bool,
 }
 
 impl<'a> Solver<'a> {
@@ -103,6 +115,7 @@ impl<'a> Solver<'a> {
             touched: 0,
             is_settling: false,
             is_sorting: false,
+            is_lean: false,
             woken: vec![],
             normal_forms: FxHashMap::default(),
             equations: 0,
@@ -110,19 +123,27 @@ impl<'a> Solver<'a> {
             sites: vec![],
             dormant: vec![],
             representatives: vec![],
+            plain_series: vec![],
+            runs: vec![],
             quotients: vec![],
             offsets: vec![],
             vectors: vec![],
             nesting: 0,
+            level: 0,
+            has_goal: false,
         };
         solver.instantiate(Site::of_rank(HOME));
+        let named =
+            theory.axes.iter().map(|&axis| Site { axis: Some(axis), ..Site::of_rank(HOME) });
+        solver.dormant.extend(named.map(|site| (site, 0)));
         solver
     }
 
     /// A copy that also knows `facts`.
     pub fn given(&self, facts: impl IntoIterator<Item = Term>) -> Self {
         term::spend(self.normal_forms.len() as u64 / 32 + 8);
-        let mut copy = Self { is_settling: false, nesting: self.nesting + 1, ..self.clone() };
+        let (nesting, level) = (self.nesting + 1, self.level + usize::from(self.has_goal));
+        let mut copy = Self { is_settling: false, has_goal: false, nesting, level, ..self.clone() };
         // These are waiting for inner proofs, such as this one.
         if self.is_settling {
             copy.late.clear();
@@ -148,6 +169,7 @@ impl<'a> Solver<'a> {
         if self.check_work().is_err() {
             return false;
         }
+        self.has_goal = true;
         let (condition, guesses) = match self.settle().and_then(|()| goal(&mut self)) {
             Ok(true) | Err(Stop::Contradiction) => return true,
             Err(Stop::Split(condition)) => (condition, guesses),
@@ -161,6 +183,7 @@ impl<'a> Solver<'a> {
             },
             Err(Stop::Later | Stop::GiveUp) => return false,
         };
+        self.has_goal = false;
         // Most conditions are equations, and a false claim tends to fail where they do not hold.
         [!condition, condition].into_iter().all(|case| self.given([case]).pursue(guesses, goal))
     }

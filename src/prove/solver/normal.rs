@@ -64,7 +64,7 @@ impl Solver<'_> {
                 if normal == args {
                     return Ok(term);
                 }
-                Ok(normal.iter().zip(&node.weights).map(|(x, &weight)| x.times(weight)).sum())
+                Ok(Term::combination(normal.into_iter().zip(node.weights.iter().copied())))
             }
             (Kind::Product, args) => match self.all_normal(args)? {
                 normal if normal == args => self.replaced(term),

@@ -33,8 +33,8 @@ struct Expansion<'a> {
     /// The facts outside all the binders.
     origin: Solver<'a>,
     monoid: Monoid,
-    /// Whether to change the binders too: to cut one into the pieces that its body tells apart.
-    is_thorough: bool,
+    /// Whether to cut a binder into the pieces that its body tells apart.
+    cuts_binders: bool,
     binders: Vec<Binder>,
     /// The series by which the binders have been cut.
     cuts: Vec<Term>,
@@ -46,16 +46,12 @@ impl<'a> Solver<'a> {
         &mut self,
         monoid: Monoid,
         value: Term,
-        is_thorough: bool,
+        cuts_binders: bool,
     ) -> Step<Vec<Summand>> {
         let (origin, (binders, cuts, summands)) = (self.given([]), Default::default());
-        let mut expansion = Expansion { origin, monoid, is_thorough, binders, cuts, summands };
+        let mut expansion = Expansion { origin, monoid, cuts_binders, binders, cuts, summands };
         expansion.expand(self, value)?;
-        let summands = expansion.summands.into_iter();
-        match is_thorough {
-            true => summands.map(|summand| self.without_idle_binders(monoid, summand)).collect(),
-            false => Ok(summands.collect()),
-        }
+        Ok(expansion.summands)
     }
 
     /// A copy in which the variables of `binders` are within their extents.
@@ -67,11 +63,21 @@ impl<'a> Solver<'a> {
     }
 
     /// Drops each binder whose variable makes no difference to the body.
-    fn without_idle_binders(&mut self, monoid: Monoid, mut summand: Summand) -> Step<Summand> {
+    pub(super) fn without_idle_binders(
+        &self,
+        monoid: Monoid,
+        all: &[Summand],
+    ) -> Step<Vec<Summand>> {
+        all.iter().map(|summand| self.with_fewer_binders(monoid, summand.clone())).collect()
+    }
+
+    fn with_fewer_binders(&self, monoid: Monoid, mut summand: Summand) -> Step<Summand> {
         for index in (0..summand.binders.len()).rev() {
             let (binder, body) = (summand.binders[index], summand.body);
             let later = &summand.binders[index + 1..];
-            let may_go = monoid == Monoid::Sum || monoid.ignores_repeats() || body == ZERO;
+            let is_zero =
+                || !body.node().has_data && self.under(&summand.binders).shows_equal(body, ZERO);
+            let may_go = monoid == Monoid::Sum || monoid.ignores_repeats() || is_zero();
             if !may_go || binder.is_vector() {
                 continue;
             }
@@ -142,6 +148,7 @@ impl Expansion<'_> {
                         self.expand(scope, if holds { then } else { otherwise } * rest)?
                     }
                     None if otherwise == ZERO => return self.sift(scope, condition, then * rest),
+                    None if then == ZERO => return self.sift(scope, !condition, otherwise * rest),
                     None => return Ok(false),
                 }
             }
@@ -214,7 +221,7 @@ impl Expansion<'_> {
         binder: Binder,
         body: Term,
     ) -> Step<Option<(Term, Option<Term>)>> {
-        if !self.is_thorough || self.binders.len() + 2 > MAX_BINDERS {
+        if !self.cuts_binders || self.binders.len() + 2 > MAX_BINDERS {
             return Ok(None);
         }
         let variable = binder.variable;

@@ -120,9 +120,9 @@ impl Rewriter<'_> {
             return known;
         }
         let result = match (node.kind, &*node.args) {
-            (Kind::Sum, args) => {
-                args.iter().zip(&node.weights).map(|(&x, &n)| self.rewrite(x).times(n)).sum()
-            }
+            (Kind::Sum, args) => Term::combination(
+                args.iter().zip(&node.weights).map(|(&x, &n)| (self.rewrite(x), n)),
+            ),
             (Kind::If, &[condition, then, otherwise]) => {
                 let condition = self.rewrite(condition);
                 match condition.as_number() {

@@ -77,8 +77,9 @@ pub(in crate::prove) enum Kind {
     /// `conditions`, a series: the index of the last that holds, or -1.
     Last,
 
-    /// `rank, member, coordinates, position`: an element of a tensor that the rule leaves open. The
-    /// coordinates are a series by axis. The position in row-major order is there if `is_flat`.
+    /// `rank, member, sizes, index`: an element of a tensor that the rule leaves open. The sizes are
+    /// a series by axis. The index is a position in row-major order if `is_flat`, and a function
+    /// from the axis to the coordinate comes last. Where a size is 1, the coordinate is ignored.
     Read {
         tensor: SymbolId,
         is_flat: bool,
@@ -123,6 +124,8 @@ pub(in crate::prove) enum Function {
     Op(Op),
     /// Whichever pointwise operator the variable in this slot stands for.
     Variable(usize),
+    /// Whichever reduction across ranks the attribute with this number names, of a series.
+    Reduction(usize),
     /// A cast that may change a value, to this dtype.
     Cast(DTypeTag),
     /// What `amax` or `amin` gives for no elements.
@@ -143,7 +146,18 @@ impl Monoid {
 impl Kind {
     /// Whether the solver leaves its arguments as they are, and compares it by a proof of its own.
     pub fn is_opaque(self) -> bool {
-        self.is_data() || matches!(self, Self::Series | Self::Array | Self::Flat | Self::Class)
+        self.is_data() || matches!(self, Self::Array | Self::Flat | Self::Class)
+    }
+
+    /// Atoms of a higher class are bounded by those of a lower one, and are solved for first.
+    pub(super) fn class(self) -> u128 {
+        match self {
+            Self::Ranks(_) => 1,
+            Self::Symbol(_) | Self::Greater | Self::Volume => 2,
+            Self::Position(_) => 3,
+            Self::Variable(_) | Self::Coordinate | Self::Class | Self::Whole => 5,
+            _ => 4,
+        }
     }
 
     pub(super) fn is_data(self) -> bool {

@@ -9,9 +9,11 @@ mod kind;
 mod polynomial;
 
 use std::cell::{Cell, RefCell};
+use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use itertools::Itertools;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 pub(super) use self::kind::{DTypeTag, Function, GroupId, Kind, Monoid, SymbolId};
 
@@ -32,16 +34,9 @@ pub(super) const MEMBER: Term = Term(4);
 /// The rank on which the two sides are compared.
 pub(super) const HOME: Term = Term(5);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Key {
-    kind: Kind,
-    args: Rc<[Term]>,
-    weights: Box<[i128]>,
-}
-
 pub(super) struct Node {
     pub kind: Kind,
-    pub args: Rc<[Term]>,
+    pub args: Box<[Term]>,
     /// Of a sum, the weight of each argument.
     pub weights: Box<[i128]>,
     /// Whether it depends on the elements of a tensor, or on a function that has no laws.
@@ -53,6 +48,10 @@ pub(super) struct Node {
     /// A Bloom filter of its atoms, but for those inside an opaque one.
     pub atoms: u128,
     pub depth: u32,
+    /// Orders monomials so that an atom is above those that bound it, as an index is above a size.
+    pub precedence: u128,
+    /// Its greatest monomial but for the constant, with its weight.
+    pub lead: Option<(Term, i128)>,
     has_ratio: bool,
     /// A Bloom filter of its variables.
     variables: u64,
@@ -65,7 +64,8 @@ pub(super) struct Node {
 #[derive(Default)]
 struct Table {
     nodes: Vec<Rc<Node>>,
-    known: FxHashMap<Key, Term>,
+    /// By their hashes. Of two terms with one hash, the later is under the next free number.
+    known: FxHashMap<u64, Term>,
     variables: u32,
 }
 
@@ -105,7 +105,10 @@ pub(super) fn allow_work(steps: u64) {
 pub(super) fn spend(steps: u64) {
     match WORK_LEFT.get().checked_sub(steps) {
         Some(left) => WORK_LEFT.set(left),
-        None => report(Fault::TooLarge),
+        None => {
+            WORK_LEFT.set(0);
+            report(Fault::TooLarge);
+        }
     }
 }
 
@@ -128,24 +131,29 @@ impl Term {
     }
 
     /// Exactly this node, with nothing simplified.
-    pub fn new(kind: Kind, args: impl Into<Rc<[Self]>>) -> Self {
-        Self::stored(Key { kind, args: args.into(), weights: Box::default() })
+    pub fn new(kind: Kind, args: impl AsRef<[Self]>) -> Self {
+        Self::stored(kind, args.as_ref(), &[])
     }
 
-    fn stored(key: Key) -> Self {
+    fn stored(kind: Kind, args: &[Self], weights: &[i128]) -> Self {
         spend(1);
+        let mut hash = FxBuildHasher.hash_one((kind, args, weights));
         TABLE.with_borrow_mut(|table| {
-            if let Some(&known) = table.known.get(&key) {
-                return known;
+            while let Some(&known) = table.known.get(&hash) {
+                let node = &table.nodes[known.0 as usize];
+                if node.kind == kind && *node.args == *args && *node.weights == *weights {
+                    return known;
+                }
+                hash = hash.wrapping_add(1);
             }
             let term = Self(table.nodes.len() as u32);
-            let node = Node::of(key.clone(), term, &table.nodes);
+            let node = Node::of(kind, args, weights, term, &table.nodes);
             if node.depth > MAX_DEPTH {
                 report(Fault::TooLarge);
                 return ZERO;
             }
             table.nodes.push(node.into());
-            table.known.insert(key, term);
+            table.known.insert(hash, term);
             term
         })
     }
@@ -190,7 +198,7 @@ impl Term {
 }
 
 impl Node {
-    fn of(Key { kind, args, weights }: Key, term: Term, nodes: &[Rc<Self>]) -> Self {
+    fn of(kind: Kind, args: &[Term], weights: &[i128], term: Term, nodes: &[Rc<Self>]) -> Self {
         let parts = || args.iter().map(|arg| &nodes[arg.0 as usize]);
         let greatest = |of: fn(&Rc<Self>) -> u32| parts().map(of).max().unwrap_or(0);
         let mut node = Self {
@@ -204,11 +212,26 @@ impl Node {
             variables: parts().fold(0, |all, part| all | part.variables),
             loose: parts().fold(0, |all, part| all | part.loose),
             level: greatest(|part| part.level),
-            args: args.clone(),
-            weights,
+            precedence: 0,
+            lead: Some((term, 1)).filter(|_| term != ONE),
+            args: args.into(),
+            weights: weights.into(),
         };
         match kind {
-            Kind::Sum | Kind::Product => return node,
+            Kind::Sum => {
+                let monomials = args.iter().copied().zip(weights.iter().copied());
+                let monomials = monomials.filter(|&(monomial, _)| monomial != ONE);
+                node.lead =
+                    monomials.max_by_key(|(monomial, _)| nodes[monomial.0 as usize].precedence);
+                return node;
+            }
+            Kind::Product => {
+                // The three greatest atoms decide, in that order.
+                let greatest = parts().map(|atom| atom.precedence).sorted().rev().take(3);
+                node.precedence =
+                    greatest.zip([0, 42, 84]).map(|(atom, shift)| atom >> shift).sum();
+                return node;
+            }
             Kind::Variable(number) => (node.newest, node.variables) = (number, 1 << (number % 64)),
             Kind::Class => (node.has_data, node.is_partial) = (false, false),
             Kind::Bound(level) => node.loose = 1 << level,
@@ -217,6 +240,8 @@ impl Node {
             }
             _ => {}
         }
+        let order = kind.class() << 38 | u128::from(node.depth) << 30 | u128::from(term.0);
+        node.precedence = order << 84;
         node.atoms = term.bit() | if kind.is_opaque() { 0 } else { node.atoms };
         node
     }

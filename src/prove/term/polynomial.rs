@@ -5,7 +5,7 @@ use std::ops::{Add, Mul, Neg, Sub};
 
 use itertools::Itertools;
 
-use super::{Fault, Key, Kind, ONE, Term, ZERO, fault, report, spend};
+use super::{Fault, Kind, ONE, Term, ZERO, fault, report, spend};
 
 /// The most monomials of a product, and the most atoms of a monomial.
 const MAX_MONOMIALS: usize = 2000;
@@ -45,7 +45,11 @@ impl Term {
     }
 
     pub fn constant(self) -> i128 {
-        self.monomials().first().filter(|(first, _)| *first == ONE).map_or(0, |&(_, n)| n)
+        let node = self.node();
+        match node.weights.first() {
+            Some(&weight) if node.args[0] == ONE => weight,
+            _ => (self == ONE).into(),
+        }
     }
 
     /// The sum of these monomials.
@@ -66,11 +70,10 @@ impl Term {
             [] => ZERO,
             [(only, 1)] => only,
             _ if monomials.iter().any(|(_, weight)| weight.abs() > MAX_WEIGHT) => too_large(),
-            _ => Self::stored(Key {
-                kind: Kind::Sum,
-                args: monomials.iter().map(|&(monomial, _)| monomial).collect(),
-                weights: monomials.iter().map(|&(_, weight)| weight).collect(),
-            }),
+            _ => {
+                let (args, weights): (Vec<_>, Vec<_>) = monomials.into_iter().unzip();
+                Self::stored(Kind::Sum, &args, &weights)
+            }
         }
     }
 
@@ -104,12 +107,24 @@ impl Term {
         Some(Self::monomial(atoms))
     }
 
-    pub fn times(self, weight: i128) -> Self {
-        if weight == 1 {
-            return self;
+    /// The sum of these multiples of polynomials.
+    pub fn combination(multiples: impl IntoIterator<Item = (Self, i128)>) -> Self {
+        let mut monomials = Vec::with_capacity(8);
+        for (term, factor) in multiples {
+            let node = term.node();
+            match node.kind {
+                Kind::Sum => {
+                    let weights = node.weights.iter().map(|&weight| product(weight, factor));
+                    monomials.extend(node.args.iter().copied().zip(weights));
+                }
+                _ => monomials.push((term, factor)),
+            }
         }
-        let scaled = self.monomials().into_iter().map(|(x, own)| (x, product(own, weight)));
-        Self::weighted(scaled.collect())
+        Self::weighted(monomials)
+    }
+
+    pub fn times(self, weight: i128) -> Self {
+        if weight == 1 { self } else { Self::combination([(self, weight)]) }
     }
 }
 
@@ -119,6 +134,9 @@ fn too_large() -> Term {
 }
 
 fn product(a: i128, b: i128) -> i128 {
+    if let (Ok(a), Ok(b)) = (i32::try_from(a), i32::try_from(b)) {
+        return (i64::from(a) * i64::from(b)).into();
+    }
     let bounded = a.checked_mul(b).filter(|product| product.unsigned_abs() <= MAX_WEIGHT as u128);
     bounded.unwrap_or_else(|| {
         too_large();
@@ -149,9 +167,7 @@ impl Sub for Term {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        let mut monomials = self.monomials();
-        monomials.extend(other.monomials().into_iter().map(|(x, weight)| (x, -weight)));
-        Self::weighted(monomials)
+        if other == ZERO { self } else { Self::combination([(self, 1), (other, -1)]) }
     }
 }
 
@@ -182,7 +198,7 @@ impl Mul for Term {
 
 impl Sum for Term {
     fn sum<I: Iterator<Item = Self>>(terms: I) -> Self {
-        Self::weighted(terms.flat_map(Self::monomials).collect())
+        Self::combination(terms.map(|term| (term, 1)))
     }
 }
 
