@@ -7,6 +7,8 @@ mod meaning;
 mod obstacle;
 mod solver;
 mod term;
+#[cfg(test)]
+mod tests;
 mod theory;
 
 use std::cell::Cell;
@@ -15,6 +17,7 @@ use self::meaning::{Case, Choices, Claims, Halt, Style};
 pub(crate) use self::obstacle::Obstacle;
 use self::solver::Solver;
 use crate::dsl::{Head, Rule, RuleSet, Term as Expression};
+use crate::ir::Op;
 
 /// The steps that one rule may take.
 const WORK: u64 = 1_200_000;
@@ -37,25 +40,38 @@ pub(crate) fn prove(_set: &RuleSet, rule: &Rule) -> Result<(), Obstacle> {
 
 /// Proves one root, where the roots `matched` are known to match.
 fn prove_root(rule: &Rule, root: usize, matched: &[usize]) -> Result<(), Obstacle> {
-    let attempt = |merges_members| {
-        let (mut choices, mut applies, mut suited) = (Some(Choices::default()), false, None);
-        while let Some(made) = choices {
-            term::start_afresh();
-            let mut case = Case::new(rule, made, merges_members);
-            let outcome = match case.sides(root, matched) {
-                Ok(sides) => prove_case(&mut case, sides, &mut suited),
-                Err(Halt::Impossible) => Ok(false),
-                Err(Halt::Obstacle(obstacle)) => Err(obstacle),
-            };
-            applies |= term::fault().map_or(outcome, |fault| Err(fault.into()))?;
-            choices = case.next_choices();
+    let mut suspects = vec![];
+    if meaning::can_merge_members(rule) {
+        match prove_cases(rule, root, matched, None) {
+            Ok(()) => return Ok(()),
+            Err((_, members)) => suspects = members,
         }
-        applies.then_some(()).ok_or(Obstacle::NeverApplies)
-    };
-    match meaning::can_merge_members(rule) && attempt(true).is_ok() {
-        true => Ok(()),
-        false => attempt(false),
     }
+    prove_cases(rule, root, matched, Some(&suspects)).map_err(|(obstacle, _)| obstacle)
+}
+
+/// Without `suspects`, unknown functions stand for the members of classes. With them, each member is
+/// a case, and those come first. A failure names the members in its case.
+fn prove_cases(
+    rule: &Rule,
+    root: usize,
+    matched: &[usize],
+    suspects: Option<&[Op]>,
+) -> Result<(), (Obstacle, Vec<Op>)> {
+    let (mut choices, mut applies, mut suited) = (Some(Choices::default()), false, None);
+    while let Some(made) = choices {
+        term::start_afresh();
+        let mut case = Case::new(rule, made, suspects.is_none(), suspects.unwrap_or_default());
+        let outcome = match case.sides(root, matched) {
+            Ok(sides) => prove_case(&mut case, sides, &mut suited),
+            Err(Halt::Impossible) => Ok(false),
+            Err(Halt::Obstacle(obstacle)) => Err(obstacle),
+        };
+        let outcome = term::fault().map_or(outcome, |fault| Err(fault.into()));
+        applies |= outcome.map_err(|obstacle| (obstacle, case.members()))?;
+        choices = case.next_choices();
+    }
+    applies.then_some(()).ok_or((Obstacle::NeverApplies, vec![]))
 }
 
 /// Returns whether the case may hold an element.

@@ -21,6 +21,8 @@ pub(super) struct Symbol {
     pub is_natural: bool,
     /// The length of a list or a permutation. A list is 1 at every axis beyond it.
     pub length: Option<Term>,
+    /// Whether it has an item for each index, and so takes that in the place of the axis.
+    pub is_list: bool,
     /// How many tensors the variadic operand has that it belongs to.
     pub members: Option<Term>,
     /// The groups within whose parts it is the same, each but for an axis.

@@ -3,6 +3,7 @@
 mod attention;
 mod chunked_graphs;
 mod fuzz_prices;
+mod fuzz_proofs;
 mod fuzz_readers;
 mod fuzz_rules;
 pub(crate) mod mutants;

@@ -34,17 +34,17 @@ impl Case<'_> {
         let rule = self.rule;
         let patterns = matched.iter().map(|&index| &rule.left[index]);
         patterns.filter_map(Expression::application).try_for_each(|call| self.bind(call))?;
-        let mut left = 0;
-        for &index in matched {
-            let tensor = self.value(&rule.left[index])?.tensor()?;
-            left = if index == root { tensor } else { left };
-        }
-        self.first_right = self.tensors.len();
+        let roots = matched.iter().map(|&index| self.value(&rule.left[index])?.tensor());
+        let roots: Vec<_> = roots.try_collect()?;
+        let left = roots[matched.iter().position(|&index| index == root).unwrap_or(0)];
         let guards = rule.guards.iter().filter(|guard| !guard.only_limits);
         guards.into_iter().try_for_each(|guard| self.guard(&guard.condition))?;
         let right = self.value(&rule.right[root])?;
         let right = self.operand(&right)?;
         self.know_is_number(right, false)?;
+        self.old = self.needed_by(roots);
+        self.new = self.needed_by(vec![right]);
+        self.new.retain(|id| !self.old.contains(id));
         let [old, new] = [left, right].map(|side| self.tensors[side].clone());
         self.dtypes.unify(old.dtype, new.dtype)?;
         self.know_same(&old.shape, &new.shape)?;
@@ -57,6 +57,15 @@ impl Case<'_> {
             }
         }
         Ok([left, self.before_rounding(left, right)])
+    }
+
+    fn needed_by(&self, mut tensors: Vec<TensorId>) -> Vec<TensorId> {
+        for id in (0..self.tensors.len()).rev() {
+            if tensors.contains(&id) {
+                tensors.extend(self.tensors[id].operands.iter().map(|operand| operand.tensor));
+            }
+        }
+        tensors.into_iter().sorted().dedup().collect()
     }
 
     /// `right` without a last cast that stands for the rounding of the left side's last operator.
@@ -74,7 +83,7 @@ impl Case<'_> {
         let is_float = |id: TensorId| self.dtypes.all_are(self.tensors[id].dtype, DType::is_float);
         match (&self.tensors[right].form, &self.tensors[right].operands[..]) {
             (Form::Pointwise(Function::Op(Op::Cast), _), [x])
-                if rounds && right >= self.first_right && is_float(right) && is_float(x.tensor) =>
+                if rounds && self.new.contains(&right) && is_float(right) && is_float(x.tensor) =>
             {
                 x.tensor
             }
@@ -111,7 +120,7 @@ impl Case<'_> {
     /// For each new operator that takes indices, that any of those is in range.
     pub fn index_claims(&mut self) -> Result<Vec<(&'static str, Claims<Term>)>, Obstacle> {
         let mut claims = vec![];
-        for id in self.first_right..self.tensors.len() {
+        for id in self.new.clone() {
             let Form::Indexing { op, .. } = self.tensors[id].form else { continue };
             let indices = self.tensors[id].operands[1].tensor;
             let claim = self.about(
@@ -161,7 +170,7 @@ impl Case<'_> {
             let user = &self.tensors[*user];
             matches!(user.form, Form::Indexing { .. }) && user.operands[1].tensor == id
         };
-        let users = (0..self.first_right).filter(|user| self.style.trusts_indices && uses(user));
+        let users = self.old.iter().copied().filter(|user| self.style.trusts_indices && uses(user));
         element.assuming(Term::all(
             users.map(|user| self.is_in_range(user, rank, self.stored(id, element))),
         ))

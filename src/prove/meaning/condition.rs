@@ -47,7 +47,7 @@ impl Case<'_> {
                 let (claim, is_negated) = self.claim(function, arguments)?;
                 return self.assert(claim, truth != is_negated);
             }
-            _ => self.value(condition)?.condition()?,
+            _ => self.value(condition)? == Value::Bool(true),
         };
         if holds == truth { Ok(()) } else { Err(Halt::Impossible) }
     }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::tensor::Form;
-use super::{Case, DTypeId, Halt, List, Meant, Operand, TensorId, Value, unsupported};
+use super::{Case, DTypeId, Halt, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::{Application, Declaration, Term as Expression};
 use crate::ir::{Arity, AttrKind, Purity};
-use crate::prove::term::{Function, Kind, RANK, Term, ZERO};
-use crate::prove::theory::Symbol;
+use crate::prove::term::{Function, Kind, Term, ZERO};
 
 impl Case<'_> {
     pub(super) fn bind_declared(
@@ -32,9 +31,8 @@ impl Case<'_> {
                 }
                 // Unlike those of a built-in operator, these can be negative.
                 (Some(Expression::Variable(slot)), Some(AttrKind::Ints)) => {
-                    let id = self.symbol(Symbol { is_whole: true, ..Symbol::default() });
-                    let item = |index| Term::new(Kind::Symbol(id), [RANK, index, ZERO]);
-                    self.bound[*slot] = Some(Value::List(List::from_fn(self.natural(), item)));
+                    let len = self.natural();
+                    self.bound[*slot] = Some(Value::List(self.unknown_list(len, true)));
                 }
                 (Some(written), Some(kind)) => self.bind_attr(kind, written)?,
                 _ => {}

@@ -6,7 +6,7 @@ use super::list::from_start;
 use super::{Case, Halt, List, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::{Application, Head, Slot, Term as Expression};
 use crate::ir::{Attr, AttrKind, Int, Op};
-use crate::prove::term::{self, AXIS, Kind, ONE, Term, ZERO};
+use crate::prove::term::{AXIS, Kind, ONE, Term, ZERO};
 use crate::prove::theory::{NODES, WORLD};
 
 impl Case<'_> {
@@ -21,7 +21,7 @@ impl Case<'_> {
             Expression::Apply(call) => return self.call(call),
             Expression::Function(function, arguments) => return self.function(function, arguments),
             Expression::If(parts) => {
-                let holds = self.value(&parts[0])?.condition()?;
+                let holds = self.value(&parts[0])? == Value::Bool(true);
                 return self.value(&parts[if holds { 1 } else { 2 }]);
             }
             Expression::Each(..) => return Err(Halt::Impossible),
@@ -57,9 +57,7 @@ impl Case<'_> {
         }
         // Only the length of such a list is known.
         let len = items.iter().map(|(_, count)| count.unwrap_or(ONE)).sum();
-        let id = self.symbol(Default::default());
-        let item = |index| Term::new(Kind::Symbol(id), [term::RANK, index, ZERO]);
-        Ok(Value::List(List::from_fn(len, item)))
+        Ok(Value::List(self.unknown_list(len, false)))
     }
 
     /// The values of `expressions`. One with a count stands for that many, which `MEMBER` tells apart.
@@ -240,7 +238,9 @@ impl Case<'_> {
         for atom in atoms {
             let node = atom.node();
             match (node.kind, &*node.args) {
-                (Kind::Symbol(id), [_, ZERO, _]) => self.theory.symbols[id].is_whole = true,
+                (Kind::Symbol(id), _) if !self.theory.symbols[id].is_list => {
+                    self.theory.symbols[id].is_whole = true
+                }
                 (Kind::Ratio, parts) => parts.iter().for_each(|&part| _ = self.whole(part)),
                 _ => {}
             }

@@ -192,14 +192,9 @@ impl Case<'_> {
                 let is_kept = other.map_or(Some(ONE), |other| other.has);
                 let is_kept = is_kept.map(|has| if name == "without" { !has } else { has });
                 // Only which items it has is known.
-                let id = self.symbol(Default::default());
-                let item = |index| Term::new(Kind::Symbol(id), [RANK, index, ZERO]);
                 let has = list.has.zip(is_kept).map(|(has, is_kept)| Term::all([has, is_kept]));
-                List {
-                    has,
-                    is_natural: list.is_natural,
-                    ..List::from_fn(self.unknown_number()?, item)
-                }
+                let len = self.unknown_number()?;
+                List { has, is_natural: list.is_natural, ..self.unknown_list(len, false) }
             }
             _ => return unsupported(format!("`{name}`")),
         })

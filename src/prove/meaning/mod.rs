@@ -14,9 +14,13 @@ mod function;
 mod index;
 mod layout;
 mod list;
+#[cfg(test)]
+mod model;
 mod pattern;
 mod pointwise;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod typing;
 
 use std::sync::Arc;
@@ -37,6 +41,7 @@ use super::Obstacle;
 use super::term::{AXIS, DTypeTag, GroupId, HOME, Kind, MEMBER, ONE, RANK, SymbolId, Term, ZERO};
 use super::theory::{Fact, Symbol, Theory};
 use crate::dsl::Rule;
+use crate::ir::Op;
 
 /// Why a case is not translated to its end.
 pub(super) enum Halt {
@@ -83,10 +88,13 @@ pub(super) struct Case<'a> {
     choices: Choices,
     /// Whether one unknown function stands for many pointwise operators, or for every reduction.
     merges_members: bool,
+    /// The members of classes to try first.
+    suspects: &'a [Op],
     dtypes: DTypes,
     tensors: Vec<Tensor>,
-    /// The tensors before this one are the left side's.
-    first_right: TensorId,
+    /// The tensors that the matched graph computes, and those that only the right side does.
+    old: Vec<TensorId>,
+    new: Vec<TensorId>,
     /// What each variable stands for.
     bound: Vec<Option<Value>>,
     /// The variadic variables whose `...` is being translated, with all their tensors.
@@ -108,15 +116,17 @@ pub(super) struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub fn new(rule: &'a Rule, choices: Choices, merges_members: bool) -> Self {
+    pub fn new(rule: &'a Rule, choices: Choices, merges_members: bool, suspects: &'a [Op]) -> Self {
         Self {
             theory: Theory::default(),
             rule,
             choices,
             merges_members,
+            suspects,
             dtypes: DTypes::default(),
             tensors: vec![],
-            first_right: 0,
+            old: vec![],
+            new: vec![],
             bound: vec![None; rule.variables.len()],
             unpacking: vec![],
             is_in_family: false,
@@ -128,6 +138,15 @@ impl<'a> Case<'a> {
             style: Default::default(),
             marks: vec![],
         }
+    }
+
+    /// The operators that the variables stand for.
+    pub fn members(&self) -> Vec<Op> {
+        let members = self.bound.iter().flatten().filter_map(|value| match value {
+            Value::Operator(member) => Some(&member.ops),
+            _ => None,
+        });
+        members.flatten().copied().collect()
     }
 
     pub fn next_choices(self) -> Option<Choices> {
@@ -161,7 +180,8 @@ impl<'a> Case<'a> {
             (Kind::Symbol(id), &[RANK, axis, member])
                 if is_plain && {
                     let symbol = &self.theory.symbols[id];
-                    axis == symbol.length.map_or(ZERO, |_| AXIS)
+                    !symbol.is_list
+                        && axis == symbol.length.map_or(ZERO, |_| AXIS)
                         && member == symbol.members.map_or(ZERO, |_| MEMBER)
                 } =>
             {
@@ -185,6 +205,12 @@ impl<'a> Case<'a> {
     fn symbol(&mut self, symbol: Symbol) -> SymbolId {
         self.theory.symbols.push(symbol);
         self.theory.symbols.len() - 1
+    }
+
+    /// A list of `len` new numbers, which are integers if `is_whole`.
+    fn unknown_list(&mut self, len: Term, is_whole: bool) -> List {
+        let id = self.symbol(Symbol { is_whole, is_list: true, ..Symbol::default() });
+        List::from_fn(len, |index| Term::new(Kind::Symbol(id), [RANK, index, ZERO]))
     }
 
     /// A new integer that is not negative, and is the same on every rank.

@@ -149,6 +149,7 @@ impl Case<'_> {
         if options.is_empty() {
             return Err(Halt::Impossible);
         }
+        options.sort_by_key(|ops| !self.suspects.contains(&ops[0]));
         let ops = options.swap_remove(self.choices.choose(options.len()));
         let op = ops[0];
         self.marks.push(format!("`{}` is `{}`", variable.name, op.name()));
@@ -230,7 +231,8 @@ impl Case<'_> {
 
     fn any_dims(&mut self) -> List {
         let [has, items] = [(); 2].map(|()| {
-            let id = self.symbol(Symbol { is_whole: true, is_natural: true, ..Symbol::default() });
+            let (is_whole, is_natural, is_list) = (true, true, true);
+            let id = self.symbol(Symbol { is_whole, is_natural, is_list, ..Symbol::default() });
             move |at: Term| Term::new(Kind::Symbol(id), [HOME, at, ZERO])
         });
         let list = List::from_fn(self.natural(), items);

@@ -41,6 +41,19 @@ fn computes_in(op: Op, dtype: DType) -> bool {
     ALLOWED[op as usize].contains(&dtype)
 }
 
+/// The number whose square root `root` is, if that is plainly never negative.
+fn radicand(root: Term) -> Option<Term> {
+    fn is_natural(term: Term) -> bool {
+        match term.kind() {
+            Kind::Fold(Monoid::Sum) => is_natural(term.arg(0).at(Term::variable())),
+            Kind::Product => term.factors().into_iter().dedup_with_count().all(|(n, _)| n % 2 == 0),
+            _ => false,
+        }
+    }
+    let is_root = matches!(root.kind(), Kind::Apply(Function::Op(Op::Sqrt), _));
+    Some(root.arg(0)).filter(|&square| is_root && is_natural(square))
+}
+
 impl Case<'_> {
     pub(super) fn pointwise(
         &mut self,
@@ -121,8 +134,12 @@ impl Case<'_> {
     pub(super) fn pointwise_value(&mut self, id: TensorId, elements: &[Term]) -> Term {
         let tensor = &self.tensors[id];
         let Form::Pointwise(function, computed) = tensor.form else { return ZERO };
-        let stored =
-            tensor.operands.iter().zip(elements).map(|(x, &value)| self.stored(x.tensor, value));
+        let stored = tensor.operands.iter().zip(elements).map(|(x, &value)| {
+            match self.is_number(x.tensor) {
+                Some(true) => self.met(value, computed),
+                _ => self.stored(x.tensor, value),
+            }
+        });
         let stored = stored.collect_vec();
         let arithmetic = self.dtypes.arithmetic(computed);
         let unknown = |function| Term::new(Kind::Apply(function, arithmetic), &*stored);
@@ -134,6 +151,12 @@ impl Case<'_> {
             (Op::Neg, &[x], _) => -x,
             (Op::Add, &[a, b], _) => a + b,
             (Op::Sub, &[a, b], _) => a - b,
+            (Op::Mul, &[a, b], _)
+                if a == b
+                    && let Some(square) = radicand(a) =>
+            {
+                square
+            }
             (Op::Mul, &[a, b], _) => a * b,
             (Op::Div, &[a, b], _) => a * b.inverse(),
             (Op::Reciprocal, &[x], _) => x.inverse(),
@@ -166,6 +189,16 @@ impl Case<'_> {
         }
     }
 
+    /// What an operator that computes in `dtype` makes of a plain number. Only u64 wraps it.
+    fn met(&self, number: Term, dtype: DTypeId) -> Term {
+        let is_natural =
+            number.as_number().is_some_and(|n| n >= 0) || matches!(number.kind(), Kind::Ranks(_));
+        match is_natural || self.dtypes.all_are(dtype, |dtype| dtype != DType::U64) {
+            true => number,
+            false => Term::new(Kind::Apply(Function::Number, self.dtypes.tag(dtype)), [number]),
+        }
+    }
+
     /// The very number that `tensor` holds, given the term for its `element`.
     pub(super) fn stored(&self, tensor: TensorId, element: Term) -> Term {
         match self.is_stored(tensor) {
@@ -178,7 +211,7 @@ impl Case<'_> {
         let node = value.node();
         match (node.kind, &*node.args) {
             _ if value == ZERO || self.stored.contains(&(value, dtype)) => value,
-            (Kind::If, &[condition, a, b]) => {
+            (Kind::If, &[condition, a, b]) if self.check_work().is_ok() => {
                 condition.select(self.wrapped(dtype, a), self.wrapped(dtype, b))
             }
             _ => Term::new(Kind::Wrap(dtype), [value]),

@@ -157,7 +157,8 @@ impl Case<'_> {
     pub(super) fn sizes(&mut self, members: Option<Term>) -> List {
         let len = self.natural();
         let (is_whole, is_natural) = (true, true);
-        let symbol = Symbol { is_whole, is_natural, length: Some(len), members, uniform: vec![] };
+        let symbol =
+            Symbol { is_whole, is_natural, length: Some(len), members, ..Symbol::default() };
         let member = members.map_or(ZERO, |_| MEMBER);
         List::of_sizes(len, Term::new(Kind::Symbol(self.symbol(symbol)), [RANK, AXIS, member]))
     }

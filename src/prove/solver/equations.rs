@@ -16,10 +16,10 @@ impl Solver<'_> {
         }
         if self.is_whole(value) {
             let is_apart = value.constant() % common_weight(value) != 0;
-            if is_apart || self.bounds.entail(value - ONE) || self.bounds.entail(-value - ONE) {
+            if is_apart || self.bounds.at_least(value, 1) || self.bounds.at_most(value, -1) {
                 return Ok(false);
             }
-            if self.bounds.entail(-value) && self.bounds.entail(value) {
+            if self.bounds.at_most(value, 0) && self.entails(value) {
                 return Ok(true);
             }
         }
@@ -32,14 +32,14 @@ impl Solver<'_> {
         match self.recall(condition) {
             Some(truth) => Ok(truth),
             None if self.entails(value) => Ok(true),
-            None if self.entails(-value - ONE) => Ok(false),
+            None if self.bounds.at_most(value, -1) => Ok(false),
             None => Err(Stop::Split(condition)),
         }
     }
 
     /// Whether `value`, in normal form, is known not to be negative. Only integers have bounds.
     pub(super) fn entails(&self, value: Term) -> bool {
-        self.bounds.entail(value)
+        self.bounds.at_least(value, 0)
     }
 
     pub(super) fn is_whole(&self, value: Term) -> bool {
@@ -73,21 +73,24 @@ impl Solver<'_> {
         }
         let value = if is_not_negative { value } else { -value - ONE };
         let value = scaled_down(value, common_weight(value));
-        if self.entails(-value - ONE) {
+        if self.bounds.has(value) {
+            return Ok(());
+        }
+        if self.bounds.at_most(value, -1) {
             return Err(Stop::Contradiction);
         }
         let constant = value.constant();
         for (atom, rest) in factorings(value) {
             if constant < 0 && self.entails(atom) {
                 [atom, rest].into_iter().for_each(|factor| self.learn_first(factor.at_least(ONE)));
-            } else if constant >= 0 && self.entails(atom - Term::number(constant + 1)) {
+            } else if constant >= 0 && self.bounds.at_least(atom, constant + 1) {
                 self.learn_first(rest.at_least(ZERO));
             }
         }
         if self.entails(value) {
             return Ok(());
         }
-        if self.entails(-value) {
+        if self.bounds.at_most(value, 0) {
             self.urgent.push(value.is_zero());
         }
         self.touched |= value.node().atoms;

@@ -99,6 +99,8 @@ pub(super) struct Solver<'a> {
     level: usize,
     /// Whether a goal is being tried on it, so that a copy is for an inner proof.
     has_goal: bool,
+    /// Whether guesses have been seen to help that goal.
+    is_promising: bool,
 }
 
 impl<'a> Solver<'a> {
@@ -131,6 +133,7 @@ impl<'a> Solver<'a> {
             nesting: 0,
             level: 0,
             has_goal: false,
+            is_promising: false,
         };
         solver.instantiate(Site::of_rank(HOME));
         let named =
@@ -144,6 +147,7 @@ impl<'a> Solver<'a> {
         term::spend(self.normal_forms.len() as u64 / 32 + 8);
         let (nesting, level) = (self.nesting + 1, self.level + usize::from(self.has_goal));
         let mut copy = Self { is_settling: false, has_goal: false, nesting, level, ..self.clone() };
+        copy.is_promising &= !self.has_goal;
         // These are waiting for inner proofs, such as this one.
         if self.is_settling {
             copy.late.clear();
@@ -166,26 +170,49 @@ impl<'a> Solver<'a> {
     }
 
     fn pursue(mut self, guesses: usize, goal: Goal) -> bool {
-        if self.check_work().is_err() {
-            return false;
-        }
-        self.has_goal = true;
-        let (condition, guesses) = match self.settle().and_then(|()| goal(&mut self)) {
+        let condition = match self.attempt(goal) {
             Ok(true) | Err(Stop::Contradiction) => return true,
-            Err(Stop::Split(condition)) => (condition, guesses),
+            Err(Stop::Split(condition)) => return self.split(condition, guesses, goal),
             Ok(false) if guesses > 0 && self.reconsider() => {
-                self.nesting += 1;
-                return self.pursue(guesses - 1, goal);
+                return self.given([]).pursue(guesses - 1, goal);
             }
-            Ok(false) => match self.guess().filter(|_| guesses > 0) {
-                Some(condition) => (condition, guesses - 1),
-                None => return false,
-            },
-            Err(Stop::Later | Stop::GiveUp) => return false,
+            Ok(false) => self.guess().filter(|_| guesses > 0),
+            Err(Stop::Later | Stop::GiveUp) => None,
         };
+        condition.is_some_and(|condition| {
+            self.may_succeed(guesses, goal) && self.split(condition, guesses - 1, goal)
+        })
+    }
+
+    fn attempt(&mut self, goal: Goal) -> Step<bool> {
+        self.check_work()?;
+        self.has_goal = true;
+        let outcome = self.settle().and_then(|()| goal(self));
         self.has_goal = false;
+        outcome
+    }
+
+    fn split(&self, condition: Term, guesses: usize, goal: Goal) -> bool {
         // Most conditions are equations, and a false claim tends to fail where they do not hold.
         [!condition, condition].into_iter().all(|case| self.given([case]).pursue(guesses, goal))
+    }
+
+    /// Whether `goal` holds in the first case that all the guesses lead to. If it does not, trying it
+    /// after each of them would be in vain.
+    fn may_succeed(&mut self, guesses: usize, goal: Goal) -> bool {
+        if std::mem::replace(&mut self.is_promising, true) {
+            return true;
+        }
+        let mut solver = self.given([]);
+        for _ in 0..guesses {
+            let Some(condition) = solver.guess() else { break };
+            let mut cases = [!condition, condition].into_iter().map(|case| solver.given([case]));
+            match cases.find_map(|mut case| case.settle().is_ok().then_some(case)) {
+                Some(case) => solver = case,
+                None => return true,
+            }
+        }
+        solver.pursue(1, goal)
     }
 
     fn check_work(&self) -> Step<()> {

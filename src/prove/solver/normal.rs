@@ -61,13 +61,13 @@ impl Solver<'_> {
         match (node.kind, &*node.args) {
             (Kind::Sum, args) => {
                 let normal = self.all_normal(args)?;
-                if normal == args {
+                if normal.iter().eq(args) {
                     return Ok(term);
                 }
                 Ok(Term::combination(normal.into_iter().zip(node.weights.iter().copied())))
             }
             (Kind::Product, args) => match self.all_normal(args)? {
-                normal if normal == args => self.replaced(term),
+                normal if normal.iter().eq(args) => self.replaced(term),
                 normal => self.normal(normal.into_iter().product()),
             },
             (Kind::IsZero, &[value]) => {

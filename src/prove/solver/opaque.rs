@@ -36,6 +36,7 @@ impl Solver<'_> {
     fn simpler_than(&self, index: usize) -> Option<Term> {
         let atom = self.representatives[index].0;
         let mut solver = self.given([]);
+        solver.level = self.level + 1;
         solver.is_sorting |= !atom.node().has_data;
         let is_series = atom.kind() == Kind::Series;
         let is_constant = is_series && atom.as_constant_series().is_some();

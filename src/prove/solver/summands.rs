@@ -226,9 +226,20 @@ impl Expansion<'_> {
         }
         let variable = binder.variable;
         let is_free = |term: &Term| !term.is_loose() && !term.mentions(variable);
+        // The owner may be in a branch that is not taken, where an index or a peer need not exist.
+        let is_defined = |sizes: Term| {
+            sizes.parts(|_| true).all(|part| match part.kind() {
+                Kind::Peer(_) => matches!(part.arg(1).kind(), Kind::Bound(_) | Kind::Variable(_)),
+                _ => true,
+            })
+        };
         for owner in body.parts_around(variable).filter(|part| part.kind() == Kind::Owner) {
             let (sizes, index) = (owner.arg(0), owner.arg(1));
-            if !is_free(&sizes) || self.cuts.contains(&sizes) || !index.mentions(variable) {
+            if !is_free(&sizes)
+                || !is_defined(sizes)
+                || self.cuts.contains(&sizes)
+                || !index.mentions(variable)
+            {
                 continue;
             }
             let is_ours = |part: &Term| part.kind() == Kind::Coordinate && part.arg(0) == variable;

@@ -126,6 +126,8 @@ pub(in crate::prove) enum Function {
     Variable(usize),
     /// Whichever reduction across ranks the attribute with this number names, of a series.
     Reduction(usize),
+    /// What a plain number becomes as an operand.
+    Number,
     /// A cast that may change a value, to this dtype.
     Cast(DTypeTag),
     /// What `amax` or `amin` gives for no elements.
@@ -196,7 +198,7 @@ impl Kind {
                     | Gt
                     | Ge
             ),
-            Self::Apply(..) => true,
+            Self::Apply(function, _) => function != Function::Number,
             _ => false,
         }
     }

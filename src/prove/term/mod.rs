@@ -141,7 +141,8 @@ impl Term {
         TABLE.with_borrow_mut(|table| {
             while let Some(&known) = table.known.get(&hash) {
                 let node = &table.nodes[known.0 as usize];
-                if node.kind == kind && *node.args == *args && *node.weights == *weights {
+                if node.kind == kind && node.args.iter().eq(args) && node.weights.iter().eq(weights)
+                {
                     return known;
                 }
                 hash = hash.wrapping_add(1);
@@ -166,8 +167,9 @@ impl Term {
         self.node().kind
     }
 
+    /// Only a fault leaves a term without an argument that its place calls for.
     pub fn arg(self, index: usize) -> Self {
-        self.node().args[index]
+        self.node().args.get(index).copied().unwrap_or(ZERO)
     }
 
     /// Each distinct part for which `enters` holds, as it does for all the parts around it.
@@ -178,6 +180,7 @@ impl Term {
                 let term = pending.pop()?;
                 let node = term.node();
                 if enters(&node) && seen.insert(term) {
+                    spend(1);
                     pending.extend(node.args.iter().rev());
                     return Some(term);
                 }
@@ -188,8 +191,11 @@ impl Term {
     /// Whether `atom` occurs in it, outside any opaque atom.
     pub fn contains(self, atom: Self) -> bool {
         let node = self.node();
-        let is_inside = || !node.kind.is_opaque() && node.args.iter().any(|x| x.contains(atom));
-        self == atom || (node.atoms & atom.bit() != 0 && is_inside())
+        let is_inside = || {
+            spend(1);
+            fault().is_none() && node.args.iter().any(|part| part.contains(atom))
+        };
+        self == atom || (node.atoms & atom.bit() != 0 && !node.kind.is_opaque() && is_inside())
     }
 
     fn bit(self) -> u128 {
