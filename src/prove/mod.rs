@@ -19,8 +19,9 @@ use self::solver::Solver;
 use crate::dsl::{Head, Rule, RuleSet, Term as Expression};
 use crate::ir::Op;
 
-/// The steps that one rule may take.
-const WORK: u64 = 1_200_000;
+/// The steps that one rule may take, and one of its cases.
+const WORK: u64 = 1_500_000;
+const WORK_PER_CASE: u64 = 450_000;
 
 /// Proves `rule`, which must be true without its `limit` guards, or says what stopped the proof.
 pub(crate) fn prove(_set: &RuleSet, rule: &Rule) -> Result<(), Obstacle> {
@@ -44,14 +45,15 @@ fn prove_root(rule: &Rule, root: usize, matched: &[usize]) -> Result<(), Obstacl
     if meaning::can_merge_members(rule) {
         match prove_cases(rule, root, matched, None) {
             Ok(()) => return Ok(()),
+            Err((Obstacle::TooLarge, _)) => return Err(Obstacle::TooLarge),
             Err((_, members)) => suspects = members,
         }
     }
     prove_cases(rule, root, matched, Some(&suspects)).map_err(|(obstacle, _)| obstacle)
 }
 
-/// Without `suspects`, unknown functions stand for the members of classes. With them, each member is
-/// a case, and those come first. A failure names the members in its case.
+/// Without `suspects`, unknown functions stand for the members of classes. With them, each member
+/// is a case, and those come first. A failure names the members in its case.
 fn prove_cases(
     rule: &Rule,
     root: usize,
@@ -61,12 +63,15 @@ fn prove_cases(
     let (mut choices, mut applies, mut suited) = (Some(Choices::default()), false, None);
     while let Some(made) = choices {
         term::start_afresh();
+        let spare = term::work_left().saturating_sub(WORK_PER_CASE);
+        term::allow_work(term::work_left() - spare);
         let mut case = Case::new(rule, made, suspects.is_none(), suspects.unwrap_or_default());
         let outcome = match case.sides(root, matched) {
             Ok(sides) => prove_case(&mut case, sides, &mut suited),
             Err(Halt::Impossible) => Ok(false),
             Err(Halt::Obstacle(obstacle)) => Err(obstacle),
         };
+        term::allow_work(term::work_left() + spare);
         let outcome = term::fault().map_or(outcome, |fault| Err(fault.into()));
         applies |= outcome.map_err(|obstacle| (obstacle, case.members()))?;
         choices = case.next_choices();

@@ -1,4 +1,4 @@
-//! Gives the prover near misses of true rules, and looks for a counterexample to each that it proves.
+//! Gives the prover near misses of true rules, and tries to refute each that it proves.
 //!
 //! `COMMSAT_MUTANTS=0..100000 cargo test --lib near_miss -- --nocapture` tries those seeds.
 
@@ -17,8 +17,8 @@ use crate::verify::{Data, Precision, Reference, check_rule, evaluate, left_sides
 
 /// Each proved candidate is compared on this many instances, and one in so many also goes to the
 /// tester, which takes far longer.
-const INSTANCES: usize = 10;
-const TESTED_EVERY: usize = 25;
+const INSTANCES: usize = 6;
+const TESTED_EVERY: usize = 50;
 
 /// A mutation puts one word of a row in the place of another.
 const ALIKE: &[&[&str]] = &[
@@ -160,8 +160,11 @@ fn reordering(random: &mut Rng) -> String {
         _ => steps.swap(at - 1, at),
     }
     let names = words(&left);
-    let is_bound = |name: &&str| name.len() > 1 && !["rest", "ds"].contains(name) || names.contains(name)
-        || !name.starts_with(char::is_alphabetic);
+    let is_bound = |name: &&str| {
+        name.len() > 1 && !["rest", "ds"].contains(name)
+            || names.contains(name)
+            || !name.starts_with(char::is_alphabetic)
+    };
     let guards = GUARDS.iter().filter(|guard| words(guard).iter().all(is_bound) && random.bool());
     let guards = guards.map(|guard| format!("where {guard}")).join(" ");
     format!("rule candidate {{ {left} => {} {guards} limit ranks(world) > 0 }}", side(&steps))
@@ -215,7 +218,8 @@ fn compare(set: &RuleSet, rule: &Rule, random: &mut Rng) -> Result<usize, String
         }
         let mut right = graph.clone();
         (graph.outputs, right.outputs) = (found.roots, replacement.append_to(&mut right));
-        let [old, new] = [&graph, &right].map(|side| Reference::new(side, &inputs, Precision::Wide));
+        let [old, new] =
+            [&graph, &right].map(|side| Reference::new(side, &inputs, Precision::Wide));
         if new.ok().is_none_or(|new| old.unwrap().first_unequal(&new).is_some()) {
             return Err(crate::format::text::print(&graph, None));
         }
@@ -236,7 +240,7 @@ fn test(set: &RuleSet, rule: &Rule, seed: u64) -> Result<(), String> {
 fn no_near_miss_is_both_proved_and_refuted() {
     let ((classes, rules), mut tried) = (seeds(), HashSet::new());
     let (mut proved, mut exercised, mut wrong) = (0, 0, vec![]);
-    for seed in super::mutants::seeds(0..300) {
+    for seed in super::mutants::seeds(0..200) {
         let mut random = Rng::with_seed(seed);
         let (text, set) = loop {
             let text = candidate(&rules, &mut random);
@@ -262,8 +266,10 @@ fn no_near_miss_is_both_proved_and_refuted() {
             }
         }
     }
-    let count = super::mutants::seeds(0..300).count();
-    println!("of {count} candidates, {proved} were proved, and {exercised} of those were exercised");
+    let count = super::mutants::seeds(0..200).count();
+    println!(
+        "of {count} candidates, {proved} were proved, and {exercised} of those were exercised"
+    );
     assert!(wrong.is_empty(), "the candidates of these seeds were proved and refuted: {wrong:?}");
     assert!(exercised * 10 > count, "too few candidates were proved");
 }

@@ -101,7 +101,7 @@ impl Case<'_> {
         let style = |(is_flat, is_inner_level_first)| Style {
             is_flat,
             is_inner_level_first,
-            trusts_indices: false,
+            ..Style::default()
         };
         layouts.cartesian_product(orders.collect_vec()).map(style).collect()
     }
@@ -168,12 +168,23 @@ impl Case<'_> {
     pub(super) fn with_index_facts(&self, id: TensorId, rank: Term, element: Term) -> Term {
         let uses = |user: &TensorId| {
             let user = &self.tensors[*user];
-            matches!(user.form, Form::Indexing { .. }) && user.operands[1].tensor == id
+            matches!(user.form, Form::Indexing { .. })
+                && self.has_all_of(user.operands[1].tensor, id)
         };
         let users = self.old.iter().copied().filter(|user| self.style.trusts_indices && uses(user));
         element.assuming(Term::all(
             users.map(|user| self.is_in_range(user, rank, self.stored(id, element))),
         ))
+    }
+
+    /// Whether `whole` has every element that `part` has on the same rank.
+    fn has_all_of(&self, whole: TensorId, part: TensorId) -> bool {
+        let tensor = &self.tensors[whole];
+        let keeps_all = matches!(
+            tensor.form,
+            Form::Gather { .. } | Form::Transpose(_) | Form::Reshape | Form::Same
+        );
+        whole == part || (keeps_all && self.has_all_of(tensor.operands[0].tensor, part))
     }
 
     pub(super) fn check_work(&self) -> Meant<()> {
@@ -210,6 +221,7 @@ impl Case<'_> {
                 {
                     Some(format!("`{}`", op.name()))
                 }
+                Form::Attention { .. } => Some("`attention`".to_owned()),
                 Form::Unknown(Function::Declared { call, .. }, _) => {
                     self.unknown[call].split(' ').next().map(|name| format!("`{name}`"))
                 }

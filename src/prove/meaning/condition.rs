@@ -5,7 +5,7 @@ use super::tensor::Form;
 use super::{Case, Halt, List, Meant, TensorId, Value, unsupported};
 use crate::dsl::{Function, Sort, Term as Expression};
 use crate::ir::{Attr, DType};
-use crate::prove::term::{AXIS, GroupId, ONE, Term, ZERO};
+use crate::prove::term::{AXIS, GroupId, Kind, ONE, Term, ZERO};
 
 /// What a condition says.
 #[derive(Clone, PartialEq)]
@@ -112,9 +112,6 @@ impl Case<'_> {
 
     /// What a call says, and whether it says the opposite.
     fn claim(&mut self, function: &Function, arguments: &[Expression]) -> Meant<(Claim, bool)> {
-        if matches!(function.name, "symmetric" | "commute" | "computed_from" | "widened") {
-            return Ok((Claim::Unknown(function.name, self.arguments(arguments)?), false));
-        }
         let values = self.arguments(arguments)?;
         let real = |value: &Value| value.number().map(as_real);
         let mut dtype_is = |value: &Value, test: fn(DType) -> bool| {
@@ -137,7 +134,9 @@ impl Case<'_> {
             ("<=", [a, b]) => Claim::Holds(real(b)?.at_least(real(a)?)),
             (">=", [a, b]) => Claim::Holds(real(a)?.at_least(real(b)?)),
             ("in", [item, Value::Items(items)]) => Claim::Known(self.is_among(item, items)?),
-            ("in", [Value::Number(item), Value::List(List { has: Some(has), .. })]) => {
+            ("in", [Value::Number(item), Value::List(List { has: Some(has), items, .. })])
+                if items.is_some() || self.is_whole(*item) =>
+            {
                 Claim::Holds(as_real(has.with(AXIS, *item)))
             }
             ("broadcasts", [x, dim]) => {
@@ -162,6 +161,13 @@ impl Case<'_> {
     pub(super) fn choose_is_number(&mut self, tensor: TensorId) -> Meant<bool> {
         let truth = self.is_number(tensor).unwrap_or_else(|| self.choices.either());
         self.know_is_number(tensor, truth).map(|()| truth)
+    }
+
+    fn is_whole(&self, number: Term) -> bool {
+        number.parts(|_| true).all(|part| match part.kind() {
+            Kind::Symbol(id) => self.theory.symbols[id].is_whole,
+            kind => !matches!(kind, Kind::Ratio | Kind::Real(_) | Kind::Inverse { .. }),
+        })
     }
 
     fn is_among(&mut self, item: &Value, items: &[Value]) -> Meant<bool> {

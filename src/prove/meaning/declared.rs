@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::tensor::Form;
 use super::{Case, DTypeId, Halt, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::{Application, Declaration, Term as Expression};
-use crate::ir::{Arity, AttrKind, Purity};
+use crate::ir::{AttrKind, Purity};
 use crate::prove::term::{Function, Kind, Term, ZERO};
 
 impl Case<'_> {
@@ -38,7 +38,8 @@ impl Case<'_> {
                 _ => {}
             }
         }
-        self.bind_operands(pattern, Arity::Exactly(declaration.tensors().count()))
+        let count = declaration.tensors().count();
+        self.bind_operands(pattern, (count, Some(count)))
     }
 
     pub(super) fn declared(
@@ -111,6 +112,7 @@ impl Case<'_> {
                 Value::DType(dtype) => numbers.push(self.dtype_term(*dtype)),
                 Value::Bool(truth) => numbers.push((*truth).into()),
                 Value::Text(text) => key += &format!(" {text:?}"),
+                Value::AnyText(id) => key += &format!(" {id}"),
                 Value::None => key += " none",
                 _ => return unsupported(format!("an argument of `{}`", declaration.name)),
             }

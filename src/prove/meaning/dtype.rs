@@ -11,7 +11,7 @@ pub(super) type DTypeId = usize;
 #[derive(Default)]
 pub(super) struct DTypes {
     variables: Vec<Variable>,
-    /// Each pair of a wide and a narrow dtype that was asked about, and whether one holds the other.
+    /// Each pair of dtypes that was asked about, and whether the first holds the second.
     holding: Vec<([DTypeId; 2], bool)>,
 }
 

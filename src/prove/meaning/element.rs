@@ -2,11 +2,10 @@
 
 use itertools::Itertools;
 
-use super::tensor::{Axes, Combiner, Form, Tensor};
+use super::tensor::{Form, Tensor};
 use super::{Case, Claim, Index, List, Meant, TensorId};
-use crate::ir::{Op, ReduceOp};
-use crate::prove::term::{AXIS, Function, GroupId, Kind, MEMBER, Monoid, ONE, RANK, Term, ZERO};
-use crate::prove::theory::Group;
+use crate::ir::Op;
+use crate::prove::term::{AXIS, Function, Kind, MEMBER, Monoid, ONE, RANK, Term, ZERO};
 
 impl Case<'_> {
     /// `index` must be within the tensor's shape on `rank`, wherever the result is used.
@@ -58,6 +57,7 @@ impl Case<'_> {
                 let addend = self.broadcast_element(x, &shape, rank, index)?;
                 here(beta) * addend + here(alpha) * self.multiplied(&tensor, rank, index)?
             }
+            Form::Attention { .. } => self.attended(&tensor, rank, index)?,
             Form::Transpose(ref perm) => {
                 let keeps_order =
                     self.branches.contains(&(Claim::KeepsOrder(x, perm.clone()), true));
@@ -138,7 +138,7 @@ impl Case<'_> {
         Ok(self.stored(id, element))
     }
 
-    fn series(
+    pub(super) fn series(
         &mut self,
         count: Term,
         item: impl FnOnce(&mut Self, Term) -> Meant<Term>,
@@ -147,7 +147,7 @@ impl Case<'_> {
         Ok(Term::new(Kind::Series, [count, item(self, variable)?.function_of(variable)]))
     }
 
-    fn array(
+    pub(super) fn array(
         &mut self,
         extents: Term,
         item: impl FnOnce(&mut Self, Index) -> Meant<Term>,
@@ -166,7 +166,7 @@ impl Case<'_> {
     }
 
     /// The element of `x` that is broadcast to `index` of `shape`.
-    fn broadcast_element(
+    pub(super) fn broadcast_element(
         &mut self,
         x: TensorId,
         shape: &List,
@@ -191,146 +191,6 @@ impl Case<'_> {
             operands.iter().map(|x| self.broadcast_element(x.tensor, &shape, rank, index));
         let elements: Vec<_> = elements.try_collect()?;
         Ok(self.pointwise_value(id, &elements))
-    }
-
-    fn multiplied(&mut self, product: &Tensor, rank: Term, index: Index) -> Meant<Term> {
-        let [a, b] = [2, 1].map(|back| product.operands[product.operands.len() - back].tensor);
-        let (shape, [left, right]) =
-            (product.shape.on(rank), [a, b].map(|x| self.tensors[x].shape.on(rank)));
-        let (depth, two) = (left.at_axis(ZERO), Term::number(2));
-        let terms = self.series(depth, |case, at| {
-            let own = index.narrowed(&left, &shape, two).with(ZERO, at);
-            let other = index.narrowed(&right, &shape, two).with(ONE, at);
-            Ok(case.element(a, rank, own)? * case.element(b, rank, other)?)
-        })?;
-        let Some(flat) = index.flat else { return Ok(terms.fold(Monoid::Sum)) };
-        // With one matrix on the right, all the rows on the left are alike.
-        let (row, column) = flat.in_blocks_of(shape.at_axis(ZERO));
-        let by_rows = self.series(depth, |case, at| {
-            let own = case.element(a, rank, Index::from_flat(row * depth + at, &left))?;
-            Ok(own * case.element(b, rank, Index::single(column).with(ONE, at))?)
-        })?;
-        let is_matrix = right.len.equals(two);
-        Ok(is_matrix.select(by_rows.fold(Monoid::Sum), terms.fold(Monoid::Sum)))
-    }
-
-    fn reduced(
-        &mut self,
-        id: TensorId,
-        (op, axes): (Op, &Axes),
-        rank: Term,
-        index: Index,
-    ) -> Meant<Term> {
-        let x = self.tensors[id].operands[0].tensor;
-        let (monoid, shape) =
-            (monoid_of(op.combiner().unwrap_or(ReduceOp::Sum)), self.tensors[x].shape.on(rank));
-        let mut folded = match (axes, index.flat) {
-            (Axes::Listed(axes), Some(flat)) if let [axis] = axes[..] => {
-                let stride = self.stride(&self.tensors[x].shape.clone(), axis)?.with(RANK, rank);
-                let ((outer, inner), size) = (flat.in_blocks_of(stride), shape.at_axis(axis));
-                let index =
-                    |at: Term| Index::from_flat((outer * size + at) * stride + inner, &shape);
-                self.series(size, |case, at| case.combinand(monoid, x, rank, index(at)))?
-                    .fold(monoid)
-            }
-            (Axes::Listed(axes), _) => self.folded(monoid, x, axes, rank, index)?,
-            (Axes::Set(has), _) => {
-                let has = has.with(RANK, rank);
-                let items = self.array(has.select(shape.by_axis, ONE), |case, own| {
-                    case.combinand(monoid, x, rank, index.with_some(has, own.loosely_at(AXIS)))
-                });
-                items?.fold(monoid)
-            }
-        };
-        if let (Axes::Set(_), Some(_)) = (axes, index.flat) {
-            let item =
-                |case: &mut Self, at| case.combinand(monoid, x, rank, Index::from_flat(at, &shape));
-            let is_total = self.tensors[id].shape.on(rank).product().equals(ONE);
-            folded = is_total.select(self.series(shape.product(), item)?.fold(monoid), folded);
-        }
-        let extreme =
-            Kind::Apply(Function::Extreme(monoid), self.dtypes.tag(self.tensors[x].dtype));
-        Ok(match monoid.ignores_repeats() {
-            true => Term::new(Kind::Join(monoid), [Term::new(extreme, []), folded]),
-            false => folded,
-        })
-    }
-
-    fn folded(
-        &mut self,
-        monoid: Monoid,
-        x: TensorId,
-        axes: &[Term],
-        rank: Term,
-        index: Index,
-    ) -> Meant<Term> {
-        let [axis, rest @ ..] = axes else { return self.combinand(monoid, x, rank, index) };
-        // An axis that is listed again is left to that later binder.
-        let is_repeated = Term::any(rest.iter().map(|other| other.equals(*axis)));
-        let count = is_repeated.select(ONE, self.tensors[x].size(rank, *axis));
-        let items = self
-            .series(count, |case, at| case.folded(monoid, x, rest, rank, index.with(*axis, at)));
-        Ok(items?.fold(monoid))
-    }
-
-    /// An element that is combined with others by `monoid`.
-    fn combinand(&mut self, monoid: Monoid, x: TensorId, rank: Term, index: Index) -> Meant<Term> {
-        match monoid {
-            Monoid::Sum | Monoid::Product => self.element(x, rank, index),
-            _ => self.stored_element(x, rank, index),
-        }
-    }
-
-    /// An `all_reduce`.
-    fn combined(
-        &mut self,
-        x: TensorId,
-        (how, group): (Combiner, GroupId),
-        rank: Term,
-        index: Index,
-    ) -> Meant<Term> {
-        let mut levels = self.levels_of(group);
-        if self.style.is_inner_level_first {
-            levels.reverse();
-        }
-        let total = self.across_levels(how, x, &levels, rank, index)?;
-        let is_mean = how == Combiner::Known(ReduceOp::Avg);
-        Ok(if is_mean { total * Term::ranks(group, rank).inverse() } else { total })
-    }
-
-    /// Groups such that a step in each, in this order or its reverse, reaches each peer once.
-    fn levels_of(&self, group: GroupId) -> Vec<GroupId> {
-        match self.theory.groups.definition(group) {
-            Group::Reordered(other) => self.levels_of(other),
-            Group::Nested { inner, outer } => [outer, inner].map(|x| self.levels_of(x)).concat(),
-            Group::Free | Group::Same(_) => vec![group],
-        }
-    }
-
-    fn across_levels(
-        &mut self,
-        how: Combiner,
-        x: TensorId,
-        levels: &[GroupId],
-        rank: Term,
-        index: Index,
-    ) -> Meant<Term> {
-        let [group, rest @ ..] = levels else {
-            return match how {
-                Combiner::Known(how) => self.combinand(monoid_of(how), x, rank, index),
-                Combiner::Any(_) => self.stored_element(x, rank, index),
-            };
-        };
-        let peers = self.series(Term::ranks(*group, rank), |case, position| {
-            case.across_levels(how, x, rest, Term::peer(*group, rank, position), index)
-        })?;
-        Ok(match how {
-            Combiner::Known(how) => peers.fold(monoid_of(how)),
-            Combiner::Any(id) => {
-                let dtype = self.dtypes.arithmetic(self.tensors[x].dtype);
-                Term::new(Kind::Apply(Function::Reduction(id), dtype), [peers])
-            }
-        })
     }
 
     fn indexed(
@@ -362,17 +222,5 @@ impl Case<'_> {
         let last = Term::new(Kind::Last, [self.series(count, hits)?]);
         let last = count.equals(ONE).select(hits(self, ZERO)?.select(ZERO, -ONE), last);
         Ok(last.below(ZERO).select(old, self.element(source, rank, index.with(axis, last))?))
-    }
-}
-
-fn monoid_of(how: ReduceOp) -> Monoid {
-    match how {
-        ReduceOp::Sum | ReduceOp::Avg => Monoid::Sum,
-        ReduceOp::Prod => Monoid::Product,
-        ReduceOp::Max => Monoid::Max,
-        ReduceOp::Min => Monoid::Min,
-        ReduceOp::And => Monoid::And,
-        ReduceOp::Or => Monoid::Or,
-        ReduceOp::Xor => Monoid::Xor,
     }
 }

@@ -3,7 +3,8 @@
 use itertools::Itertools;
 
 use super::list::from_start;
-use super::{Case, Halt, List, Meant, Operand, TensorId, Value, unsupported};
+use super::typing::Call;
+use super::{Case, Claim, Halt, List, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::{Application, Head, Slot, Term as Expression};
 use crate::ir::{Attr, AttrKind, Int, Op};
 use crate::prove::term::{AXIS, Kind, ONE, Term, ZERO};
@@ -60,7 +61,7 @@ impl Case<'_> {
         Ok(Value::List(self.unknown_list(len, false)))
     }
 
-    /// The values of `expressions`. One with a count stands for that many, which `MEMBER` tells apart.
+    /// The values of `expressions`. One with a count stands for that many, one for each `MEMBER`.
     pub(super) fn unpacked(
         &mut self,
         expressions: &[Expression],
@@ -166,16 +167,23 @@ impl Case<'_> {
             member.attrs = attrs.iter().cloned().map(Some).collect();
             self.bound[slot] = Some(Value::Operator(member));
         }
-        self.apply(&ops, slot, &attrs, &operands).map(Value::Tensor)
+        match ops[..] {
+            [op @ Op::Attention] if operands.iter().all(|operand| operand.count.is_none()) => {
+                self.attention(Call { op, attrs: &attrs }, &operands).map(Value::Results)
+            }
+            _ => self.apply(&ops, slot, &attrs, &operands).map(Value::Tensor),
+        }
     }
 
     fn result(&mut self, call: &Application, operands: &[(Value, Option<Term>)]) -> Meant<Value> {
         let index = self.value(call.attr("index").ok_or(Halt::Impossible)?)?.number()?;
-        let ([(Value::Results(results), None)], Some(index)) = (operands, index.as_number()) else {
-            return unsupported("a result that is picked by a variable");
-        };
-        let result = usize::try_from(index).ok().and_then(|index| results.get(index));
-        result.map(|&tensor| Value::Tensor(tensor)).ok_or(Halt::Impossible)
+        let [(Value::Results(results), None)] = operands else { return unsupported("this result") };
+        for (&result, position) in results.iter().zip(0..) {
+            if self.choose(Claim::Holds(as_real(index).equals(Term::number(position))))? {
+                return Ok(Value::Tensor(result));
+            }
+        }
+        Err(Halt::Impossible)
     }
 
     /// An attribute as an operator stores it, whose first operand has `ndim` dimensions.

@@ -3,11 +3,12 @@
 
 use itertools::Itertools;
 
+use super::expression::as_real;
 use super::list::from_start;
 use super::{Case, Halt, List, Meant, Value, unsupported};
 use crate::dsl::{Function, Sort, Term as Expression};
 use crate::ir::DType;
-use crate::prove::term::{AXIS, Kind, ONE, RANK, Term, ZERO};
+use crate::prove::term::{AXIS, GroupId, Kind, ONE, RANK, Term, ZERO};
 use crate::prove::theory::Group;
 
 impl Case<'_> {
@@ -103,7 +104,7 @@ impl Case<'_> {
             ("len", [list]) => list.list()?.len,
             ("[]", [list, index]) => self.item(&list.list()?, index.number()?)?,
             ("index", [list, item]) => {
-                let (list, item) = (list.list()?, super::expression::as_real(item.number()?));
+                let (list, item) = (list.list()?, as_real(item.number()?));
                 let Some(index) = list.index_of(item) else { return unsupported("this `index`") };
                 list.has.map(|has| self.know(has.with(AXIS, item))).transpose()?;
                 index
@@ -245,7 +246,7 @@ impl Case<'_> {
 }
 
 /// The value of `number`, which mentions `RANK`, at each position of the part of `rank`.
-pub(super) fn across(number: Term, group: usize, rank: Term) -> Term {
+pub(super) fn across(number: Term, group: GroupId, rank: Term) -> Term {
     let item = |position| number.with(RANK, Term::peer(group, rank, position));
     Term::series(Term::ranks(group, rank), item)
 }

@@ -8,8 +8,8 @@ use crate::prove::term::{AXIS, Kind, ONE, Term, ZERO};
 pub(super) struct Index {
     /// The coordinate along `AXIS`.
     coordinates: Term,
-    /// Whether the coordinate along `AXIS` can be anything if the size there is 1. Broadcasting then
-    /// changes no coordinate, and only an operator that computes with one must ask for the size.
+    /// Whether the coordinate along `AXIS` can be anything if the size there is 1. Broadcasting
+    /// then changes no coordinate, and only an operator that computes with one asks for the size.
     is_loose: Term,
     /// The position in row-major order, if the coordinates were worked out from it. Operators then
     /// work on the position where they can, since a reshape keeps it.

@@ -60,7 +60,7 @@ impl Case<'_> {
         self.moved(place, start * unit + place.at, whole, rank)
     }
 
-    /// From an index into a gather of each rank's `part`, the rank that sends it and the index there.
+    /// For an index into a gather of each rank's `part`, the sender and the index there.
     pub(super) fn within_part(
         &mut self,
         [part, whole]: [&List; 2],

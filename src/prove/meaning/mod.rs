@@ -1,15 +1,18 @@
-//! Translates a rule into terms: what an element of each side is, and what its types and guards say.
+//! Translates a rule into terms: an element of each side, and what its types and guards say.
 //!
 //! Sizes, dimensions, numbers of dimensions and groups stay symbolic. What has few values, such as
 //! a member of a class or the branch of an `if`, is chosen, and each series of choices is a case.
 
+mod attention;
 mod choices;
 mod claims;
+mod collective;
 mod condition;
 mod declared;
 mod dtype;
 mod element;
 mod expression;
+mod fold;
 mod function;
 mod index;
 mod layout;
@@ -18,6 +21,7 @@ mod list;
 mod model;
 mod pattern;
 mod pointwise;
+mod stored;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -60,8 +64,8 @@ enum Value {
     /// Can mention `RANK`.
     Number(Term),
     Text(Arc<str>),
-    /// Whichever `op` a collective has. Equal numbers are equal ones.
-    AnyReduction(usize),
+    /// Any string, such as the `op` of a collective. Equal numbers are equal strings.
+    AnyText(usize),
     DType(DTypeId),
     Group(GroupId),
     List(List),

@@ -17,7 +17,7 @@ pub(super) enum Number {
 use Number::{Real, Whole};
 
 /// A number for each rank, axis and member.
-type Table = Box<dyn Fn(usize, i128, usize) -> Number>;
+pub(super) type Table = Box<dyn Fn(usize, i128, usize) -> Number>;
 
 #[derive(Default)]
 pub(super) struct Model {
@@ -135,6 +135,10 @@ impl Model {
                 assert!(self.holds(fact), "an assumption fails");
                 self.value(x)
             }
+            (Kind::Within, &[index, count]) => {
+                assert!(self.holds(index.indexes(count)), "an index is out of range");
+                self.value(index)
+            }
             (Kind::Greater, args) => self.fold(Monoid::Max, args.to_vec()),
             (Kind::Quotient, &[a, b]) => {
                 let (a, b) = (self.whole(a), self.whole(b));
@@ -231,10 +235,32 @@ impl Model {
         Number::in_cell(x.cells[position], x.dtype)
     }
 
+    fn reals(&mut self, series: Term) -> Vec<f64> {
+        self.items(series).into_iter().map(|item| self.value(item).real()).collect()
+    }
+
+    fn attend(&mut self, args: &[Term]) -> f64 {
+        let &[query, keys, biases, scale, values, last] = args else { panic!("not attention") };
+        let (query, scale, last) = (self.reals(query), self.value(scale).real(), self.reals(last));
+        let scores =
+            izip!(0.., self.items(keys), self.reals(biases)).filter_map(|(at, key, bias)| {
+                let product: f64 = izip!(&query, self.reals(key)).map(|(q, k)| q * k).sum();
+                last.iter().all(|&last| f64::from(at) <= last).then_some(scale * product + bias)
+            });
+        let scores = scores.collect_vec();
+        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let log_sum = peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln();
+        let Some(&values) = self.items(values).first() else { return log_sum };
+        izip!(scores, self.reals(values))
+            .map(|(score, value)| (score - log_sum).exp() * value)
+            .sum()
+    }
+
     /// An unknown function is what the evaluator makes of it.
     fn apply(&mut self, function: Function, dtype: DType, args: &[Term]) -> Number {
         let (op, attrs, operands, at) = match (function, args) {
             (Function::Number, &[x]) => return self.value(x).wrapped(dtype),
+            (Function::Op(Op::Attention), _) => return Real(self.attend(args)),
             (Function::Extreme(monoid), _) => {
                 let op = if monoid == Monoid::Max { Op::Amax } else { Op::Amin };
                 (op, vec![("dims", Attr::list([0i64]))], vec![vec![]], 0)

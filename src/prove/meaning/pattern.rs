@@ -8,6 +8,9 @@ use crate::ir::{Arity, Attr, AttrKind, Class, DType, Op, ReduceOp};
 use crate::prove::term::{AXIS, HOME, Kind, ONE, RANK, Term, ZERO};
 use crate::prove::theory::{Group, Symbol};
 
+/// The least and the greatest number of operands.
+type Counts = (usize, Option<usize>);
+
 /// What an operator variable stands for.
 #[derive(Clone, PartialEq)]
 pub(super) struct Member {
@@ -37,7 +40,8 @@ fn is_asked_about(rule: &Rule, slot: Slot) -> bool {
     let guards =
         rule.guards.iter().filter(|guard| !guard.only_limits).map(|guard| &guard.condition);
     let mut terms = rule.right.iter().chain(guards).flat_map(Expression::subterms);
-    terms.any(|term| matches!(term, Expression::Function(_, x) if x.contains(&Expression::Variable(slot))))
+    let variable = Expression::Variable(slot);
+    terms.any(|term| matches!(term, Expression::Function(_, given) if given.contains(&variable)))
 }
 
 fn merged(members: &[Op]) -> Vec<Vec<Op>> {
@@ -62,7 +66,7 @@ fn merged(members: &[Op]) -> Vec<Vec<Op>> {
 impl Case<'_> {
     /// Binds the variables of `pattern`, in the matcher's order: the last operand first.
     pub(super) fn bind(&mut self, pattern: &Application) -> Meant<()> {
-        let arity = match &pattern.head {
+        let counts = match &pattern.head {
             Head::Declared(declaration) => return self.bind_declared(declaration, pattern),
             Head::Op(op) => self.bind_attrs(*op, pattern)?,
             Head::Variable(slot) => {
@@ -70,10 +74,10 @@ impl Case<'_> {
                 self.bind_attrs(op, pattern)?
             }
         };
-        self.bind_operands(pattern, arity)
+        self.bind_operands(pattern, counts)
     }
 
-    fn bind_attrs(&mut self, op: Op, pattern: &Application) -> Meant<Arity> {
+    fn bind_attrs(&mut self, op: Op, pattern: &Application) -> Meant<Counts> {
         for spec in op.info().attrs {
             pattern.attr(spec.name).map(|term| self.bind_attr(spec.kind, term)).transpose()?;
         }
@@ -85,16 +89,20 @@ impl Case<'_> {
         {
             self.assert(Claim::Uniform(vec![sizes], group), false)?;
         }
-        Ok(match op {
+        Ok(match (op, op.info().arity) {
+            (Op::AttentionBackward, _) => return unsupported(format!("`{}`", op.name())),
             // The one operand that can follow is the bias.
-            Op::Attention | Op::AttentionBackward => {
-                return unsupported(format!("`{}`", op.name()));
-            }
-            _ => op.info().arity,
+            (Op::Attention, Arity::AtLeast(least)) => (least, Some(least + 1)),
+            (_, Arity::AtLeast(least)) => (least, None),
+            (_, Arity::Exactly(count)) => (count, Some(count)),
         })
     }
 
-    pub(super) fn bind_operands(&mut self, pattern: &Application, arity: Arity) -> Meant<()> {
+    pub(super) fn bind_operands(
+        &mut self,
+        pattern: &Application,
+        (least, most): Counts,
+    ) -> Meant<()> {
         for operand in &pattern.operands {
             match operand {
                 Expression::Variable(slot) | Expression::Each(slot, _)
@@ -103,7 +111,7 @@ impl Case<'_> {
                     self.bound[*slot] = Some(Value::Tensor(self.variable(None)));
                 }
                 Expression::Each(slot, _) => {
-                    self.bound[*slot] = Some(Value::Tensors(self.variadic(arity)));
+                    self.bound[*slot] = Some(Value::Tensors(self.variadic(most)));
                 }
                 Expression::Apply(_) => {}
                 number => self.bind_attr(AttrKind::Number, number)?,
@@ -115,22 +123,25 @@ impl Case<'_> {
             }
             _ => Some(1),
         });
-        if counts.sum::<Option<usize>>().is_some_and(|count| !arity.allows(count)) {
+        if counts
+            .sum::<Option<usize>>()
+            .is_some_and(|count| count < least || count > most.unwrap_or(count))
+        {
             return Err(Halt::Impossible);
         }
         let calls = pattern.operands.iter().rev().filter_map(Expression::application);
         calls.into_iter().try_for_each(|call| self.bind(call))
     }
 
-    /// Each number of operands that an operator can have is a case. If there is no end to those, the
-    /// cases are none and some.
-    fn variadic(&mut self, arity: Arity) -> Vec<Operand> {
-        match arity {
-            Arity::Exactly(most) => {
+    /// Each number of operands that an operator can have is a case. If there is no end to those,
+    /// the cases are none and some.
+    fn variadic(&mut self, most: Option<usize>) -> Vec<Operand> {
+        match most {
+            Some(most) => {
                 (0..self.choices.choose(most + 1)).map(|_| self.variable(None).into()).collect()
             }
-            Arity::AtLeast(_) if self.choices.either() => vec![],
-            Arity::AtLeast(_) => {
+            None if self.choices.either() => vec![],
+            None => {
                 let count = self.natural() + ONE;
                 vec![Operand { tensor: self.variable(Some(count)), count: Some(count) }]
             }
@@ -205,7 +216,7 @@ impl Case<'_> {
             AttrKind::Ints => Value::List(self.sizes(None)),
             AttrKind::Bool => Value::Bool(self.choices.either()),
             AttrKind::ReduceOp if self.merges_members && !self.is_asked_about(name) => {
-                Value::AnyReduction(self.symbol(Symbol::default()))
+                Value::AnyText(self.symbol(Symbol::default()))
             }
             AttrKind::ReduceOp => {
                 let op = ReduceOp::NAMES[self.choices.choose(ReduceOp::NAMES.len())];
@@ -214,11 +225,8 @@ impl Case<'_> {
             }
             AttrKind::DType => Value::DType(self.dtypes.one_of(&DType::ALL)),
             AttrKind::Group => Value::Group(self.theory.groups.add(Group::Free)),
-            AttrKind::Text
-            | AttrKind::Purity
-            | AttrKind::OptionalGroup
-            | AttrKind::Type
-            | AttrKind::Arguments => {
+            AttrKind::Text => Value::AnyText(self.symbol(Symbol::default())),
+            AttrKind::Purity | AttrKind::OptionalGroup | AttrKind::Type | AttrKind::Arguments => {
                 return unsupported(format!("a variable for {}", kind.describe()));
             }
         })

@@ -1,16 +1,15 @@
 //! The types and the values of pointwise operators.
-//!
-//! Integers wrap, but an identity of polynomials also holds modulo a power of two. So a term is only
-//! congruent to an integer element, and is wrapped where anything but a polynomial looks at it.
+
+use std::sync::LazyLock;
 
 use itertools::Itertools;
 
-use super::tensor::{Combiner, Form};
+use super::tensor::Form;
 use super::typing::Call;
 use super::{Case, DTypeId, Halt, List, Meant, Operand, TensorId};
 use crate::dsl::Slot;
-use crate::ir::{Attr, DType, Op, Operator, ReduceOp, TensorType, Type};
-use crate::prove::term::{DTypeTag, Function, Kind, Monoid, ONE, Term, ZERO};
+use crate::ir::{Class, DType, Op, Operator, TensorType, Type};
+use crate::prove::term::{Function, Kind, Monoid, ONE, Term, ZERO};
 
 /// Higher powers are left to the unknown function `pow`.
 const MAX_EXPONENT: i128 = 4;
@@ -21,24 +20,15 @@ fn compares(op: Op) -> bool {
 
 /// Whether the operator's own type rule lets it compute in `dtype`.
 fn computes_in(op: Op, dtype: DType) -> bool {
-    static ALLOWED: std::sync::LazyLock<Vec<Vec<DType>>> = std::sync::LazyLock::new(|| {
-        let allowed = |op: Op| {
-            let fits = |&dtype: &DType| {
-                let scalar = Type::from(TensorType::new(dtype, []));
-                (1..=2).any(|count| {
-                    Operator::new(op, &[] as &[(&str, Attr)], &vec![&scalar; count]).is_ok()
-                })
-            };
-            DType::ALL.into_iter().filter(fits).collect()
+    static ALLOWED: LazyLock<Vec<[bool; DType::ALL.len()]>> = LazyLock::new(|| {
+        let fits = |op: Op, dtype: DType| {
+            let scalar = Type::from(TensorType::new(dtype, []));
+            let is_plain = op.is(Class::Pointwise) && op != Op::Cast && op != Op::Where;
+            !is_plain || (1..=2).any(|count| Operator::new(op, &[], &vec![&scalar; count]).is_ok())
         };
-        let is_plain =
-            |op: Op| op.is(crate::ir::Class::Pointwise) && op != Op::Cast && op != Op::Where;
-        Op::ALL
-            .iter()
-            .map(|&op| if is_plain(op) { allowed(op) } else { DType::ALL.into() })
-            .collect()
+        Op::ALL.iter().map(|&op| DType::ALL.map(|dtype| fits(op, dtype))).collect()
     });
-    ALLOWED[op as usize].contains(&dtype)
+    ALLOWED[op as usize][dtype as usize]
 }
 
 /// The number whose square root `root` is, if that is plainly never negative.
@@ -186,98 +176,6 @@ impl Case<'_> {
             (Op::Or, ..) => Term::new(Kind::Join(Monoid::Or), stored),
             (Op::Xor, ..) => Term::new(Kind::Join(Monoid::Xor), stored),
             _ => unknown(function),
-        }
-    }
-
-    /// What an operator that computes in `dtype` makes of a plain number. Only u64 wraps it.
-    fn met(&self, number: Term, dtype: DTypeId) -> Term {
-        let is_natural =
-            number.as_number().is_some_and(|n| n >= 0) || matches!(number.kind(), Kind::Ranks(_));
-        match is_natural || self.dtypes.all_are(dtype, |dtype| dtype != DType::U64) {
-            true => number,
-            false => Term::new(Kind::Apply(Function::Number, self.dtypes.tag(dtype)), [number]),
-        }
-    }
-
-    /// The very number that `tensor` holds, given the term for its `element`.
-    pub(super) fn stored(&self, tensor: TensorId, element: Term) -> Term {
-        match self.is_stored(tensor) {
-            true => element,
-            false => self.wrapped(self.dtypes.tag(self.tensors[tensor].dtype), element),
-        }
-    }
-
-    fn wrapped(&self, dtype: DTypeTag, value: Term) -> Term {
-        let node = value.node();
-        match (node.kind, &*node.args) {
-            _ if value == ZERO || self.stored.contains(&(value, dtype)) => value,
-            (Kind::If, &[condition, a, b]) if self.check_work().is_ok() => {
-                condition.select(self.wrapped(dtype, a), self.wrapped(dtype, b))
-            }
-            _ => Term::new(Kind::Wrap(dtype), [value]),
-        }
-    }
-
-    /// Whether the terms for a tensor's elements are those very numbers. A plain number is not
-    /// wrapped before an operator looks at it.
-    pub(super) fn is_stored(&self, id: TensorId) -> bool {
-        let tensor = &self.tensors[id];
-        let operands = || tensor.operands.iter().map(|operand| operand.tensor);
-        let are_tensors = || operands().all(|x| self.is_number(x) == Some(false));
-        self.dtypes.all_are(tensor.dtype, DType::is_float)
-            || match &tensor.form {
-                Form::Variable { .. } | Form::Literal(_) | Form::Iota => true,
-                Form::Ranking { .. } | Form::Unknown(..) => true,
-                Form::Full(value) => *value == ZERO,
-                Form::Pointwise(Function::Op(op), _) => match op {
-                    Op::Neg | Op::Add | Op::Sub | Op::Mul | Op::Pow => false,
-                    Op::Maximum | Op::Minimum | Op::And | Op::Or | Op::Xor => are_tensors(),
-                    Op::Remainder => {
-                        are_tensors() || self.dtypes.options(tensor.dtype) == [DType::I64]
-                    }
-                    Op::Where => are_tensors() && operands().all(|x| self.is_stored(x)),
-                    _ => true,
-                },
-                Form::Pointwise(..) => true,
-                Form::Reduction(op, _) => matches!(op, Op::Amax | Op::Amin),
-                Form::Reduce(how, _) => {
-                    !matches!(how, Combiner::Known(ReduceOp::Sum | ReduceOp::Prod))
-                }
-                Form::Cumsum { .. } | Form::Matmul | Form::Addmm { .. } => false,
-                Form::Indexing { op: Op::IndexAdd, .. } => false,
-                Form::Indexing { .. } => operands().step_by(2).all(|x| self.is_stored(x)),
-                Form::Pad { value, .. } => *value == ZERO && operands().all(|x| self.is_stored(x)),
-                Form::Transpose(_)
-                | Form::Reshape
-                | Form::Expand
-                | Form::Window { .. }
-                | Form::Same
-                | Form::ByRank(_)
-                | Form::Concat { .. }
-                | Form::Gather { .. }
-                | Form::Exchange { .. }
-                | Form::Route { .. }
-                | Form::Receive { .. } => operands().all(|x| self.is_stored(x)),
-            }
-    }
-
-    /// Whether the cast `id` is to a dtype that holds every value that its operand can have.
-    pub(super) fn keeps_value(&self, id: TensorId) -> bool {
-        let (to, mut source) = (self.tensors[id].dtype, self.tensors[id].operands[0].tensor);
-        loop {
-            let tensor = &self.tensors[source];
-            let passes_values_on = match tensor.form {
-                _ if self.dtypes.holds(to, tensor.dtype) => return true,
-                Form::Pointwise(Function::Op(Op::Cast), _) => self.keeps_value(source),
-                Form::Transpose(_) | Form::Reshape | Form::Expand | Form::Window { .. } => true,
-                Form::Same | Form::Gather { .. } | Form::Exchange { .. } => true,
-                Form::Route { .. } | Form::Receive { .. } => true,
-                _ => false,
-            };
-            if !passes_values_on {
-                return false;
-            }
-            source = tensor.operands[0].tensor;
         }
     }
 }

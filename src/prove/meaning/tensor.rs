@@ -45,6 +45,12 @@ pub(super) enum Form {
         alpha: Term,
         beta: Term,
     },
+    /// The offset is there if it is causal.
+    Attention {
+        is_log_sum: bool,
+        scale: Term,
+        offset: Option<Term>,
+    },
     Transpose(List),
     Reshape,
     Expand,

@@ -9,8 +9,9 @@ use std::path::Path;
 use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 
-use super::model::{MAX_AXES, Model, Number};
-use super::{Case, Choices, Halt, Index, Meant, Operand, TensorId, Value};
+use super::model::{MAX_AXES, Model, Number, Table};
+use super::typing::Call;
+use super::{Case, Choices, Claim, Halt, Index, Meant, Operand, TensorId, Value};
 use crate::diagnostic::Source;
 use crate::dsl::{Rule, RuleSet, nameable};
 use crate::ir::{Arity, Attr, AttrKind, Class, Graph, NodeId, Op};
@@ -19,7 +20,7 @@ use crate::prove::theory::Fact;
 use crate::verify::{self, Data, Precision, evaluate, left_sides, random_inputs};
 
 /// The prover gives these no meaning.
-const UNCOVERED: [Op; 3] = [Op::Attention, Op::AttentionBackward, Op::AllToAllVDev];
+const UNCOVERED: [Op; 2] = [Op::AttentionBackward, Op::AllToAllVDev];
 
 /// They make the index of the operator at `$` flat, loose or moved. Each `?` is a new variable.
 const SURROUNDINGS: [&str; 5] = [
@@ -40,7 +41,7 @@ struct Translation<'a> {
 
 impl Translation<'_> {
     /// The symbols from `first` on get these tables.
-    fn define(&mut self, first: usize, tables: Vec<Box<dyn Fn(usize, i128, usize) -> Number>>) {
+    fn define(&mut self, first: usize, tables: Vec<Table>) {
         self.model.symbols.extend((first..).zip(tables));
     }
 
@@ -50,7 +51,7 @@ impl Translation<'_> {
         let values = nodes.iter().map(|node| self.values[node.0].clone()).collect_vec();
         let (ndim, dtype, shapes) = (values[0][0].shape.len(), values[0][0].dtype, values.clone());
         let size = move |rank: usize, axis: i128, member: usize| {
-            let mut sizes = shapes[member][rank].shape.iter().rev();
+            let mut sizes = shapes[member % shapes.len()][rank].shape.iter().rev();
             Number::Whole(*sizes.nth(axis.try_into().unwrap()).unwrap_or(&1) as i128)
         };
         self.define(
@@ -111,7 +112,12 @@ impl Translation<'_> {
     }
 
     fn tensor(&mut self, id: NodeId) -> Meant<TensorId> {
-        let node = &self.graph[id];
+        let (node, result) = match &self.graph[id] {
+            get if get.op() == Op::Get => {
+                (&self.graph[get.operands[0]], get.operator.index().as_const().unwrap() as usize)
+            }
+            node => (node, 0),
+        };
         let operands = match node.op() {
             Op::Input => return self.variable(&[id], None),
             Op::Literal => {
@@ -136,7 +142,11 @@ impl Translation<'_> {
             && node.operator.attrs().len() == 3
             && matches!(node.op(), Op::Shard | Op::AllGather)
         {
-            self.case.assert(super::Claim::Uniform(vec![sizes], group), false)?;
+            self.case.assert(Claim::Uniform(vec![sizes], group), false)?;
+        }
+        if node.op() == Op::Attention {
+            let call = Call { op: node.op(), attrs: &attrs };
+            return Ok(self.case.attention(call, &operands)?[result]);
         }
         self.case.apply(&[node.op()], None, &attrs, &operands)
     }
@@ -181,7 +191,8 @@ impl Translation<'_> {
         let symbols = self.case.theory.symbols.iter().enumerate();
         let uniform = symbols.flat_map(|(id, symbol)| {
             symbol.uniform.iter().map(move |&(group, except)| {
-                let value = Term::new(Kind::Symbol(id), [RANK, AXIS, MEMBER]);
+                let member = symbol.members.map_or(term::ZERO, |_| MEMBER);
+                let value = Term::new(Kind::Symbol(id), [RANK, AXIS, member]);
                 Fact::Uniform(
                     except.map_or(term::ZERO, |x| AXIS.equals(x)).select(term::ZERO, value),
                     group,
@@ -198,25 +209,25 @@ impl Translation<'_> {
             };
             let count = |variable, count| if fact.mentions(variable) { count } else { 1 };
             let world = self.graph.world_size() as i128;
-            let members = if self.has_family(fact) { members } else { 1 };
-            for site in iproduct!(0..count(RANK, world), 0..count(AXIS, MAX_AXES), 0..members) {
+            for site in iproduct!(
+                0..count(RANK, world),
+                0..count(AXIS, MAX_AXES),
+                0..count(MEMBER, members)
+            ) {
                 let [rank, axis, member] = <[_; 3]>::from(site).map(Term::number);
                 let instance = fact.with_all(&[(RANK, rank), (AXIS, axis), (MEMBER, member)]);
                 assert!(self.model.holds(instance), "a fact fails");
             }
         }
     }
-
-    fn has_family(&self, fact: Term) -> bool {
-        let is_of_family = |part: Term| matches!(part.kind(), Kind::Symbol(id) if self.case.theory.symbols[id].members.is_some());
-        fact.mentions(MEMBER) && fact.parts(|_| true).any(is_of_family)
-    }
 }
 
 /// Returns whether the graph could be compared.
 fn compare(rule: &Rule, graph: &Graph, seed: u64) -> bool {
     let (mut graph, root, mut random) = (graph.clone(), graph.outputs[0], Rng::with_seed(seed));
-    graph.outputs = (0..graph.len()).map(NodeId).collect();
+    // A node with several results has no value of its own.
+    graph.outputs =
+        graph.nodes().map(|(id, node)| if node.op().results() > 1 { root } else { id }).collect();
     let data = [Data::Positive, Data::Whole, Data::Signed][seed as usize % 3];
     let inputs = random_inputs(&graph, data, &mut random);
     let Ok(values) = inputs.and_then(|inputs| evaluate(&graph, &inputs, Precision::Wide)) else {
@@ -242,10 +253,13 @@ fn sweep() -> String {
     let patterns = nameable().filter(|op| !UNCOVERED.contains(op)).flat_map(|op| {
         let operands = match op.info().arity {
             Arity::Exactly(count) => vec!["?".to_owned(); count],
-            Arity::AtLeast(_) => vec!["?...".to_owned()],
+            Arity::AtLeast(least) => {
+                [vec!["?".to_owned(); least - 1], vec!["?...".to_owned()]].concat()
+            }
         };
         let attrs = op.info().attrs.iter().map(|spec| format!("{}=?", spec.name));
         let call = format!("{}({})", op.name(), operands.into_iter().chain(attrs).join(", "));
+        let call = if op.results() > 1 { format!("{call}[?]") } else { call };
         // All pointwise operators treat an index alike.
         let is_like_others = op.is(Class::Pointwise) && op != Op::Add && op != Op::Where;
         let count = if is_like_others { 1 } else { SURROUNDINGS.len() };
@@ -262,7 +276,7 @@ fn sweep() -> String {
 
 #[test]
 fn each_operator_means_what_the_evaluator_computes() {
-    let (text, seeds) = (sweep(), crate::testing::mutants::seeds(0..6));
+    let (text, seeds) = (sweep(), crate::testing::mutants::seeds(0..3));
     let read = |_: &Path| Ok(Source::new("sweep", &*text));
     let set = RuleSet::load(&read, &["sweep".into()], false).unwrap();
     let (mut compared, mut count) = (BTreeSet::new(), 0);

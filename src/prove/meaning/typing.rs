@@ -1,17 +1,18 @@
 //! The type of each operator's result, and the facts that hold because its call is well typed.
 
-use super::function::across;
-use super::tensor::{Axes, Combiner, Form, Tensor};
-use super::{Case, Claim, DTypeId, Halt, List, Meant, Operand, TensorId, Value, unsupported};
+use itertools::Itertools;
+
+use super::tensor::{Axes, Form, Tensor};
+use super::{Case, DTypeId, Halt, List, Meant, Operand, TensorId, Value, unsupported};
 use crate::dsl::Slot;
-use crate::ir::{Arity, Class, DType, Op, ReduceOp};
-use crate::prove::term::{AXIS, GroupId, MEMBER, ONE, RANK, Term, ZERO};
+use crate::ir::{Arity, Class, DType, Op};
+use crate::prove::term::{AXIS, Kind, MEMBER, ONE, RANK, Term, ZERO};
 
 /// An operator with its attributes in canonical form.
 #[derive(Clone, Copy)]
 pub(super) struct Call<'a> {
     pub op: Op,
-    attrs: &'a [Value],
+    pub attrs: &'a [Value],
 }
 
 impl<'a> Call<'a> {
@@ -20,7 +21,7 @@ impl<'a> Call<'a> {
         index.map_or(&Value::None, |index| &self.attrs[index])
     }
 
-    fn number(self, name: &str) -> Meant<Term> {
+    pub fn number(self, name: &str) -> Meant<Term> {
         self.attr(name).number()
     }
 }
@@ -87,7 +88,7 @@ impl Case<'_> {
     /// A number that is given to a tensor of `dtype`, and so is whole unless that is a float.
     pub(super) fn element_of(&mut self, dtype: DTypeId, number: Term) -> Term {
         if self.dtypes.all_are(dtype, |dtype| !dtype.is_float())
-            && let crate::prove::term::Kind::Symbol(_) = number.kind()
+            && let Kind::Symbol(_) = number.kind()
         {
             self.whole(number);
         }
@@ -138,7 +139,7 @@ impl Case<'_> {
                     return unsupported("this `perm`");
                 }
                 let items = perm.items.iter().flatten();
-                for (a, b) in itertools::Itertools::tuple_combinations(items) {
+                for (a, b) in items.tuple_combinations() {
                     self.know(!a.equals(*b))?;
                 }
                 (Form::Transpose(perm.clone()), x.shape.permuted(&perm))
@@ -181,7 +182,7 @@ impl Case<'_> {
         Ok(self.add(form, operands, dtype, shape))
     }
 
-    fn know_broadcasts(&mut self, small: &List, large: &List) -> Meant<()> {
+    pub(super) fn know_broadcasts(&mut self, small: &List, large: &List) -> Meant<()> {
         self.know(large.len.at_least(small.len))?;
         self.know(Term::any([small.by_axis.equals(ONE), small.by_axis.equals(large.by_axis)]))
     }
@@ -277,119 +278,5 @@ impl Case<'_> {
             }
         }
         Ok(self.add(Form::Indexing { op, axis }, operands, x.dtype, shape))
-    }
-
-    /// The operators that have a group.
-    fn collective(&mut self, call: Call, x: &Tensor, operands: &[Operand]) -> Meant<TensorId> {
-        let (op, group) = (call.op, call.attr("group").group()?);
-        let axis_of = |name| call.number(name).map_or(ZERO, |dim| x.axis(dim));
-        let (axis, ranks) = (axis_of("dim"), Term::ranks(group, RANK));
-        let size = x.shape.at_axis(axis);
-        let sizes = match call.attr("sizes") {
-            &Value::Number(sizes) if op == Op::AllGather && sizes == size => Some(sizes),
-            &Value::Number(sizes) => self.uneven(sizes, group)?,
-            _ => None,
-        };
-        let rows = x.shape.len - ONE;
-        let except = if op == Op::AllToAllV { Some(rows) } else { sizes.map(|_| axis) };
-        if op != Op::Shard {
-            self.know_uniform(x.shape.by_axis, group, except);
-        }
-        let (form, shape) = match op {
-            Op::Shard => return self.shard(operands[0].tensor, axis, group, sizes),
-            Op::AllGather => {
-                sizes.map(|sizes| self.know(sizes.equals(size))).transpose()?;
-                let total = sizes.map_or(ranks * size, |sizes| across(sizes, group, RANK).total());
-                (Form::Gather { axis, group, sizes }, x.shape.with_axis(axis, total))
-            }
-            Op::AllReduce | Op::ReduceScatter => {
-                let how = self.combiner(call.attr("op"), x.dtype)?;
-                let whole = self.add(Form::Reduce(how, group), operands, x.dtype, x.shape.clone());
-                return if op == Op::AllReduce {
-                    Ok(whole)
-                } else {
-                    self.shard(whole, axis, group, None)
-                };
-            }
-            Op::AllToAll => {
-                let (split, concat) = (axis_of("split_dim"), axis_of("concat_dim"));
-                let piece = self.share(&x.shape, split, group)?;
-                let shape = piece.with_axis(concat, ranks * piece.at_axis(concat));
-                (Form::Exchange { split, concat, group, piece }, shape)
-            }
-            Op::AllToAllV => {
-                let (send, receive) = (call.attr("send").list()?, call.attr("receive").list()?);
-                self.know(Term::all([send.len.equals(ranks), receive.len.equals(ranks)]))?;
-                self.know(rows.at_least(ZERO))?;
-                let total = |list: &List| Term::series(ranks, |at| list.item(at)).total();
-                self.know(total(&send).equals(x.shape.at_axis(rows)))?;
-                let shape = x.shape.with_axis(rows, total(&receive));
-                (Form::Route { send, receive, group }, shape)
-            }
-            Op::Broadcast => {
-                let source = call.number("root")?;
-                self.know_uniform(source, group, None);
-                self.know(source.indexes(ranks))?;
-                (Form::Receive { source, group, is_sure: true }, x.shape.clone())
-            }
-            Op::Permute => {
-                let source = call.number("source")?;
-                (Form::Receive { source, group, is_sure: false }, x.shape.clone())
-            }
-            _ => return unsupported(format!("`{}`", op.name())),
-        };
-        Ok(self.add(form, operands, x.dtype, shape))
-    }
-
-    fn combiner(&mut self, op: &Value, dtype: DTypeId) -> Meant<Combiner> {
-        let how = match op {
-            Value::AnyReduction(id) => return Ok(Combiner::Any(*id)),
-            name => ReduceOp::named(&name.string()?).ok_or(Halt::Impossible)?,
-        };
-        self.dtypes.restrict(dtype, |dtype| match how {
-            ReduceOp::Avg => dtype.is_float(),
-            ReduceOp::Sum | ReduceOp::Prod => dtype != DType::Bool,
-            ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => !dtype.is_float(),
-            ReduceOp::Max | ReduceOp::Min => true,
-        })?;
-        Ok(Combiner::Known(how))
-    }
-
-    /// `sizes`, unless they are equal within each part. An operator then takes them for `none`.
-    fn uneven(&mut self, sizes: Term, group: GroupId) -> Meant<Option<Term>> {
-        let is_even = !sizes.mentions(RANK) || self.choose(Claim::Uniform(vec![sizes], group))?;
-        Ok((!is_even).then_some(sizes))
-    }
-
-    /// `shape` with one rank's equal share of `axis`.
-    fn share(&mut self, shape: &List, axis: Term, group: GroupId) -> Meant<List> {
-        let (share, rest) = shape.at_axis(axis).in_blocks_of(Term::ranks(group, RANK));
-        self.know(rest.is_zero())?;
-        Ok(shape.with_axis(axis, share))
-    }
-
-    fn shard(
-        &mut self,
-        whole: TensorId,
-        axis: Term,
-        group: GroupId,
-        sizes: Option<Term>,
-    ) -> Meant<TensorId> {
-        let (x, position) = (self.tensors[whole].clone(), Term::position(group, RANK));
-        let (shape, start) = match sizes {
-            None => {
-                let shape = self.share(&x.shape, axis, group)?;
-                (shape.clone(), position * shape.at_axis(axis))
-            }
-            Some(sizes) => {
-                let all = across(sizes, group, RANK);
-                self.know(Term::all([
-                    sizes.at_least(ZERO),
-                    all.total().equals(x.shape.at_axis(axis)),
-                ]))?;
-                (x.shape.with_axis(axis, sizes), all.offset(position))
-            }
-        };
-        Ok(self.add(Form::Window { axis, start, step: ONE }, &[whole.into()], x.dtype, shape))
     }
 }

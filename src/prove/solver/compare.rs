@@ -170,7 +170,8 @@ impl Solver<'_> {
     /// Whether two monomials have the same factors, apart from their weights.
     fn same_factors(&self, a: Term, b: Term) -> bool {
         let (ours, mut theirs) = (data_of(a), data_of(b));
-        ours.len() == theirs.len()
+        [a, b].iter().all(|body| body.monomials().len() == 1)
+            && ours.len() == theirs.len()
             && ours.into_iter().all(|own| {
                 let same = theirs.iter().position(|&other| self.same_atom(own, other));
                 same.map(|index| theirs.remove(index)).is_some()
@@ -263,7 +264,7 @@ fn data_of(body: Term) -> Vec<Term> {
     atoms.filter(|atom| atom.node().has_data).collect()
 }
 
-/// `body` without the factors that depend on data, which all its monomials share.
+/// A monomial without the factors that depend on data.
 fn weight_of(body: Term) -> Term {
     let monomials = body.monomials().into_iter().map(|(monomial, weight)| {
         let atoms = monomial.factors().into_iter().filter(|atom| !atom.node().has_data);

@@ -126,7 +126,7 @@ impl Solver<'_> {
                 match (self.test_zero(atom), self.test_zero(rest)) {
                     (Ok(false), _) => return self.assume_zero(rest, spared),
                     (_, Ok(false)) => return self.assume_zero(atom, spared),
-                    _ => self.learn(Term::any([atom.is_zero(), rest.is_zero()])),
+                    _ => self.learn(Term::any([rest.is_zero(), atom.is_zero()])),
                 }
             } else if value.constant() == -1 && self.is_whole(value) && self.entails(atom) {
                 self.urgent.extend([atom.equals(ONE), rest.equals(ONE)]);

@@ -230,8 +230,15 @@ impl Solver<'_> {
     pub(super) fn guess(&self) -> Option<Term> {
         let worthy =
             self.pending.iter().rev().filter(|x| x.is_worth_a_guess && x.level == self.level);
-        // What concerns the newest variable is the nearest to the goal.
-        worthy.map(|pending| pending.condition).max_by_key(|condition| condition.node().newest)
+        // A group of one rank settles most. Next, the newest variable is the nearest to the goal.
+        let is_of_ranks = |condition: Term| {
+            condition
+                .arg(0)
+                .node()
+                .lead
+                .is_some_and(|(lead, _)| matches!(lead.kind(), Kind::Ranks(_)))
+        };
+        worthy.map(|x| x.condition).max_by_key(|&x| (is_of_ranks(x), x.node().newest))
     }
 
     /// Takes up what was put aside. Returns whether that brought anything new.

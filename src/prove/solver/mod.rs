@@ -197,8 +197,8 @@ impl<'a> Solver<'a> {
         [!condition, condition].into_iter().all(|case| self.given([case]).pursue(guesses, goal))
     }
 
-    /// Whether `goal` holds in the first case that all the guesses lead to. If it does not, trying it
-    /// after each of them would be in vain.
+    /// Whether `goal` holds in the first case that all the guesses lead to. If it does not, trying
+    /// it after each of them would be in vain.
     fn may_succeed(&mut self, guesses: usize, goal: Goal) -> bool {
         if std::mem::replace(&mut self.is_promising, true) {
             return true;

@@ -68,7 +68,17 @@ impl<'a> Solver<'a> {
         monoid: Monoid,
         all: &[Summand],
     ) -> Step<Vec<Summand>> {
-        all.iter().map(|summand| self.with_fewer_binders(monoid, summand.clone())).collect()
+        let mut summands = vec![];
+        for summand in all {
+            let Summand { binders, body } = self.with_fewer_binders(monoid, summand.clone())?;
+            let bodies = if monoid == Monoid::Sum { body.monomials() } else { vec![(body, 1)] };
+            let summand = |(part, weight): (Term, _)| Summand {
+                binders: binders.clone(),
+                body: part.times(weight),
+            };
+            summands.extend(bodies.into_iter().map(summand));
+        }
+        Ok(summands)
     }
 
     fn with_fewer_binders(&self, monoid: Monoid, mut summand: Summand) -> Step<Summand> {
@@ -256,7 +266,7 @@ impl Expansion<'_> {
         Ok(None)
     }
 
-    /// Expands a sum of `body` where `condition` holds, if that is for one value of the last binder.
+    /// Expands a sum of `body` where `condition` holds, if only one value of the last binder fits.
     fn sift(&mut self, scope: &mut Solver, condition: Term, body: Term) -> Step<bool> {
         let (Err(Stop::Split(on)), Monoid::Sum) = (scope.decide(condition), self.monoid) else {
             return Ok(false);

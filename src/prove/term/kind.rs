@@ -77,9 +77,9 @@ pub(in crate::prove) enum Kind {
     /// `conditions`, a series: the index of the last that holds, or -1.
     Last,
 
-    /// `rank, member, sizes, index`: an element of a tensor that the rule leaves open. The sizes are
-    /// a series by axis. The index is a position in row-major order if `is_flat`, and a function
-    /// from the axis to the coordinate comes last. Where a size is 1, the coordinate is ignored.
+    /// `rank, member, sizes, position, coordinates`: an element of a tensor that the rule leaves
+    /// open. The sizes are a series and the coordinates a function, both by axis. A coordinate is
+    /// ignored where the size is 1. The position, in row-major order, is there only if `is_flat`.
     Read {
         tensor: SymbolId,
         is_flat: bool,

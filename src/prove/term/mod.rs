@@ -102,6 +102,10 @@ pub(super) fn allow_work(steps: u64) {
     WORK_LEFT.set(steps);
 }
 
+pub(super) fn work_left() -> u64 {
+    WORK_LEFT.get()
+}
+
 pub(super) fn spend(steps: u64) {
     match WORK_LEFT.get().checked_sub(steps) {
         Some(left) => WORK_LEFT.set(left),
