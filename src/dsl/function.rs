@@ -77,6 +77,11 @@ impl Function {
         self.name == "computed_from"
     }
 
+    /// Whether its value depends on how far a search has come.
+    pub fn is_estimate(&self) -> bool {
+        matches!(self.name, "rounds" | "widened")
+    }
+
     pub fn asks_for_symmetry(&self) -> bool {
         matches!(self.name, "symmetric" | "commute")
     }

@@ -28,7 +28,7 @@ pub(crate) use matching::{Bound, Match, Values};
 pub(crate) use parse::parse;
 pub use rule::Numerics;
 pub(crate) use rule::{
-    Application, Basis, Floats, Guard, Head, Let, NamedClass, Pack, Rule, Slot, Sort, Stage, Term,
-    Test, Validity, Variable,
+    Application, Basis, Branch, Floats, Guard, Head, Let, NamedClass, Pack, Rule, Slot, Sort,
+    Stage, Term, Test, Validity, Variable,
 };
 pub(crate) use vocabulary::{CONSTANTS, OBJECTIVES, PARAMETER_KINDS, signature};

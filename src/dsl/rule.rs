@@ -289,6 +289,27 @@ pub(crate) struct Guard {
     pub only_limits: bool,
 }
 
+/// A branch of an `if`, a side of an `or` or an `and`, or an item of the list after `in`.
+#[derive(Clone, Debug)]
+pub(crate) struct Branch {
+    /// The term that chooses, and which of its branches or items this is.
+    pub choice: Term,
+    pub arm: usize,
+    /// Where it is written, or where the rule uses the pack's `let` that holds it.
+    pub span: Span,
+    /// Where it is written, in whichever file.
+    pub written: Span,
+    /// Whether the checker must reach it.
+    pub is_required: bool,
+}
+
+impl Branch {
+    /// Each use of a `let` makes a copy of the branches in it.
+    pub fn is_same_text(&self, other: &Self) -> bool {
+        (&self.written, self.arm) == (&other.written, other.arm)
+    }
+}
+
 /// Why a rule is held to be true.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Basis {
@@ -316,6 +337,7 @@ pub(crate) struct Rule {
     pub left: Vec<Term>,
     pub right: Vec<Term>,
     pub guards: Vec<Guard>,
+    pub branches: Vec<Branch>,
     pub numerics: Numerics,
     /// The range of float precisions in which it applies, judged by the narrowest in a match.
     pub floats: (Bound<Floats>, Bound<Floats>),

@@ -17,7 +17,7 @@ pub(super) struct Pattern {
     /// The magnitude of all terms that cancel. The larger one takes an f16 product out of range.
     magnitude: f64,
     signs: Signs,
-    /// An index into [`scales`].
+    /// An index into [`scales`] or [`LOGITS`].
     scale: usize,
 }
 
@@ -32,7 +32,8 @@ enum Signs {
 impl Pattern {
     /// `None` for data whose elements are drawn apart.
     pub fn new(graph: &Graph, data: Data, random: &mut Rng) -> Option<Self> {
-        if !matches!(data, Data::Cancelling | Data::Scales | Data::Huge | Data::Tiny) {
+        use Data::*;
+        if !matches!(data, Cancelling | Scales | Huge | Tiny | Logits) {
             return None;
         }
         let groups = graph.collectives().map(|(_, node)| node.operator.group()).collect_vec();
@@ -57,6 +58,9 @@ impl Pattern {
     }
 
     pub fn element(&self, dtype: DType, rank: usize, index: usize, random: &mut Rng) -> f64 {
+        if self.data == Data::Logits {
+            return round(dtype, LOGITS[self.scale] * (1.0 + random.f64() / 8.0));
+        }
         if self.data != Data::Cancelling {
             return round(dtype, scales(dtype)[self.scale] * (1.0 + random.f64() / 8.0));
         }
@@ -117,6 +121,9 @@ fn mapped(value: &Value, change: impl Fn(usize, usize, f64) -> f64) -> Value {
 }
 
 const SCALES: usize = 6;
+
+/// Their exponentials, or the product of two, leave the range of f16 or of f32.
+const LOGITS: [f64; SCALES] = [-100.0, -50.0, -8.0, 8.0, 50.0, 100.0];
 
 /// Numbers whose squares overflow and underflow, whose sums overflow, that can barely be divided,
 /// whose squares just fit, and 1.

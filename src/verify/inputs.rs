@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::edges::{Edges, element_of};
 use super::hostile::Pattern;
 use super::{Cell, Inputs, Tensor, Value, rounding};
 use crate::diagnostic::{Error, Result};
@@ -35,6 +36,14 @@ pub(crate) enum Data {
     Huge,
     /// Positive floats whose squares underflow.
     Tiny,
+    /// Each input holds like floats of either sign, whose exponentials are near an end of the range.
+    Logits,
+    /// The graph's own numbers and the limits of its dtypes, and the numbers beside them.
+    Edges,
+    /// Each integer is the greatest of its dtype, and each float is 1, so that sums grow fastest.
+    Greatest,
+    /// Each input rises or falls, from element to element and from rank to rank.
+    Monotonic,
 }
 
 /// Inputs that differ between ranks unless they are declared replicated. Stored ones keep their
@@ -42,17 +51,31 @@ pub(crate) enum Data {
 pub(crate) fn random_inputs(graph: &Graph, data: Data, random: &mut Rng) -> Result<Inputs> {
     let limits = index_limits(graph);
     let mut pattern = Pattern::new(graph, data, random);
+    let mut edges = (data == Data::Edges).then(|| Edges::new(graph));
     let inputs = graph.inputs().map(|(id, node)| {
         let mut value = Value::new();
         pattern.iter_mut().for_each(|pattern| pattern.next_input(random));
+        let (dtype, len) = node.ty.tensor().map_or((DType::I64, 1), |tensor| {
+            (tensor.dtype, tensor.numel().at(0).unwrap_or(1) as usize)
+        });
+        edges.iter_mut().for_each(|edges| edges.next_input(dtype, len, random));
+        let slope = if data == Data::Monotonic && random.u8(..3) == 0 { -1.0 } else { 1.0 };
         for rank in 0..graph.world_size() {
             let sets = node.operator.replicated();
             let tensor = match sets.and_then(|sets| sets.peers(rank).iter().find(|&&r| r < rank)) {
                 Some(&twin) => value[twin].clone(),
                 None => Arc::new(input_on(graph, node, rank, |dtype, row, index| {
-                    match pattern.as_ref().filter(|_| dtype.is_float()) {
-                        Some(pattern) => pattern.element(dtype, rank, index, random).into(),
-                        None => element(dtype, data, row, limits[id.0], random),
+                    match (&pattern, &edges, limits[id.0]) {
+                        (Some(pattern), ..) if dtype.is_float() => {
+                            pattern.element(dtype, rank, index, random).into()
+                        }
+                        (_, Some(edges), None) if node.ty.tensor().is_some() => {
+                            edges.element(random)
+                        }
+                        (.., None) if data == Data::Monotonic => {
+                            element_of(dtype, slope * (rank * len + index) as f64)
+                        }
+                        (.., limit) => element(dtype, data, row, limit, random),
                     }
                 })?),
             };
@@ -116,14 +139,19 @@ fn element(dtype: DType, data: Data, row: usize, limit: Option<i64>, random: &mu
     };
     let (least, most) = match (limit.map(|size| i128::from(size.max(1))), data) {
         (Some(size), Data::Whole | Data::Scattered | Data::Special) => (-size, size - 1),
+        (Some(size), Data::Edges) => {
+            [(-size, -size), (-1, 0), (size - 1, size - 1)][random.usize(..3)]
+        }
+        (Some(size), Data::Greatest) => (size - 1, size - 1),
         (Some(size), _) => (0, size - 1),
+        (None, Data::Greatest) => (high, high),
         (None, _) if dtype == DType::Bool => (0, 1),
         (None, Data::Scattered) => (low, high),
-        (None, Data::Whole | Data::Special) => (-3, 3),
+        (None, Data::Whole | Data::Special | Data::Edges | Data::Monotonic) => (-3, 3),
         (None, Data::Positive | Data::Offset | Data::Scales | Data::Huge | Data::Tiny) => (1, 9),
-        (None, Data::Signed | Data::Small | Data::Cancelling) => (-9, 9),
+        (None, Data::Signed | Data::Small | Data::Cancelling | Data::Logits) => (-9, 9),
     };
-    random.i128(least.max(low)..=most.min(high)).into()
+    random.i128(least.clamp(low, high)..=most.clamp(low, high)).into()
 }
 
 fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
@@ -133,12 +161,13 @@ fn real(data: Data, row: usize, random: &mut Rng) -> f64 {
         Data::Signed => bell(),
         Data::Small => bell() / (row as f64).sqrt(),
         Data::Offset => 1000.0 + bell(),
-        Data::Cancelling | Data::Scales | Data::Huge | Data::Tiny => {
+        Data::Cancelling | Data::Scales | Data::Huge | Data::Tiny | Data::Logits => {
             unreachable!("it has a pattern")
         }
         Data::Scattered => libm::ldexp(bell(), random.i32(-20..=20)),
         Data::Positive => 0.05 + 0.9 * random.f64(),
         Data::Special if random.u8(..3) == 0 => SPECIAL[random.usize(..SPECIAL.len())],
-        Data::Whole | Data::Special => random.i8(-3..=3).into(),
+        Data::Greatest => 1.0,
+        Data::Whole | Data::Special | Data::Edges | Data::Monotonic => random.i8(-3..=3).into(),
     }
 }

@@ -5,6 +5,7 @@
 
 mod check;
 mod compare;
+mod edges;
 mod evaluate;
 mod generator;
 mod hostile;
@@ -14,10 +15,10 @@ mod tensor;
 
 #[cfg(test)]
 pub(crate) use check::draft;
-pub(crate) use check::{Held, check_rule, left_sides};
+pub(crate) use check::{Held, check_proved_rule, check_rule, left_sides};
 pub(crate) use compare::{Distance, Reference};
 pub(crate) use evaluate::{Inputs, Value, evaluate};
-pub(crate) use generator::{Generator, Scale};
+pub(crate) use generator::{Generator, Probe, Recipe, Scale};
 pub(crate) use inputs::{Data, random_inputs};
 pub(crate) use rounding::{Precision, Rounding};
 pub(crate) use tensor::{Cell, Tensor};

@@ -1,6 +1,7 @@
 //! Checks a parsed file and turns it into a pack. What is wrong is reported and left out.
 
 mod binding;
+mod branch;
 mod call;
 mod growth;
 mod operation;

@@ -47,7 +47,18 @@ impl Scope<'_, '_, '_> {
                 let is_or = symbol.text == "or";
                 let settled = Term::Constant(is_or.into());
                 let parts = if is_or { [a, settled, b] } else { [a, b, settled] };
-                Some((Term::If(Box::new(parts)), Sort::Condition))
+                let choice = Term::If(Box::new(parts));
+                // The first side settles an `or` where it holds, and an `and` where it fails.
+                let order = if is_or { [0, 1] } else { [1, 0] };
+                self.add_branches(&choice, order.into_iter().map(|side| &operands[side].span));
+                Some((choice, Sort::Condition))
+            }
+            ("in", [_, list]) => {
+                let found = self.function(Function::named("in")?, &symbol.span, operands.iter())?;
+                if let ExprKind::List(items) = &list.kind {
+                    self.add_branches(&found.0, items.iter().map(|item| &item.value.span));
+                }
+                Some(found)
             }
             ("-", [operand]) => {
                 let operand = self.expect(operand, Sort::Number, Place::Value)?;

@@ -278,6 +278,7 @@ fn definition_rules(
         left: vec![declaration.result(&call, index)],
         right: vec![value.clone()],
         guards: vec![],
+        branches: vec![],
         numerics: declaration.numerics,
         floats: (Unbounded, Unbounded),
         is_irreversible: false,

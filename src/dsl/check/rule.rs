@@ -76,6 +76,7 @@ impl Checker<'_> {
             rule.guards.iter().map(|g| (g, false)).chain(rule.limits.iter().map(|g| (g, true)));
         let guards = all(conditions.map(|(guard, only_limits)| scope.guard(guard, only_limits)));
         let tolerance = all(rule.tolerance.iter().map(|expr| scope.tolerance(expr)));
+        let branches = std::mem::take(&mut scope.branches);
         let (variables, unused_bindings) = scope.finish();
 
         let ((left, spans), right): ((Vec<_>, Vec<_>), _) =
@@ -99,6 +100,7 @@ impl Checker<'_> {
             left,
             right,
             guards: guards?,
+            branches,
             numerics,
             floats: (Unbounded, Unbounded),
             is_irreversible: rule.is_irreversible,

@@ -72,6 +72,7 @@ impl Instance<'_> {
             left: vec![self.term(&template.left[0])],
             right: vec![self.term(&template.right[0])],
             guards: template.guards.iter().flat_map(|guard| self.guards(guard)).collect(),
+            branches: vec![],
             basis: Basis::Property { is_checked: declaration.definition.is_some() },
             assumption: Some(format!(
                 "`{target}` is `{text}`, as the declaration of `{name}` says"

@@ -9,7 +9,7 @@ use super::operation::constants;
 use super::{Checker, all};
 use crate::diagnostic::Span;
 use crate::dsl::syntax::{Argument, Binding, Expr, ExprKind, Name};
-use crate::dsl::{CONSTANTS, Guard, Slot, Sort, Term, Variable};
+use crate::dsl::{Branch, CONSTANTS, Guard, Slot, Sort, Term, Variable};
 use crate::ir::{Attr, DType, Op, ReduceOp};
 
 /// A rule is refused beyond this size, since nested `let`s can expand exponentially.
@@ -41,6 +41,7 @@ pub(super) struct Scope<'a, 'c, 'p> {
     pub expanding: Vec<Expansion>,
     /// While a pack's `let` is expanded: where the item uses it.
     pub site: Option<Span>,
+    pub branches: Vec<Branch>,
     /// Inside a `...`: the variadic variables met so far.
     unpacking: Option<Vec<Slot>>,
     pub terms: usize,
@@ -61,6 +62,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
             used_bindings: vec![false; bindings.len()],
             expanding: vec![],
             site: None,
+            branches: vec![],
             unpacking: None,
             terms: 0,
             depth: 0,
@@ -79,6 +81,7 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
     /// Prepares to check the same text again, with its named variables already declared.
     pub fn start_again(&mut self) {
         self.variables.retain(|variable| variable.name != "_");
+        self.branches.clear();
         (self.terms, self.too_large) = (0, false);
     }
 
@@ -262,7 +265,9 @@ impl<'a, 'c, 'p> Scope<'a, 'c, 'p> {
                     return self.refuse(&expr.span, "a choice between tensors cannot be matched");
                 }
                 let otherwise = self.expect(&parts[2], sort, Place::Value)?;
-                Some((Term::If(Box::new([condition?, then, otherwise])), sort))
+                let choice = Term::If(Box::new([condition?, then, otherwise]));
+                self.add_branches(&choice, parts[1..].iter().map(|part| &part.span));
+                Some((choice, sort))
             }
         }
     }

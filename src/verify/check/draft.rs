@@ -142,7 +142,6 @@ impl Draft<'_> {
                 Err(why) if tries == TRIES_PER_NODE || self.tries_left == 0 => return Err(why),
                 Err(_) => self.tries_left -= 1,
             }
-            self.generator.misfits += 1;
             self.bound.clone_from(&bound);
             self.seen.truncate(seen);
         }
@@ -150,6 +149,7 @@ impl Draft<'_> {
     }
 
     fn apply(&mut self, application: &Application) -> Result<NodeId, String> {
+        self.generator.typed += 1 + application.operands.len();
         let (op, slot) = match &application.head {
             Head::Op(op) => (*op, None),
             Head::Variable(slot) => (self.members[*slot].ok_or("the class is empty")?, Some(*slot)),
@@ -282,7 +282,7 @@ impl Draft<'_> {
         let mut lists = terms.iter().filter(|term| matches!(term, Term::Each(..))).count();
         let mut spare = match arity {
             Arity::Exactly(count) => count.saturating_sub(terms.len() - lists),
-            Arity::AtLeast(_) => self.generator.random.usize(..=2),
+            Arity::AtLeast(_) => self.generator.spare_operands(),
         };
         let mut operands = vec![vec![]; terms.len()];
         for index in (0..terms.len()).sorted_by_key(|&i| !matches!(terms[i], Term::Apply(_))) {

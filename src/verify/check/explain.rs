@@ -6,7 +6,7 @@ use super::instance::Obstacle;
 use super::search::Counterexample;
 use super::trial::{Fault, Trial};
 use crate::diagnostic::Diagnostic;
-use crate::dsl::{Basis, Bound, Rule};
+use crate::dsl::{Basis, Bound, Branch, Rule, Term};
 use crate::ir::{Attr, DType, Group, NodeId, Op};
 use crate::verify::{Tensor, Value};
 
@@ -14,7 +14,7 @@ use crate::verify::{Tensor, Value};
 const WIDTH: usize = 100;
 
 /// The most ranks that are shown.
-const MOST_RANKS: usize = 33;
+const MOST_RANKS: usize = 8;
 
 const USE_LIMIT: &str = "a guard that only limits the search belongs under `limit`, not `where`";
 
@@ -53,6 +53,8 @@ pub(super) fn refuted(rule: &Rule, found: &Counterexample, remedy: Option<String
         let fits_a_line = items.iter().map(String::len).sum::<usize>() < 80;
         format!("rank {rank}: {}", items.join(if fits_a_line { ", " } else { "\n        " }))
     });
+    let hidden = graph.world_size().checked_sub(MOST_RANKS + 1);
+    let ranks = ranks.chain(hidden.map(|more| format!("and {} more", more + 1)));
     let lines = [format!("on {} ranks, with {}", graph.world_size(), bindings(rule, found))];
     let message = match rule.basis {
         Basis::Property { .. } => "this property contradicts the operator's definition".to_owned(),
@@ -96,6 +98,35 @@ pub(super) fn untested(rule: &Rule, obstacle: &Obstacle) -> Diagnostic {
     Diagnostic { help, ..diagnostic.at(&rule.source, rule.span.clone()).note(note) }
 }
 
+pub(super) fn unreached(rule: &Rule, branch: &Branch) -> Diagnostic {
+    Diagnostic::error(format!("{} has a case that was never exercised", rule.title()))
+        .label(&rule.source, branch.span.clone(), "no instance reached this")
+        .help(
+            "remove it if it cannot occur; if it needs a very large size, make it a rule of its \
+             own, with the bound under `limit`",
+        )
+}
+
+/// An estimate changes as the search goes on, so no instance can show what a rule does with it.
+pub(super) fn misplaced_estimate(rule: &Rule) -> Option<Diagnostic> {
+    let sides = rule.left.iter().chain(&rule.right).map(|term| (term, None));
+    let guards = rule.guards.iter().map(|guard| (&guard.condition, Some(guard)));
+    let (name, guard) = sides.chain(guards).find_map(|(term, guard)| {
+        term.subterms().find_map(|part| match part {
+            Term::Function(function, _) if function.is_estimate() => Some((function.name, guard)),
+            _ => None,
+        })
+    })?;
+    let (span, help) = match guard {
+        Some(guard) => (&guard.span, "move this guard from `where` to `limit`"),
+        None => (&rule.span, "write a rule for each case, with its condition under `limit`"),
+    };
+    let diagnostic = Diagnostic::error(format!("{} depends on an estimate", rule.title()))
+        .label(&rule.source, span.clone(), format!("`{name}` may stand only under `limit`"))
+        .note("an estimate changes during the search, so a rule must be true whatever it says");
+    Some(diagnostic.help(help))
+}
+
 /// What each variable stands for: a type for a tensor, else a value.
 fn bindings(rule: &Rule, found: &Counterexample) -> String {
     let graph = &found.instance.whole;
@@ -111,7 +142,7 @@ fn bindings(rule: &Rule, found: &Counterexample) -> String {
         format!("{}: {}{}", node.name, node.ty, sets.map(replicated).unwrap_or_default())
     };
     let variables = rule.variables.iter().zip(&found.instance.found.bound);
-    let mut spelled = variables.flat_map(|(variable, bound)| match (&variable.name, bound) {
+    let spelled = variables.flat_map(|(variable, bound)| match (&variable.name, bound) {
         (name, Some(Bound::Tensor(id))) => vec![operand(name, id)],
         (name, Some(Bound::Tensors(ids))) => ids.iter().map(|id| operand(name, id)).collect(),
         (name, Some(Bound::Operator(operator))) => {
@@ -123,32 +154,60 @@ fn bindings(rule: &Rule, found: &Counterexample) -> String {
         (_, None | Some(Bound::Attr(Attr::None))) => vec![],
         (name, Some(Bound::Attr(value))) => vec![format!("{name} = {value}")],
     });
-    spelled.join(", ")
+    let machines = found.instance.machines.iter().map(|machines| format!("nodes = {machines}"));
+    spelled.chain(machines).map(clipped).join(", ")
 }
 
 /// Results computed in f64 are shown with all their digits if fewer would hide the difference.
 fn results_on(results: &[(&str, &Value)], rank: usize) -> Vec<String> {
     let tensors = results.iter().map(|(_, value)| &*value[rank]).collect_vec();
     let mut pairs = tensors.iter().tuple_windows();
-    let hidden = pairs.any(|(a, b)| !a.is_identical(b) && a.to_string() == b.to_string());
+    let hidden =
+        pairs.any(|(a, b)| !a.is_identical(b) && is_whole(a) && a.to_string() == b.to_string());
     let spell = |x: &Tensor| {
         shown(&Tensor { dtype: if hidden { DType::F64 } else { x.dtype }, ..x.clone() })
     };
     results.iter().zip(tensors).map(|((name, _), x)| format!("{name} = {}", spell(x))).collect()
 }
 
-/// Where the sides first differ, if they are too long to be shown whole.
+/// Where the sides first differ, if that is not among what is shown.
 fn hidden_difference(results: &[(&str, &Value)]) -> Option<String> {
     let [(_, left), (_, right), ..] = results else { return None };
     let mut ranks = izip!(*left, *right).enumerate();
-    let (rank, (a, b)) =
-        ranks.find(|(_, (a, b))| !a.is_identical(b) && a.to_string().len() > WIDTH)?;
+    let (rank, (a, b)) = ranks.find(|(_, (a, b))| !a.is_identical(b))?;
+    if rank < MOST_RANKS && is_whole(a) {
+        return None;
+    }
     let index = izip!(&a.cells, &b.cells).position(|(x, &y)| !x.is_identical(y, a.dtype))?;
-    let [a, b] = [a, b].map(|side| Tensor::filled(side.dtype, vec![], side.cells[index]));
+    let mut elements = [a, b].map(|side| Tensor::filled(side.dtype, vec![], side.cells[index]));
+    if elements[0].to_string() == elements[1].to_string() {
+        elements.iter_mut().for_each(|element| element.dtype = DType::F64);
+    }
+    let [a, b] = elements;
     Some(format!("on rank {rank}, element {index} is {a} on the left and {b} on the right"))
 }
 
+/// Whether all of `tensor` is shown.
+fn is_whole(tensor: &Tensor) -> bool {
+    tensor.cells.len() <= WIDTH && tensor.to_string().len() <= WIDTH
+}
+
 fn shown(tensor: &Tensor) -> String {
-    let text = tensor.to_string();
-    if text.len() <= WIDTH { text } else { format!("{}...", &text[..WIDTH]) }
+    if tensor.cells.len() <= WIDTH {
+        return clipped(tensor.to_string());
+    }
+    // Spelling out a million elements would take seconds.
+    let last = tensor.shape.len() - 1;
+    let first_row = tensor.cells[..tensor.shape[last].min(WIDTH)].to_vec();
+    let row = Tensor { dtype: tensor.dtype, shape: vec![first_row.len()], cells: first_row };
+    let text = clipped("[".repeat(last) + &row.to_string());
+    if text.ends_with("...") { text } else { text + ", ..." }
+}
+
+fn clipped(text: String) -> String {
+    if text.len() <= WIDTH {
+        text
+    } else {
+        format!("{}...", &text[..text.floor_char_boundary(WIDTH)])
+    }
 }

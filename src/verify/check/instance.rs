@@ -4,15 +4,15 @@ use itertools::Itertools;
 
 use super::draft::draft;
 use super::work::{self, Work};
-use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet};
+use crate::dsl::{Floats, Match, Refusal, Rule, RuleSet, Term};
 use crate::ir::{
-    Attr, Class, Exactness, Graph, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication, Type,
+    Attr, Class, Exactness, Graph, Group, Int, Node, NodeId, Op, Rebuild, ReduceOp, Replication,
+    Type,
 };
-use crate::verify::Generator;
 use crate::verify::rounding::is_inexact;
+use crate::verify::{Generator, Probe, Recipe};
 
-/// The most elements that an instance's values may have on one rank.
-const MAX_ELEMENTS: i64 = 1 << 16;
+const LONGEST_MESH: usize = 256;
 
 /// Why a draw gave no instance that tests the rule, from the earliest obstacle to the latest.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,14 +27,13 @@ pub(super) enum Obstacle {
 }
 
 impl Obstacle {
-    /// Keeps the obstacle of the draw that got further. A tie keeps the earlier, smaller draw.
-    pub fn or_later(self, earlier: Option<Self>) -> Self {
-        let stage = |obstacle: &Self| match obstacle {
+    /// How far the draw got.
+    pub fn stage(&self) -> Self {
+        match self {
             Self::IllTyped(_) => Self::IllTyped(String::new()),
             Self::Unfit(_) => Self::Unfit(String::new()),
             other => other.clone(),
-        };
-        earlier.filter(|earlier| stage(earlier) >= stage(&self)).unwrap_or(self)
+        }
     }
 }
 
@@ -53,19 +52,32 @@ pub(super) struct Instance {
     pub tolerance: f64,
     /// The work of evaluating both sides once.
     pub weight: Work,
+    /// What `nodes` stands for, if the rule names it.
+    pub machines: Option<Group>,
+    pub recipe: Recipe,
 }
 
 impl Instance {
-    pub fn draw(set: &RuleSet, rule: &Rule, generator: &mut Generator) -> Result<Self, Obstacle> {
+    /// `generator` follows `recipe`. Both sides together may weigh up to `heaviest`.
+    pub fn draw(
+        set: &RuleSet,
+        rule: &Rule,
+        (recipe, generator): (&Recipe, &mut Generator),
+        heaviest: Work,
+    ) -> Result<Self, Obstacle> {
+        let machines = rule.subterms().contains(&&Term::Nodes).then(|| generator.machines());
+        let placed = machines.is_some().then(|| placed(rule, &machines));
+        let rule = placed.as_ref().unwrap_or(rule);
         let draft = draft(rule, generator).map_err(Obstacle::IllTyped)?;
         let (mut whole, found, roots) = least_replicated(rule, &draft, generator)?;
         let first_right = whole.outputs.len();
         whole.outputs = whole.nodes().map(|(id, _)| value_for(&whole, id)).collect();
-        if elements(&whole) > MAX_ELEMENTS || whole.nodes().any(|(_, node)| is_too_wide(node)) {
-            return Err(Obstacle::TooLarge);
-        }
         let expanded = set.expand_operators(&whole);
         let expanded = expanded.map_err(|why| Obstacle::IllTyped(why.0[0].message.clone()))?;
+        let weight = work::to_evaluate(&expanded);
+        if weight > heaviest {
+            return Err(Obstacle::TooLarge);
+        }
         let side = |roots: &[NodeId]| {
             let mut side = expanded.clone();
             side.outputs = roots.iter().map(|root| expanded.outputs[root.0]).collect();
@@ -73,8 +85,59 @@ impl Instance {
         };
         let (left, right) = (side(&found.roots), side(&roots));
         let tolerance = rule.tolerance.unwrap_or(0.0);
-        let weight = work::to_evaluate(&expanded);
-        Ok(Self { whole, found, first_right, expanded, left, right, tolerance, weight })
+        let recipe = recipe.clone();
+        Ok(Self {
+            whole,
+            found,
+            first_right,
+            expanded,
+            left,
+            right,
+            tolerance,
+            weight,
+            machines,
+            recipe,
+        })
+    }
+
+    pub fn is_probed(&self) -> bool {
+        !self.recipe.probes.is_empty()
+    }
+
+    /// Whether the draw made use of `probe`.
+    pub fn shows(&self, probe: Probe) -> bool {
+        let mut shapes = self.whole.nodes().map(|(_, node)| node.ty.shape());
+        match probe {
+            Probe::Size(least) => shapes.flatten().any(|size| largest(size) >= least),
+            Probe::Dims(least) => shapes.any(|shape| shape.len() >= least),
+            // A smaller world is also wanted as a mesh, but a large one only for its long sums.
+            Probe::Ranks(least) if least > LONGEST_MESH => {
+                let attrs = self.expanded.nodes().flat_map(|(_, node)| node.operator.attrs());
+                attrs.filter_map(Attr::as_group).any(|x| largest(x.size()) >= least as i64)
+            }
+            Probe::Ranks(_) | Probe::Mesh | Probe::Number(_) | Probe::DType(_) => true,
+        }
+    }
+
+    /// Whether some operator can take ordinary numbers out of the range of f64.
+    pub fn exponentiates(&self) -> bool {
+        use Op::*;
+        self.expanded.nodes().any(|(_, node)| match node.op() {
+            Exp | Exp2 | Expm1 | Sigmoid | Pow | Prod => true,
+            AllReduce | ReduceScatter => node.operator.reduce_op() == ReduceOp::Prod,
+            op => op.attends(),
+        })
+    }
+
+    /// Whether some operator rounds floats.
+    pub fn rounds(&self) -> bool {
+        self.expanded.nodes().any(|(_, node)| {
+            let selects = node.op().is(Class::Collective)
+                && is_inexact(node.op())
+                && matches!(node.operator.reduce_op(), ReduceOp::Max | ReduceOp::Min);
+            let is_whole = node.ty.tensor().is_some_and(|x| !x.dtype.is_float());
+            node.op() != Op::Input && is_inexact(node.op()) && !selects && !is_whole
+        })
     }
 
     pub fn floats(&self) -> Floats {
@@ -121,6 +184,21 @@ impl Instance {
     }
 }
 
+/// `rule` on a cluster with these `machines`.
+fn placed(rule: &Rule, machines: &Option<Group>) -> Rule {
+    let mut rule = rule.clone();
+    let conditions = rule.guards.iter_mut().map(|guard| &mut guard.condition);
+    for term in rule.left.iter_mut().chain(&mut rule.right).chain(conditions) {
+        *term = on_machines(term, machines);
+    }
+    rule
+}
+
+pub(super) fn on_machines(term: &Term, machines: &Option<Group>) -> Term {
+    let nodes = || machines.clone().map(|machines| Term::Constant(machines.into()));
+    term.replaced(&|part| if *part == Term::Nodes { nodes() } else { None })
+}
+
 /// A call with several results has no value once it is expanded, so one of them stands for it.
 fn value_for(graph: &Graph, id: NodeId) -> NodeId {
     let mut picks = graph.nodes().filter(|(_, x)| x.op() == Op::Get && x.operands == [id]);
@@ -131,12 +209,6 @@ fn value_for(graph: &Graph, id: NodeId) -> NodeId {
 /// The sum over the nodes of the most elements that a rank holds.
 pub(super) fn elements(graph: &Graph) -> i64 {
     graph.nodes().map(|(_, node)| largest_numel(node)).fold(0, i64::saturating_add)
-}
-
-/// An empty tensor has no elements, but the evaluator still steps along its other dimensions.
-fn is_too_wide(node: &Node) -> bool {
-    let sizes = node.ty.shape().iter().map(|size| largest(size).max(1));
-    sizes.fold(1, i64::saturating_mul) > MAX_ELEMENTS
 }
 
 fn largest_numel(node: &Node) -> i64 {
@@ -158,10 +230,15 @@ fn least_replicated(
     generator: &mut Generator,
 ) -> Result<Applied, Obstacle> {
     let (live, seed) = (draft.liveness(), generator.random.usize(..));
-    let apply = |sets: &[Replication]| apply(rule, redeclared(draft, &live, sets), seed);
+    let nodes = live.iter().filter(|&&is_live| is_live).count();
+    let apply = |sets: &[Replication], typed: &mut usize| {
+        let applied = apply(rule, redeclared(draft, &live, sets), seed);
+        *typed += applied.as_ref().map_or(nodes, |(graph, ..)| 2 * graph.len());
+        applied
+    };
     let mut sets = vec![Replication::Nowhere; draft.len()];
     let stays = generator.chance(0.1);
-    let unshared = apply(&sets);
+    let unshared = apply(&sets, &mut generator.typed);
     if !matches!(unshared, Err(Obstacle::Guard(_))) && !stays {
         return unshared;
     }
@@ -170,7 +247,8 @@ fn least_replicated(
     for (id, node) in &inputs {
         sets[id.0] = Replication::of_attr(&Attr::list(node.ty.shape().iter().cloned()));
     }
-    let mut best = apply(&sets).or_else(|why| unshared.map_err(|other| why.max(other)))?;
+    let mut best = apply(&sets, &mut generator.typed)
+        .or_else(|why| unshared.map_err(|other| why.max(other)))?;
     generator.random.shuffle(&mut inputs);
     let within = generator.groups.iter().map(Replication::within);
     let weaker = [Replication::Nowhere].into_iter().chain(within).collect_vec();
@@ -179,7 +257,7 @@ fn least_replicated(
             let mut fewer = sets.clone();
             fewer[id.0] = sets[id.0].meet(weaker);
             if fewer != sets
-                && let Ok(applied) = apply(&fewer)
+                && let Ok(applied) = apply(&fewer, &mut generator.typed)
             {
                 (sets, best) = (fewer, applied);
             }

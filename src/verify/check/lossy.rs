@@ -4,7 +4,7 @@ use fastrand::Rng;
 use itertools::izip;
 
 use super::instance::Instance;
-use super::trial::{Fault, Verdict, differ, fails, passed};
+use super::trial::{Comparison, Fault, differ, fails, passed};
 use crate::verify::{Data, Distance, Inputs, Precision, Value, evaluate, random_inputs};
 
 /// On how many sets of inputs the usual size of a result is measured.
@@ -12,7 +12,7 @@ const SAMPLES: u64 = 16;
 
 /// Each root may be off by the tolerance times its own norm. A result whose few terms happen to
 /// cancel would allow no error at all, so its usual norm on such `data` counts if that is larger.
-pub(super) fn within_tolerance(instance: &Instance, inputs: &Inputs, data: Data) -> Verdict {
+pub(super) fn within_tolerance(instance: &Instance, inputs: &Inputs, data: Data) -> Comparison {
     let values = evaluate(&instance.expanded, inputs, Precision::CastsOnly).unwrap_or_default();
     let of_left = values.iter().take(instance.first_right).flatten();
     if !of_left.flat_map(|tensor| tensor.numbers()).all(f64::is_finite) {

@@ -3,12 +3,16 @@
 //! It matches and instantiates with the code that the engine uses, but must not know the e-graph.
 
 mod conditions;
+mod coverage;
 mod draft;
 mod explain;
 mod instance;
 mod lossy;
+mod probes;
 mod remedy;
+mod sampler;
 mod search;
+mod shrink;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -17,7 +21,7 @@ mod work;
 #[cfg(test)]
 pub(crate) use self::draft::draft;
 use self::search::{Counterexample, Finding, Search};
-use self::trial::Trial;
+use self::work::Effort;
 use crate::diagnostic::{Error, Result};
 use crate::dsl::{Basis, Floats, Head, Pack, Rule, RuleSet, Term, Validity};
 use crate::ir::Graph;
@@ -34,45 +38,61 @@ pub(crate) struct Held {
 /// How `rule` of `pack` held, or a counterexample, or why it could not be tried. A built-in rule
 /// must keep its bound in every dtype. `set` gives the meaning of the user's own operators.
 pub(crate) fn check_rule(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Result<Held> {
+    check(set, pack, rule, Effort::of(rule, pack.built_in, false), seed)
+}
+
+/// As [`check_rule`], for a rule that is proved over the reals and so needs fewer instances.
+pub(crate) fn check_proved_rule(
+    set: &RuleSet,
+    pack: &Pack,
+    rule: &Rule,
+    seed: u64,
+) -> Result<Held> {
+    check(set, pack, rule, Effort::of(rule, pack.built_in, true), seed)
+}
+
+fn check(set: &RuleSet, pack: &Pack, rule: &Rule, effort: Effort, seed: u64) -> Result<Held> {
     let validity = Validity { floats: Floats::All, is_irreversible: rule.is_irreversible };
     let on_trust = Held { instances: 0, validity, overstated: None };
     if rule.is_trusted() {
         return Ok(on_trust);
     }
     let rule = &without_limits(rule);
-    let (mut search, mut excess) = (Search::new(set, rule, seed), None);
-    let refuted = |mut search: Search, found: Box<Counterexample>| {
+    if let Some(problem) = explain::misplaced_estimate(rule) {
+        return Err(problem.into());
+    }
+    let mut search = Search::new(set, rule, effort, seed);
+    let refuted = |search: &mut Search, found: Box<Counterexample>| {
         search.floats = search.floats.max(found.instance.floats());
-        let found = search.shrink(*found);
-        Error::from(explain::refuted(rule, &found, remedy::remedy(set, rule, &found, seed)))
+        let found = shrink::shrink(search, *found);
+        let remedy = remedy::remedy(set, rule, &found, effort, seed);
+        Error::from(explain::refuted(rule, &found, remedy))
     };
-    loop {
-        match search.run() {
-            Finding::Holds(..)
-                if pack.built_in
-                    && !rule.is_derived()
-                    && search.is_irreversible != rule.is_irreversible =>
-            {
-                return Err(explain::irreversible(rule).into());
-            }
-            Finding::Holds(instances, tried) => {
-                let Search { floats, is_irreversible, .. } = search;
-                let excess = excess.filter(|_| tried == Floats::None);
-                let overstated = excess.map(|found| refuted(search, found));
-                let validity = Validity { floats, is_irreversible };
-                return Ok(Held { instances, validity, overstated });
-            }
-            Finding::Untested(_) if may_go_untested(rule) => return Ok(on_trust),
-            Finding::Untested(obstacle) => return Err(explain::untested(rule, &obstacle).into()),
-            Finding::Refuted(found)
-                if matches!(found.trial, Trial::Accuracy(_)) && !pack.built_in =>
-            {
+    match search.values() {
+        Ok(()) => {}
+        Err(Finding::Untested(_)) if may_go_untested(rule) => return Ok(on_trust),
+        Err(Finding::Untested(obstacle)) => return Err(explain::untested(rule, &obstacle).into()),
+        Err(Finding::Unreached(branch)) => return Err(explain::unreached(rule, &branch).into()),
+        Err(Finding::Refuted(found)) => return Err(refuted(&mut search, found)),
+    }
+    let mut excess = None;
+    let tried = loop {
+        match search.rounding() {
+            Ok(tried) => break tried,
+            Err(found) if pack.built_in => return Err(refuted(&mut search, found)),
+            Err(found) => {
                 search.floats = found.instance.floats().fewer();
                 excess = Some(found);
             }
-            Finding::Refuted(found) => return Err(refuted(search, found)),
         }
+    };
+    let Search { passed: instances, floats, is_irreversible, .. } = search;
+    if pack.built_in && !rule.is_derived() && is_irreversible != rule.is_irreversible {
+        return Err(explain::irreversible(rule).into());
     }
+    let excess = excess.filter(|_| tried == Floats::None);
+    let overstated = excess.map(|found| refuted(&mut search, found));
+    Ok(Held { instances, validity: Validity { floats, is_irreversible }, overstated })
 }
 
 /// Some rules of a property never apply to a given operator, and an operator's `where` may ask for
@@ -90,11 +110,16 @@ fn may_go_untested(rule: &Rule) -> bool {
 
 /// Up to `count` small graphs that `rule` applies to.
 pub(crate) fn left_sides(set: &RuleSet, rule: &Rule, count: usize, seed: u64) -> Vec<Graph> {
-    let side = |mut instance: instance::Instance| {
-        instance.whole.outputs = instance.found.roots;
-        instance.whole.pruned()
-    };
-    Search::new(set, rule, seed).instances().take(count).map(side).collect()
+    let Search { mut sampler, .. } = Search::new(set, rule, Effort::LIGHT, seed);
+    let mut sides = vec![];
+    while sides.len() < count && sampler.spent < Effort::LIGHT.hunt / 10 {
+        let recipe = sampler.recipe();
+        if let Some(mut instance) = sampler.draw(recipe).filter(|x| !x.is_trivial()) {
+            instance.whole.outputs = instance.found.roots;
+            sides.push(instance.whole.pruned());
+        }
+    }
+    sides
 }
 
 /// A rule must be true without the guards that only limit the search.

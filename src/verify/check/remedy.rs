@@ -1,39 +1,54 @@
 //! Looks for a small change that makes an unsound rule hold, by trying the usual ones.
 
+use std::cell::Cell;
+
 use itertools::{Itertools, iproduct};
 
 use super::search::{Counterexample, Finding, Search};
 use super::trial::Trial;
+use super::work::{Effort, Work};
 use crate::dsl::{
     Application, Basis, Floats, Function, Guard, Head, Numerics, Refusal, Rule, RuleSet, Sort, Term,
 };
 use crate::ir::{Attr, AttrKind, Class, Op, ReduceOp};
 
-/// How many amended rules are checked at most.
-const MAX_ATTEMPTS: usize = 40;
+/// The work after which no further amended rule is checked.
+const BUDGET: Work = 30_000_000;
 
 /// The clause to add, such as `where replicated(w, g)`.
 pub(super) fn remedy(
     set: &RuleSet,
     rule: &Rule,
     found: &Counterexample,
+    effort: Effort,
     seed: u64,
 ) -> Option<String> {
-    // A property's rules are not the user's to amend.
-    if matches!(rule.basis, Basis::Property { .. }) {
+    // A property's rules are not the user's to amend, and a heavy fault takes too long to find again.
+    if matches!(rule.basis, Basis::Property { .. }) || found.instance.weight > BUDGET / 10 {
         return None;
     }
-    let check = |rule: &Rule| {
-        let mut search = Search::new(set, rule, seed);
-        // A user's rule passes if it keeps its bound in f32.
-        if !matches!(found.trial, Trial::Accuracy(_)) {
-            search.floats = Floats::Wide;
-        }
-        search.run()
+    let spent = Cell::new(0);
+    let check = |rule: &Rule, near: &Counterexample| {
+        // Most amendments fail where the rule did, or on the first small instances.
+        [Effort::LIGHT, effort].into_iter().try_for_each(|effort| {
+            let mut search = Search::new(set, rule, effort.without_hunt(), seed);
+            // A user's rule passes if it keeps its bound in f32.
+            if !matches!(found.trial, Trial::Accuracy(_)) {
+                search.floats = Floats::Wide;
+            }
+            let nearby = search.around(&near.instance.recipe).map_err(Finding::Refuted);
+            let finding = nearby.and_then(|()| search.run());
+            spent.set(spent.get() + search.sampler.spent);
+            finding
+        })
     };
     let mut looser = Numerics::ALL.into_iter().filter(|&numerics| numerics > rule.numerics);
     let holds = |&numerics: &Numerics| {
-        matches!(check(&Rule { numerics, ..rule.clone() }), Finding::Holds(..))
+        let rule = Rule { numerics, ..rule.clone() };
+        let fails =
+            |trial: Trial| matches!(trial.run(&found.instance, &found.inputs), Some(Err(_)));
+        let mut same_data = Trial::all(&rule).filter(|trial| trial.data() == found.trial.data());
+        !same_data.any(fails) && check(&rule, found).is_ok()
     };
     if let Some(numerics) = looser.find(holds) {
         return Some(format!("numerics {}", numerics.name()));
@@ -43,7 +58,6 @@ pub(super) fn remedy(
     let candidates = candidates(rule);
     let mut pending =
         std::collections::VecDeque::from([(Vec::<&Expression>::new(), found.clone())]);
-    let mut attempts = 0..MAX_ATTEMPTS;
     while let Some((added, found)) = pending.pop_front() {
         for candidate in &candidates {
             let added = added.iter().copied().chain([candidate]).collect_vec();
@@ -52,12 +66,14 @@ pub(super) fn remedy(
             if !matches!(outcome, Err(Refusal::Guard(_))) {
                 continue;
             }
-            attempts.next()?;
-            match check(&amended) {
-                Finding::Holds(..) => {
+            if spent.get() > BUDGET {
+                return None;
+            }
+            match check(&amended, &found) {
+                Ok(()) => {
                     return Some(format!("where {}", added.iter().map(|g| &g.text).format(", ")));
                 }
-                Finding::Refuted(next) if added.len() < 2 => pending.push_back((added, *next)),
+                Err(Finding::Refuted(next)) if added.len() < 2 => pending.push_back((added, *next)),
                 _ => {}
             }
         }

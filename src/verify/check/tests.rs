@@ -20,8 +20,11 @@ fn no_built_in_rule_holds_without_one_of_its_guards() {
             let mut mutant = rule.clone();
             mutant.guards.remove(index);
             mutants += 1;
-            let refutes =
-                |seed| matches!(Search::new(&set, &mutant, seed).run(), Finding::Refuted(_));
+            let refutes = |seed| {
+                let mut search =
+                    Search::new(&set, &mutant, Effort::of(&mutant, false, false), seed);
+                matches!(search.run(), Err(Finding::Refuted(_)))
+            };
             if !(0..SEEDS).any(refutes) {
                 survivors.push(format!("{} without `{}`", rule.title(), guard.text));
             }

@@ -1,15 +1,21 @@
 //! Evaluates both sides of an instance, and holds them to a numerics class.
 
 use fastrand::Rng;
-use itertools::izip;
+use itertools::{Itertools, izip};
 
 use super::instance::Instance;
 use super::lossy::within_tolerance;
 use super::work::Work;
 use crate::dsl::{Floats, Numerics, Rule};
-use crate::ir::{NodeId, Replication};
+use crate::ir::{Node, NodeId, Replication};
 use crate::verify::hostile::with_a_node_near_zero;
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
+
+const HEAVIEST_REPEATED: Work = 50_000;
+/// Two results that are this close, relative to their norm, are equal in f64.
+const CLOSE: f64 = 3e-11;
+/// In f64, a term is lost beside one that is about this many times as large.
+const ABSORBING: f64 = 1e14;
 
 /// One way to put a rule to the test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +35,7 @@ pub(super) enum Trial {
 }
 
 /// Whether the rule passed a trial, or `None` if the data says nothing of the rule.
-pub(super) type Verdict = Option<Result<(), Fault>>;
+pub(super) type Comparison = Option<Result<(), Fault>>;
 
 #[derive(Clone)]
 pub(super) enum Fault {
@@ -57,31 +63,56 @@ pub(super) enum Fault {
 
 impl Trial {
     /// The trials of a rule's class, those with the plainest counterexamples first.
-    pub fn all(rule: &Rule) -> &'static [Self] {
+    pub fn all(rule: &Rule) -> impl Iterator<Item = Self> {
         use Data::*;
-        use Trial::*;
+        let (compare, data): (fn(Data) -> Self, &[Data]) = match rule.numerics {
+            _ if rule.tolerance.is_some() => (Self::Near, &[Whole, Signed, Positive]),
+            Numerics::Exact => {
+                (Self::Bits, &[Whole, Signed, Edges, Scattered, Special, Greatest, Monotonic])
+            }
+            Numerics::Reassociate => (
+                Self::Values,
+                &[Whole, Signed, Positive, Edges, Scattered, Special, Greatest, Monotonic],
+            ),
+            Numerics::Aggressive => {
+                (Self::Reals, &[Whole, Signed, Positive, Edges, Scattered, Greatest, Monotonic])
+            }
+        };
+        let values = data.iter().copied().map(compare).chain([Self::Facts]);
+        values.chain(Self::of_rounding(rule).iter().copied())
+    }
+
+    /// Up to `count` of the trials that compare values: those that tell most about `instance`.
+    pub fn of_values(rule: &Rule, instance: &Instance, count: usize) -> Vec<Self> {
+        let is_whole = |x: &Node| x.ty.tensor().is_some_and(|x| !x.dtype.is_float());
+        let counts = instance.whole.inputs().any(|(_, input)| is_whole(input));
+        let priority = |trial: &Self| match trial.data() {
+            _ if *trial == Self::Facts => 3,
+            Data::Signed | Data::Monotonic => 0,
+            Data::Greatest if counts => 0,
+            Data::Edges => 1,
+            _ => 2,
+        };
+        let trials = Self::all(rule).filter(|trial| !matches!(trial, Self::Accuracy(_)));
+        trials.sorted_by_key(priority).take(count).collect()
+    }
+
+    pub fn of_rounding(rule: &Rule) -> &'static [Self] {
+        use Data::*;
+        use Trial::Accuracy;
         match rule.numerics {
-            _ if rule.tolerance.is_some() => &[Near(Whole), Near(Signed), Near(Positive), Facts],
-            Numerics::Exact => &[Bits(Whole), Bits(Signed), Bits(Scattered), Bits(Special), Facts],
             Numerics::Reassociate => &[
-                Values(Whole),
-                Values(Signed),
-                Values(Positive),
-                Values(Scattered),
-                Values(Special),
-                Facts,
                 Accuracy(Cancelling),
                 Accuracy(Signed),
                 Accuracy(Offset),
                 Accuracy(Scales),
+                Accuracy(Logits),
             ],
-            Numerics::Aggressive => {
-                &[Reals(Whole), Reals(Signed), Reals(Positive), Reals(Scattered), Facts]
-            }
+            Numerics::Exact | Numerics::Aggressive => &[],
         }
     }
 
-    fn data(self) -> Data {
+    pub fn data(self) -> Data {
         use Trial::*;
         match self {
             Bits(data) | Values(data) | Reals(data) | Accuracy(data) | Near(data) => data,
@@ -90,7 +121,7 @@ impl Trial {
     }
 
     pub fn inputs(self, instance: &Instance, random: &mut Rng) -> Option<Inputs> {
-        let inputs = random_inputs(&instance.whole, self.data(), random).ok()?;
+        let inputs = random_inputs(&instance.expanded, self.data(), random).ok()?;
         match self {
             Self::Accuracy(Data::Signed) => with_a_node_near_zero(&instance.left, inputs, random),
             _ => Some(inputs),
@@ -111,10 +142,11 @@ impl Trial {
         let mut computed = instance.whole.nodes().filter(|(_, node)| !node.operands.is_empty());
         match self {
             Self::Facts => computed.any(|(_, node)| node.replication != Replication::Nowhere),
+            Self::Accuracy(Data::Logits) if !instance.exponentiates() => false,
             Self::Accuracy(_) => (Floats::Wide..=floats).contains(&instance.floats()),
             // An empty product drops a NaN that a product of zeros would keep.
             Self::Values(Data::Special) => !instance.has_empty_product(),
-            _ => true,
+            _ => instance.is_probed() || !matches!(self.data(), Data::Greatest | Data::Monotonic),
         }
     }
 
@@ -122,8 +154,10 @@ impl Trial {
     pub fn repeats(self, instance: &Instance) -> usize {
         let is_narrow = || instance.floats() > Floats::Wide;
         match self {
+            _ if instance.weight > HEAVIEST_REPEATED => 1,
+            _ if self.data() == Data::Edges => 3,
             Self::Accuracy(Data::Cancelling | Data::Scales) if is_narrow() => 6,
-            Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed) => 2,
+            Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed | Data::Logits) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
         }
@@ -134,7 +168,7 @@ impl Trial {
         if matches!(self, Self::Accuracy(_)) { 5 } else { 1 }
     }
 
-    pub fn run(self, instance: &Instance, inputs: &Inputs) -> Verdict {
+    pub fn run(self, instance: &Instance, inputs: &Inputs) -> Comparison {
         match self {
             Self::Bits(_) => bits(instance, inputs),
             Self::Values(_) => self.values(instance, inputs, Precision::CastsOnly),
@@ -145,26 +179,65 @@ impl Trial {
         }
     }
 
-    fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Verdict {
+    fn values(self, instance: &Instance, inputs: &Inputs, precision: Precision) -> Comparison {
         let left = Reference::new(&instance.left, inputs, precision).ok()?;
         let right = instance.right_before_rounding();
         let right = match Reference::new(&right, inputs, precision) {
             Ok(right) => right,
             Err(why) => return fails(&why),
         };
-        let Some(root) = left.first_unequal(&right) else { return passed(&left.results) };
-        // The reals have no infinity, and f64 overflows and underflows where they do not.
-        let values = evaluate(&instance.expanded, inputs, precision).ok()?;
-        let excused = match self {
-            _ if self.data() == Data::Scattered => any(&values, is_extreme),
-            Self::Reals(_) => any(&values[..instance.first_right], |x| !x.is_finite()),
-            _ => any(&values[..instance.first_right], |x| x.is_infinite() || x.is_subnormal()),
+        let distances = left.distances(&right.results);
+        let Some(apart) = distances.iter().position(|x| x.mismatches > 0 || x.relative() > CLOSE)
+        else {
+            return passed(&left.results);
         };
-        if excused { None } else { differ(&left.results, &right.results, root) }
+        let values = evaluate(&instance.expanded, inputs, precision).ok()?;
+        if self.is_beyond_f64(instance, &values) {
+            return None;
+        }
+        // Rounding could explain either result of a tie, unless nothing was rounded.
+        let is_exact = !instance.rounds() || (is_short(&values) && spread(&values) <= ABSORBING);
+        match if is_exact { Some(apart) } else { left.first_unequal(&right) } {
+            Some(root) => differ(&left.results, &right.results, root),
+            None => passed(&left.results),
+        }
+    }
+
+    /// The reals have no infinity, and f64 overflows, underflows and absorbs where they do not.
+    fn is_beyond_f64(self, instance: &Instance, values: &[Value]) -> bool {
+        let left = &values[..instance.first_right];
+        let is_undefined = match self {
+            Self::Reals(_) => any(left, |x| !x.is_finite()),
+            _ => any(left, |x| x.is_infinite() || x.is_subnormal()),
+        };
+        let leaves_range = || {
+            let exponentiates = instance.exponentiates();
+            instance.rounds() && any(values, |x| is_extreme(x) && (x.is_finite() || exponentiates))
+        };
+        match self.data() {
+            Data::Scattered => any(values, is_extreme),
+            Data::Edges | Data::Greatest | Data::Monotonic => {
+                is_undefined || leaves_range() || (instance.rounds() && spread(values) > ABSORBING)
+            }
+            _ => is_undefined || (instance.is_probed() && leaves_range()),
+        }
     }
 }
 
-fn bits(instance: &Instance, inputs: &Inputs) -> Verdict {
+/// Whether each float has so few digits that f64 can hardly have rounded it.
+fn is_short(values: &[Value]) -> bool {
+    let floats = values.iter().flatten().filter(|tensor| tensor.dtype.is_float());
+    floats.flat_map(|x| x.numbers()).all(|x| x.is_finite() && x.to_bits().trailing_zeros() >= 32)
+}
+
+/// The ratio of the largest finite float to the smallest that is not 0.
+fn spread(values: &[Value]) -> f64 {
+    let floats = values.iter().flatten().filter(|tensor| tensor.dtype.is_float());
+    let sizes = floats.flat_map(|x| x.numbers()).filter(|x| x.is_finite() && *x != 0.0);
+    sizes.map(f64::abs).minmax().into_option().map_or(1.0, |(least, most)| most / least)
+}
+
+fn bits(instance: &Instance, inputs: &Inputs) -> Comparison {
     let left = evaluate(&instance.left, inputs, Precision::Faithful).ok()?;
     let right = match evaluate(&instance.right, inputs, Precision::Faithful) {
         Ok(right) => right,
@@ -174,7 +247,7 @@ fn bits(instance: &Instance, inputs: &Inputs) -> Verdict {
     root.map_or_else(|| passed(&left), |root| differ(&left, &right, root))
 }
 
-fn accuracy(instance: &Instance, inputs: &Inputs) -> Verdict {
+fn accuracy(instance: &Instance, inputs: &Inputs) -> Comparison {
     let truth = Reference::new(&instance.left, inputs, Precision::Wide).ok()?;
     let Some((root, left, right)) = truth.first_beyond_bound(&instance.right).ok()? else {
         return passed(&truth.results);
@@ -182,7 +255,7 @@ fn accuracy(instance: &Instance, inputs: &Inputs) -> Verdict {
     Some(Err(Fault::Inaccurate { left, right, truth: truth.results[root].clone() }))
 }
 
-fn facts(instance: &Instance, inputs: &Inputs) -> Verdict {
+fn facts(instance: &Instance, inputs: &Inputs) -> Comparison {
     let values = evaluate(&instance.expanded, inputs, Precision::Faithful).ok()?;
     let (id, _) = instance.whole.nodes().find(|(id, node)| {
         let value = &values[id.0];
@@ -202,14 +275,14 @@ fn any(values: &[Value], holds: impl Fn(f64) -> bool) -> bool {
 }
 
 /// Results that hold only NaN agree whatever the rule does.
-pub(super) fn passed(results: &[Value]) -> Verdict {
+pub(super) fn passed(results: &[Value]) -> Comparison {
     any(results, |x| !x.is_nan()).then_some(Ok(()))
 }
 
-pub(super) fn differ(left: &[Value], right: &[Value], root: usize) -> Verdict {
+pub(super) fn differ(left: &[Value], right: &[Value], root: usize) -> Comparison {
     Some(Err(Fault::Differ { left: left[root].clone(), right: right[root].clone() }))
 }
 
-pub(super) fn fails(why: &crate::Error) -> Verdict {
+pub(super) fn fails(why: &crate::Error) -> Comparison {
     Some(Err(Fault::Fails(why.0[0].message.clone())))
 }

@@ -35,6 +35,6 @@ impl Generator {
     }
 
     fn few(&mut self) -> Int {
-        self.random.i64(1..=2).into()
+        self.long_size(0.3).unwrap_or_else(|| self.random.i64(1..=2).into())
     }
 }
