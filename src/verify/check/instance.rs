@@ -144,15 +144,19 @@ impl Instance {
         Floats::among(self.whole.nodes().map(|(_, node)| &node.ty))
     }
 
-    /// Whether only the right side adds narrow floats across ranks, and so rounds at each hop.
+    /// Whether the right side adds narrow floats across more ranks at once than the left side does.
+    /// Such a sum rounds at each hop.
     pub fn adds_hops(&self) -> bool {
-        let first = self.whole.nodes().position(|(_, node)| {
-            node.op().is(Class::Collective)
+        let ring = |node: &Node| {
+            let adds = node.op().is(Class::Collective)
                 && node.op().info().exactness == Exactness::Accumulates
                 && matches!(node.operator.reduce_op(), ReduceOp::Sum | ReduceOp::Avg)
-                && node.ty.tensor().is_some_and(|x| x.dtype.is_narrow())
-        });
-        first.is_some_and(|first| first >= self.first_right)
+                && node.ty.tensor().is_some_and(|x| x.dtype.is_narrow());
+            adds.then(|| largest(node.operator.group().size()))
+        };
+        let rings = self.whole.nodes().map(|(_, node)| ring(node)).collect_vec();
+        let (left, right) = rings.split_at(self.first_right);
+        right.iter().flatten().max() > left.iter().flatten().max()
     }
 
     /// The right side without a last cast that stands for the rounding of the left side's root.

@@ -33,6 +33,8 @@ pub(crate) struct Held {
     pub validity: Validity,
     /// A counterexample to its bound on rounding error and range, if it holds in no float that the rule applies to.
     pub overstated: Option<Error>,
+    /// What stopped its proof. Whoever tried one fills this in.
+    pub obstacle: Option<String>,
 }
 
 /// How `rule` of `pack` held, or a counterexample, or why it could not be tried. A built-in rule
@@ -53,7 +55,7 @@ pub(crate) fn check_proved_rule(
 
 fn check(set: &RuleSet, pack: &Pack, rule: &Rule, effort: Effort, seed: u64) -> Result<Held> {
     let validity = Validity { floats: Floats::All, is_irreversible: rule.is_irreversible };
-    let on_trust = Held { instances: 0, validity, overstated: None };
+    let on_trust = Held { instances: 0, validity, overstated: None, obstacle: None };
     if rule.is_trusted() {
         return Ok(on_trust);
     }
@@ -92,7 +94,12 @@ fn check(set: &RuleSet, pack: &Pack, rule: &Rule, effort: Effort, seed: u64) -> 
     }
     let excess = excess.filter(|_| tried == Floats::None);
     let overstated = excess.map(|found| refuted(&mut search, found));
-    Ok(Held { instances, validity: Validity { floats, is_irreversible }, overstated })
+    Ok(Held {
+        instances,
+        validity: Validity { floats, is_irreversible },
+        overstated,
+        obstacle: None,
+    })
 }
 
 /// Some rules of a property never apply to a given operator, and an operator's `where` may ask for

@@ -14,13 +14,15 @@ use crate::verify::{Data, Inputs, Probe, Recipe, seed_of};
 
 /// How often a probe is drawn before it is left out of a round.
 const DRAWS_PER_PROBE: usize = 16;
-/// The most work that the trials of one instance get, unless that leaves too few of them.
-const WORK_PER_INSTANCE: Work = 500_000;
+/// The most work that the trials of an instance get, unless that leaves too few of them. Small
+/// instances get less, because many shapes find more than many sets of data.
+const WORK_PER_PROBE: Work = 400_000;
+const WORK_PER_INSTANCE: Work = 8000;
 const LEAST_TRIALS: usize = 3;
 /// Judging rounding can take hundreds of evaluations, so only lighter instances are judged.
 const HEAVIEST_ROUNDED: Work = 400_000;
 /// The error of a 16-bit sum that rounds at each hop shows only on many ranks.
-const LONG_RINGS: [usize; 3] = [160, 256, 400];
+const LONG_RINGS: [usize; 3] = [400, 160, 288];
 
 #[derive(Clone)]
 pub(super) struct Counterexample {
@@ -137,7 +139,7 @@ impl<'a> Search<'a> {
             let recipe = self.sampler.bold_recipe();
             let drawn = self.sampler.draw(recipe).filter(|x| !(x.is_trivial() && x.is_probed()));
             let Some(instance) = drawn else { continue };
-            let is_cheap = instance.weight <= WORK_PER_INSTANCE || self.passed == 0;
+            let is_cheap = instance.weight <= WORK_PER_PROBE || self.passed == 0;
             if (is_cheap && !has_enough) || !self.coverage.new_in(&instance).is_empty() {
                 self.compare(&instance)?;
             }
@@ -159,8 +161,9 @@ impl<'a> Search<'a> {
     }
 
     fn compare(&mut self, instance: &Instance) -> Result<(), Box<Counterexample>> {
-        let affordable = (WORK_PER_INSTANCE / instance.weight.max(1)) as usize;
-        let trials = Trial::of_values(self.rule, instance, affordable.max(LEAST_TRIALS));
+        let work = if instance.is_probed() { WORK_PER_PROBE } else { WORK_PER_INSTANCE };
+        let mut trials = Trial::of_values(self.rule, instance, &mut self.sampler.random);
+        trials.truncate(LEAST_TRIALS.max((work / instance.weight.max(1)) as usize));
         let is_tested = self.test(instance, &trials)? && !instance.is_trivial();
         self.passed += usize::from(is_tested);
         // A branch may be meant for empty tensors, but an empty one tests no branch for large ones.
@@ -178,9 +181,10 @@ impl<'a> Search<'a> {
         let trials = Trial::of_rounding(self.rule);
         let probes = Effort::LIGHT.affordable(&self.sampler.probes);
         let (start, mut pending) = (self.sampler.spent, self.pioneers.clone());
-        let mut judged = 0;
+        let (mut judged, mut lightest) = (0, HEAVIEST_ROUNDED);
         while !trials.is_empty() && self.effort.goes_on_rounding(self.sampler.spent - start, judged)
         {
+            let is_pioneer = !pending.is_empty();
             let recipe = pending.pop().unwrap_or_else(|| {
                 let recipe = self.sampler.recipe();
                 match self.sampler.random.choice(&probes) {
@@ -193,7 +197,13 @@ impl<'a> Search<'a> {
                 tried = tried.max(instance.floats());
                 adds_hops |= instance.adds_hops();
             }
-            if instance.weight <= HEAVIEST_ROUNDED && !instance.is_trivial() {
+            if instance.is_trivial() || instance.weight > HEAVIEST_ROUNDED {
+                continue;
+            }
+            // Most faults of rounding need the right data and no room, so light instances get most
+            // of the work.
+            lightest = lightest.min(instance.weight);
+            if is_pioneer || self.sampler.random.u64(..=instance.weight) <= 3 * lightest {
                 judged += usize::from(self.test(&instance, trials)?);
             }
         }
@@ -211,8 +221,9 @@ impl<'a> Search<'a> {
             }
             let recipe = self.sampler.recipe().with(Probe::DType(DType::BF16));
             let drawn = self.sampler.draw(recipe.with(Probe::Ranks(ranks)));
-            if let Some(instance) = drawn.filter(Instance::adds_hops) {
-                self.test(&instance, &[Trial::Accuracy(Data::Scales)])?;
+            if let Some(instance) = drawn.filter(|x| x.adds_hops() && x.weight <= HEAVIEST_ROUNDED)
+            {
+                self.test(&instance, &[Data::Greatest, Data::Scales].map(Trial::Accuracy))?;
             }
         }
         Ok(())

@@ -82,19 +82,20 @@ impl Trial {
         values.chain(Self::of_rounding(rule).iter().copied())
     }
 
-    /// Up to `count` of the trials that compare values: those that tell most about `instance`.
-    pub fn of_values(rule: &Rule, instance: &Instance, count: usize) -> Vec<Self> {
+    /// The trials that compare values, from those that tell most about `instance`.
+    pub fn of_values(rule: &Rule, instance: &Instance, random: &mut Rng) -> Vec<Self> {
         let is_whole = |x: &Node| x.ty.tensor().is_some_and(|x| !x.dtype.is_float());
         let counts = instance.whole.inputs().any(|(_, input)| is_whole(input));
-        let priority = |trial: &Self| match trial.data() {
-            _ if *trial == Self::Facts => 3,
+        let mut trials = Self::all(rule).filter(|x| x.suits(instance, Floats::None)).collect_vec();
+        random.shuffle(&mut trials);
+        trials.sort_by_key(|trial| match trial.data() {
+            _ if *trial == Self::Facts => 2,
             Data::Signed | Data::Monotonic => 0,
             Data::Greatest if counts => 0,
-            Data::Edges => 1,
+            Data::Edges if instance.is_probed() => 1,
             _ => 2,
-        };
-        let trials = Self::all(rule).filter(|trial| !matches!(trial, Self::Accuracy(_)));
-        trials.sorted_by_key(priority).take(count).collect()
+        });
+        trials
     }
 
     pub fn of_rounding(rule: &Rule) -> &'static [Self] {
@@ -155,7 +156,7 @@ impl Trial {
         let is_narrow = || instance.floats() > Floats::Wide;
         match self {
             _ if instance.weight > HEAVIEST_REPEATED => 1,
-            _ if self.data() == Data::Edges => 3,
+            _ if self.data() == Data::Edges => 2,
             Self::Accuracy(Data::Cancelling | Data::Scales) if is_narrow() => 6,
             Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed | Data::Logits) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
@@ -165,7 +166,7 @@ impl Trial {
 
     /// About how often one run evaluates both sides.
     pub fn evaluations(self) -> Work {
-        if matches!(self, Self::Accuracy(_)) { 5 } else { 1 }
+        if matches!(self, Self::Accuracy(_)) { 4 } else { 1 }
     }
 
     pub fn run(self, instance: &Instance, inputs: &Inputs) -> Comparison {

@@ -4,7 +4,7 @@
 
 use super::probes::extent;
 use crate::dsl::{Application, Head, Rule, Term};
-use crate::ir::{Class, Graph, Int, Node};
+use crate::ir::{Class, Graph, Int, Node, Op};
 use crate::verify::Probe;
 
 pub(super) type Work = u64;
@@ -24,7 +24,7 @@ pub(super) struct Effort {
     pub instances: usize,
     /// How often each probe of up to `extent` elements is tried, as far as `all_rounds` allows.
     pub rounds: usize,
-    extent: i64,
+    pub extent: i64,
     pub all_rounds: Work,
     /// For more instances of the cheaper probes.
     pub probes: Work,
@@ -39,8 +39,8 @@ pub(super) struct Effort {
 impl Effort {
     /// For a rule whose truth rests on its test.
     const FULL: Self = Self {
-        small: 6_000_000,
-        instances: 600,
+        small: 10_000_000,
+        instances: 1000,
         rounds: 1,
         extent: i64::MAX,
         all_rounds: 150_000_000,
@@ -51,8 +51,14 @@ impl Effort {
         rounding: 6_000_000,
     };
     /// A user's rule is checked once, and the result is cached, so it can afford more.
-    const THOROUGH: Self =
-        Self { rounds: 3, probes: 20_000_000, rounding: 12_000_000, ..Self::FULL };
+    const THOROUGH: Self = Self {
+        small: 25_000_000,
+        instances: 2000,
+        rounds: 2,
+        probes: 20_000_000,
+        rounding: 20_000_000,
+        ..Self::FULL
+    };
     /// A proof leaves only rounding, range and NaN to be tested.
     pub const LIGHT: Self = Self {
         small: 1_000_000,
@@ -62,7 +68,7 @@ impl Effort {
         probes: 0,
         least_instances: 20,
         variations: 100_000,
-        rounding: 4_000_000,
+        rounding: 6_000_000,
         ..Self::FULL
     };
     /// A declaration makes many rules, which all test the same few claims, and some fit no call.
@@ -71,6 +77,7 @@ impl Effort {
         instances: 60,
         all_rounds: 3_000_000,
         hunt: 3_000_000,
+        rounding: 2_000_000,
         ..Self::LIGHT
     };
 
@@ -80,7 +87,9 @@ impl Effort {
         let effort = match (is_proved, is_built_in) {
             _ if rule.is_derived() => Self::DERIVED,
             (true, true) => Self::LIGHT,
-            (true, false) => Self { rounding: Self::THOROUGH.rounding, ..Self::LIGHT },
+            (true, false) => {
+                Self { small: 3_000_000, instances: 200, rounding: 16_000_000, ..Self::LIGHT }
+            }
             (false, true) => Self::FULL,
             (false, false) => Self::THOROUGH,
         };
@@ -138,14 +147,21 @@ pub(super) fn to_evaluate(graph: &Graph) -> Work {
                 let scores = elements(q).saturating_mul(elements(&k[2..3]));
                 ATTENTION_STEPS.saturating_mul(scores.saturating_add(2 * PER_TENSOR))
             }
-            op if op.is(Class::Collective) => 4 * elements(&[node.operator.group().size().clone()]),
+            op if op.is(Class::Collective) => {
+                let peers = elements(std::slice::from_ref(node.operator.group().size()));
+                peers.saturating_mul(if op == Op::AllReduce { read } else { 8 })
+            }
             _ => 0,
         };
-        // Each rank looks among the others for one that computes the same.
-        (PER_TENSOR + ranks / 4).saturating_add(read.max(written)).saturating_add(steps)
+        PER_TENSOR.saturating_add(read.max(written)).saturating_add(steps)
     };
-    let nodes = graph.nodes().map(|(_, node)| on_a_rank(node));
-    nodes.fold(0, Work::saturating_add).saturating_mul(ranks)
+    let on_all_ranks = |node: &Node| {
+        // Each rank looks among the others for one that has computed the same.
+        let leaders = (0..graph.world_size()).filter(|&rank| node.replication.leader(rank) == rank);
+        let distinct = leaders.count() as Work;
+        on_a_rank(node).saturating_mul(distinct).saturating_add(ranks * (4 + distinct / 4))
+    };
+    graph.nodes().map(|(_, node)| on_all_ranks(node)).fold(0, Work::saturating_add)
 }
 
 /// The work of typing this many `nodes` on this many `ranks`.
