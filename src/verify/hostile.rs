@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use itertools::{Itertools, iproduct};
+use itertools::{Itertools, iproduct, izip};
 
 use super::rounding::{epsilon, largest, least_normal, round};
 use super::{Data, Inputs, Precision, Tensor, Value, evaluate};
@@ -110,6 +110,53 @@ pub(super) fn with_a_node_near_zero(
     Some(inputs)
 }
 
+/// `inputs`, with some of them scaled up until a value of `graph` is near the top of its range.
+pub(super) fn with_a_node_near_overflow(
+    graph: &Graph,
+    inputs: &Inputs,
+    random: &mut Rng,
+) -> Option<Inputs> {
+    /// By how many powers of two the inputs are scaled on trial, and a value stays below the top.
+    const STEP: i32 = 4;
+    const MARGIN: f64 = 4.0;
+    let mut graph = graph.pruned();
+    let dtype = |node: &Node| node.ty.tensor().map(|x| x.dtype).filter(|dtype| dtype.is_float());
+    let floats = graph.nodes().filter_map(|(id, node)| Some((id, dtype(node)?))).collect_vec();
+    graph.outputs = floats.iter().map(|&(id, _)| id).collect();
+    let chosen = graph.inputs().filter(|(_, input)| dtype(input).is_some() && random.u8(..3) > 0);
+    let chosen = chosen.map(|(_, input)| input.name.clone()).collect_vec();
+    let scaled = |exponent: i32| {
+        let mut inputs = inputs.clone();
+        for name in &chosen {
+            let dtype = inputs[name][0].dtype;
+            let value = mapped(&inputs[name], |_, _, x| round(dtype, libm::ldexp(x, exponent)));
+            inputs.insert(name.clone(), value);
+        }
+        inputs
+    };
+    let peaks = |inputs: &Inputs| {
+        let peak =
+            |value: &Value| value.iter().flat_map(|x| x.numbers()).fold(0.0, |a, b| b.abs().max(a));
+        let values = evaluate(&graph, inputs, Precision::Wide).ok()?;
+        Some(values.iter().map(|value| libm::log2(peak(value))).collect_vec())
+    };
+
+    // Each value is taken to grow as a power of the scale.
+    let room = izip!(&floats, peaks(inputs)?, peaks(&scaled(STEP))?).filter_map(
+        |(&(_, dtype), here, there)| {
+            let degree = (there - here) / f64::from(STEP);
+            (degree > 0.25)
+                .then(|| (libm::log2(largest(at_most_f32(dtype))) - MARGIN - here) / degree)
+        },
+    );
+    Some(scaled(room.reduce(f64::min)?.floor() as i32))
+}
+
+/// The true results of extreme data must fit in f64.
+fn at_most_f32(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F32 } else { dtype }
+}
+
 /// `change` is given an element's rank, index and value.
 fn mapped(value: &Value, change: impl Fn(usize, usize, f64) -> f64) -> Value {
     let tensors = value.iter().enumerate().map(|(rank, x)| {
@@ -128,8 +175,7 @@ const LOGITS: [f64; SCALES] = [-100.0, -50.0, -8.0, 8.0, 50.0, 100.0];
 /// Numbers whose squares overflow and underflow, whose sums overflow, that can barely be divided,
 /// whose squares just fit, and 1.
 fn scales(dtype: DType) -> [f64; SCALES] {
-    // The true results must fit in f64.
-    let dtype = if dtype == DType::F64 { DType::F32 } else { dtype };
+    let dtype = at_most_f32(dtype);
     let (top, bottom) = (largest(dtype), least_normal(dtype));
     [8.0 * top.sqrt(), bottom.sqrt() / 64.0, 0.6 * top, 64.0 * bottom, top.sqrt() / 16.0, 1.0]
 }

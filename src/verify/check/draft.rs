@@ -11,6 +11,7 @@ use crate::verify::Generator;
 
 const TRIES_PER_NODE: usize = 12;
 const TRIES_IN_ALL: usize = 150;
+const FEW_OPERANDS: usize = 3;
 
 /// A graph whose outputs are the roots and whose inputs are named after the variables. It may hold
 /// dead nodes, and declares no replication. Fails with the last type error.
@@ -294,12 +295,23 @@ impl Draft<'_> {
             let count = if lists == 0 { spare } else { self.generator.random.usize(..=spare) };
             operands[index] = match &self.bound[slot] {
                 Some(Bound::Tensors(ids)) => ids.clone(),
-                _ => (0..count).map(|_| self.fresh(slot)).try_collect()?,
+                _ => self.list(slot, count)?,
             };
             spare = spare.saturating_sub(operands[index].len());
             self.bound[slot] = Some(Bound::Tensors(operands[index].clone()));
         }
         Ok(operands.concat())
+    }
+
+    /// New tensors for a variadic variable. Many that are drawn apart would never fit together.
+    fn list(&mut self, slot: Slot, count: usize) -> Result<Vec<NodeId>, String> {
+        let outer = self.wanted.clone();
+        if count > FEW_OPERANDS {
+            self.wanted.get_or_insert_with(|| self.generator.tensor(&self.seen));
+        }
+        let tensors = (0..count).map(|_| self.fresh(slot)).collect();
+        self.wanted = outer;
+        tensors
     }
 
     /// The value of `term` as far as the variables bound so far fix it, and else as `drawn`.

@@ -119,11 +119,11 @@ impl Instance {
         }
     }
 
-    /// Whether some operator can take ordinary numbers out of the range of f64.
+    /// Whether some operator grows or levels off so fast that ordinary numbers can exhaust f64.
     pub fn exponentiates(&self) -> bool {
         use Op::*;
         self.expanded.nodes().any(|(_, node)| match node.op() {
-            Exp | Exp2 | Expm1 | Sigmoid | Pow | Prod => true,
+            Exp | Exp2 | Expm1 | Sigmoid | Tanh | Erf | Pow | Prod => true,
             AllReduce | ReduceScatter => node.operator.reduce_op() == ReduceOp::Prod,
             op => op.attends(),
         })

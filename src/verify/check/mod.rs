@@ -20,8 +20,10 @@ mod work;
 
 #[cfg(test)]
 pub(crate) use self::draft::draft;
+use self::sampler::SCALES;
 use self::search::{Counterexample, Finding, Search};
-use self::work::Effort;
+use self::work::{Effort, Work};
+use super::Recipe;
 use crate::diagnostic::{Error, Result};
 use crate::dsl::{Basis, Floats, Head, Pack, Rule, RuleSet, Term, Validity};
 use crate::ir::Graph;
@@ -64,12 +66,7 @@ fn check(set: &RuleSet, pack: &Pack, rule: &Rule, effort: Effort, seed: u64) -> 
         return Err(problem.into());
     }
     let mut search = Search::new(set, rule, effort, seed);
-    let refuted = |search: &mut Search, found: Box<Counterexample>| {
-        search.floats = search.floats.max(found.instance.floats());
-        let found = shrink::shrink(search, *found);
-        let remedy = remedy::remedy(set, rule, &found, effort, seed);
-        Error::from(explain::refuted(rule, &found, remedy))
-    };
+    let refuted = |search: &mut Search, found: Box<_>| explained(set, search, *found, effort, seed);
     match search.values() {
         Ok(()) => {}
         Err(Finding::Untested(_)) if may_go_untested(rule) => return Ok(on_trust),
@@ -102,6 +99,32 @@ fn check(set: &RuleSet, pack: &Pack, rule: &Rule, effort: Effort, seed: u64) -> 
     })
 }
 
+/// Looks for a counterexample to `rule` among `suspects`, which is the same rule for fewer cases.
+pub(crate) fn check_suspects(set: &RuleSet, rule: &Rule, suspects: &Rule, seed: u64) -> Result<()> {
+    let [rule, suspects] = [rule, suspects].map(without_limits);
+    // The whole rule has reached its branches, and these cases may not have them all.
+    let suspects = Rule { branches: vec![], ..suspects };
+    let effort = Effort::of(&suspects, false, false).without_hunt();
+    let Err(Finding::Refuted(found)) = Search::new(set, &suspects, effort, seed).values() else {
+        return Ok(());
+    };
+    Err(explained(set, &mut Search::new(set, &rule, effort, seed), *found, effort, seed))
+}
+
+/// The message for a counterexample that `search` has found.
+fn explained(
+    set: &RuleSet,
+    search: &mut Search,
+    found: Counterexample,
+    effort: Effort,
+    seed: u64,
+) -> Error {
+    search.floats = search.floats.max(found.instance.floats());
+    let found = shrink::shrink(search, found);
+    let remedy = remedy::remedy(set, search.rule, &found, effort, seed);
+    explain::refuted(search.rule, &found, remedy).into()
+}
+
 /// Some rules of a property never apply to a given operator, and an operator's `where` may ask for
 /// sizes that the checker does not draw. Both are taken on trust in any case.
 fn may_go_untested(rule: &Rule) -> bool {
@@ -117,10 +140,18 @@ fn may_go_untested(rule: &Rule) -> bool {
 
 /// Up to `count` small graphs that `rule` applies to.
 pub(crate) fn left_sides(set: &RuleSet, rule: &Rule, count: usize, seed: u64) -> Vec<Graph> {
+    const WORK_PER_SIDE: Work = 300_000;
     let Search { mut sampler, .. } = Search::new(set, rule, Effort::LIGHT, seed);
-    let mut sides = vec![];
-    while sides.len() < count && sampler.spent < Effort::LIGHT.hunt / 10 {
-        let recipe = sampler.recipe();
+    let (mut sides, budget) = (vec![], count as Work * WORK_PER_SIDE);
+    for &scale in SCALES.iter().filter(|scale| scale.ndim > 1).cycle() {
+        if sides.len() >= count || sampler.spent >= 2 * budget {
+            break;
+        }
+        // Variations are much alike, so they come only if new draws give too few.
+        let recipe = match sampler.spent < budget {
+            true => Recipe::new(scale, &mut sampler.random),
+            false => sampler.recipe(),
+        };
         if let Some(mut instance) = sampler.draw(recipe).filter(|x| !x.is_trivial()) {
             instance.whole.outputs = instance.found.roots;
             sides.push(instance.whole.pruned());

@@ -30,6 +30,8 @@ pub(super) struct Sampler<'a> {
     constants: Vec<Attr>,
     operators: usize,
     pub probes: Vec<Probe>,
+    /// The probes that go exactly to a constant of the rule.
+    named: Vec<Probe>,
     pub random: Rng,
     /// The work of the whole check so far.
     pub spent: Work,
@@ -46,10 +48,28 @@ impl<'a> Sampler<'a> {
     pub fn new(set: &'a RuleSet, rule: &'a Rule, random: Rng) -> Self {
         let constants = constants(rule);
         let probes = probes(rule, &constants);
+        let is_named = |probe: &&Probe| match **probe {
+            Probe::Size(n) | Probe::Number(n) => constants.contains(&n.into()),
+            Probe::Ranks(n) | Probe::Dims(n) => constants.contains(&n.into()),
+            Probe::Mesh | Probe::DType(_) => false,
+        };
+        let named = probes.iter().filter(is_named).copied().collect();
         let calls = rule.subterms().into_iter().filter_map(Term::application);
         let operators = 2 + calls.map(work::operators_in).sum::<usize>();
         let (spent, fruitful, obstacle, nearest) = Default::default();
-        Self { set, rule, constants, operators, probes, random, spent, fruitful, obstacle, nearest }
+        Self {
+            set,
+            rule,
+            constants,
+            operators,
+            probes,
+            named,
+            random,
+            spent,
+            fruitful,
+            obstacle,
+            nearest,
+        }
     }
 
     /// What stopped the most promising draw.
@@ -71,7 +91,10 @@ impl<'a> Sampler<'a> {
     pub fn bold_recipe(&mut self) -> Recipe {
         let mut recipe = self.recipe();
         for _ in 0..[0, 0, 0, 1, 1, 1, 2, 3][self.random.usize(..8)] {
-            recipe = recipe.with(self.probes[self.random.usize(..self.probes.len())]);
+            // A condition is most often met at the very numbers that it names.
+            let named = self.random.choice(&self.named).filter(|_| self.random.u8(..3) > 0);
+            let probe = named.or_else(|| self.random.choice(&self.probes));
+            recipe = probe.copied().into_iter().fold(recipe, Recipe::with);
         }
         recipe
     }

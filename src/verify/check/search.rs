@@ -14,6 +14,8 @@ use crate::verify::{Data, Inputs, Probe, Recipe, seed_of};
 
 /// How often a probe is drawn before it is left out of a round.
 const DRAWS_PER_PROBE: usize = 16;
+/// A probe that has taken this much work is left out of further rounds.
+const LARGEST_SHARE: Work = 4_000_000;
 /// The most work that the trials of an instance get, unless that leaves too few of them. Small
 /// instances get less, because many shapes find more than many sets of data.
 const WORK_PER_PROBE: Work = 400_000;
@@ -105,7 +107,7 @@ impl<'a> Search<'a> {
         let end = self.sampler.spent + self.effort.all_rounds;
         let mut shares = vec![0; probes.len()];
         for index in (0..probes.len()).cycle().take(self.effort.rounds * probes.len()) {
-            if self.sampler.spent < end {
+            if self.sampler.spent < end && shares[index] < LARGEST_SHARE {
                 shares[index] += self.on_probe(probes[index])?;
             }
         }
@@ -214,7 +216,7 @@ impl<'a> Search<'a> {
     }
 
     fn on_long_rings(&mut self) -> Result<(), Box<Counterexample>> {
-        let end = self.sampler.spent + self.effort.rounding;
+        let end = self.sampler.spent + self.effort.rounding / 2;
         for ranks in LONG_RINGS.into_iter().cycle() {
             if self.sampler.spent >= end {
                 break;

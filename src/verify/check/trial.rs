@@ -8,7 +8,7 @@ use super::lossy::within_tolerance;
 use super::work::Work;
 use crate::dsl::{Floats, Numerics, Rule};
 use crate::ir::{Node, NodeId, Replication};
-use crate::verify::hostile::with_a_node_near_zero;
+use crate::verify::hostile::{with_a_node_near_overflow, with_a_node_near_zero};
 use crate::verify::{Data, Inputs, Precision, Reference, Value, evaluate, random_inputs};
 
 const HEAVIEST_REPEATED: Work = 50_000;
@@ -107,6 +107,7 @@ impl Trial {
                 Accuracy(Signed),
                 Accuracy(Offset),
                 Accuracy(Scales),
+                Accuracy(Positive),
                 Accuracy(Logits),
             ],
             Numerics::Exact | Numerics::Aggressive => &[],
@@ -125,6 +126,9 @@ impl Trial {
         let inputs = random_inputs(&instance.expanded, self.data(), random).ok()?;
         match self {
             Self::Accuracy(Data::Signed) => with_a_node_near_zero(&instance.left, inputs, random),
+            Self::Accuracy(Data::Positive) => {
+                with_a_node_near_overflow(&instance.left, &inputs, random)
+            }
             _ => Some(inputs),
         }
     }
@@ -157,7 +161,7 @@ impl Trial {
         match self {
             _ if instance.weight > HEAVIEST_REPEATED => 1,
             _ if self.data() == Data::Edges => 2,
-            Self::Accuracy(Data::Cancelling | Data::Scales) if is_narrow() => 6,
+            Self::Accuracy(Data::Cancelling | Data::Scales) if is_narrow() => 5,
             Self::Accuracy(Data::Cancelling | Data::Scales | Data::Signed | Data::Logits) => 2,
             Self::Values(Data::Whole) if instance.has_empty_product() => 8,
             _ => 1,
@@ -216,7 +220,9 @@ impl Trial {
             instance.rounds() && any(values, |x| is_extreme(x) && (x.is_finite() || exponentiates))
         };
         match self.data() {
-            Data::Scattered => any(values, is_extreme),
+            Data::Scattered => {
+                any(values, is_extreme) || (instance.exponentiates() && spread(values) > ABSORBING)
+            }
             Data::Edges | Data::Greatest | Data::Monotonic => {
                 is_undefined || leaves_range() || (instance.rounds() && spread(values) > ABSORBING)
             }

@@ -39,12 +39,12 @@ pub(super) struct Effort {
 impl Effort {
     /// For a rule whose truth rests on its test.
     const FULL: Self = Self {
-        small: 10_000_000,
+        small: 7_000_000,
         instances: 1000,
         rounds: 1,
         extent: i64::MAX,
         all_rounds: 150_000_000,
-        probes: 6_000_000,
+        probes: 3_000_000,
         hunt: 60_000_000,
         least_instances: 100,
         variations: 500_000,
@@ -54,8 +54,8 @@ impl Effort {
     const THOROUGH: Self = Self {
         small: 25_000_000,
         instances: 2000,
-        rounds: 2,
-        probes: 20_000_000,
+        rounds: 4,
+        probes: 12_000_000,
         rounding: 20_000_000,
         ..Self::FULL
     };
@@ -77,7 +77,7 @@ impl Effort {
         instances: 60,
         all_rounds: 3_000_000,
         hunt: 3_000_000,
-        rounding: 2_000_000,
+        rounding: 1_000_000,
         ..Self::LIGHT
     };
 
@@ -85,6 +85,9 @@ impl Effort {
         /// This many operators of a class need as much again as a rule without one.
         const MEMBERS: usize = 30;
         let effort = match (is_proved, is_built_in) {
+            _ if rule.is_derived() && sums_across_ranks(rule) => {
+                Self { rounding: Self::LIGHT.rounding, ..Self::DERIVED }
+            }
             _ if rule.is_derived() => Self::DERIVED,
             (true, true) => Self::LIGHT,
             (true, false) => {
@@ -116,6 +119,11 @@ impl Effort {
     pub fn goes_on_rounding(self, spent: Work, judged: usize) -> bool {
         spent < self.rounding * if (1..self.least_instances).contains(&judged) { 2 } else { 1 }
     }
+}
+
+fn sums_across_ranks(rule: &Rule) -> bool {
+    let mut calls = rule.subterms().into_iter().filter_map(Term::application);
+    calls.any(|call| matches!(call.head, Head::Op(Op::AllReduce | Op::ReduceScatter)))
 }
 
 /// About how many operators the evaluator runs for `call`.

@@ -152,7 +152,7 @@ impl Generator {
         if self.chance(0.15) {
             return Attr::Real(Real::per_rank((0..self.world_size()).map(|_| self.pick(&USUAL))));
         }
-        if self.chance(0.1) {
+        if self.chance(0.2) {
             return self.pick(&[1e-4, 1e4]).into();
         }
         if let Some(number) = self.favourite() {
