@@ -51,7 +51,7 @@ pub fn for_job(
     if tf32 {
         options.cluster.allow_tf32();
     }
-    Ok(Optimizer { rules: optimizer.rules.clone(), options })
+    Ok(Optimizer { rules: optimizer.rules.clone(), is_checked: optimizer.is_checked, options })
 }
 
 fn parse(cluster: &str) -> Result<Cluster> {
@@ -68,9 +68,10 @@ pub fn set_baseline(
 }
 
 /// What the rules alone make of `input`, in which no bucket hides a collective.
-pub fn rewrite(Optimizer { rules, options }: &Optimizer, input: &Program) -> Result<Optimization> {
+pub fn rewrite(optimizer: &Optimizer, input: &Program) -> Result<Optimization> {
+    let Optimizer { rules, options, .. } = optimizer;
     let optimized = optimize::rewrite(&input.graph, rules, options)?;
-    Ok(Optimization { optimized, options: options.clone(), verification: None })
+    Ok(optimizer.found(optimized, None))
 }
 
 /// For each collective of `program`, its kind, its source and the reason that it stays.

@@ -1,17 +1,19 @@
 //! Finds the plan for a program.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::{Failure, Options, Program, progress, rules};
 use crate::cost::{CostModel, Target};
 use crate::diagnostic::Result;
-use crate::dsl::RuleSet;
-use crate::optimize::{self, Optimized, Passes, Progress, Verdict, Verification};
+use crate::dsl::{Rule, RuleSet};
+use crate::optimize::{self, Optimized, Passes, Progress, RuleVerdicts, Verdict, Verification};
 use crate::report;
 
 /// Rules and prices, loaded once for any number of programs.
 pub struct Optimizer {
     pub(super) rules: Arc<RuleSet>,
+    /// Whether the user's rules have passed the check.
+    pub(super) is_checked: bool,
     pub(super) options: optimize::Options,
 }
 
@@ -24,6 +26,7 @@ impl Optimizer {
         if options.check_rules {
             rules::vet(&mut rules)?;
         }
+        let is_checked = options.check_rules;
         let options = optimize::Options {
             cluster,
             objective: options.objective,
@@ -35,7 +38,7 @@ impl Optimizer {
             has_own_lengths: false,
             progress: Progress::default(),
         };
-        Ok(Self { rules: Arc::new(rules), options })
+        Ok(Self { rules: Arc::new(rules), is_checked, options })
     }
 
     /// Lets `costs` override the cluster's prices.
@@ -69,7 +72,24 @@ impl Optimizer {
             Some(Verdict::Agrees(verification)) => Some(verification),
             None => None,
         };
-        Ok(Optimization { optimized, options: self.options.clone(), verification })
+        Ok(self.found(optimized, verification))
+    }
+
+    pub(super) fn found(
+        &self,
+        optimized: Optimized,
+        verification: Option<Verification>,
+    ) -> Optimization {
+        let (options, rules, is_checked) =
+            (self.options.clone(), self.rules.clone(), self.is_checked);
+        Optimization {
+            optimized,
+            options,
+            verification,
+            rules,
+            is_checked,
+            verdicts: OnceLock::new(),
+        }
     }
 
     /// Says which rules lead to the plan, and why each remaining collective stays.
@@ -85,6 +105,9 @@ pub struct Optimization {
     pub(super) optimized: Optimized,
     pub(super) options: optimize::Options,
     pub(super) verification: Option<Verification>,
+    rules: Arc<RuleSet>,
+    is_checked: bool,
+    verdicts: OnceLock<RuleVerdicts>,
 }
 
 impl Optimization {
@@ -95,21 +118,35 @@ impl Optimization {
 
     /// The figures that `--report` writes.
     pub fn report(&self) -> serde_json::Value {
-        report::json(&self.optimized, &self.options, self.verification)
+        report::json(&self.optimized, &self.options, self.verdicts(), self.verification)
     }
 
     /// The text that `commsat optimize` prints.
     pub fn summary(&self) -> String {
-        report::summary(&self.optimized, &self.options, self.verification)
+        report::summary(&self.optimized, &self.options, self.verdicts(), self.verification)
     }
 
     /// The page that `--html` writes.
     pub fn html(&self) -> String {
-        report::html(&self.optimized, &self.options)
+        report::html(&self.optimized, &self.options, self.verdicts())
     }
 
     /// The timelines that `--trace` writes.
     pub fn trace(&self) -> String {
         report::trace(&self.optimized, &self.options).to_string()
+    }
+
+    /// Only the rules that the plan uses are proved, and only when a report asks.
+    fn verdicts(&self) -> &RuleVerdicts {
+        self.verdicts.get_or_init(|| {
+            let built_in = self.rules.packs.iter().filter(|pack| pack.built_in);
+            let is_built_in =
+                |rule: &Rule| built_in.clone().any(|pack| Arc::ptr_eq(&pack.source, &rule.source));
+            // A rule of a declaration passes even if no instance fits it.
+            let has_passed =
+                |rule: &Rule| !rule.is_derived() && (self.is_checked || is_built_in(rule));
+            let used = self.optimized.steps.iter().filter_map(|step| step.rule.as_ref());
+            optimize::by_proof(&self.rules, used, has_passed)
+        })
     }
 }

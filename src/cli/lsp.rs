@@ -14,6 +14,6 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(_: &Arguments) -> Outcome {
-    lsp::serve(&mut io::stdin().lock(), &mut io::stdout().lock())
+    lsp::serve(io::BufReader::new(io::stdin()), &mut io::stdout().lock())
         .map_err(|why| Failure::Check(Error::new(format!("the language server stopped: {why}"))))
 }

@@ -4,17 +4,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gen_lsp_types::{
-    self as protocol, DiagnosticRelatedInformation, DiagnosticSeverity, Message,
+    self as protocol, Code, DiagnosticRelatedInformation, DiagnosticSeverity, Message,
     PublishDiagnosticsParams,
 };
 use itertools::Itertools;
 
 use super::position;
+use super::verdicts::Remark;
 use super::workspace::{Buffer, Workspace};
 use crate::diagnostic::{Diagnostic, Severity, Source};
 use crate::dsl::parse;
 use crate::dsl::syntax::{ItemKind, Use};
 use crate::format::text::parse_within;
+use crate::optimize::RuleVerdict;
 
 pub(super) fn of(workspace: &Workspace, buffer: &Buffer) -> PublishDiagnosticsParams {
     let ((set, problems), source) = (workspace.analyze(buffer), &buffer.source);
@@ -25,10 +27,12 @@ pub(super) fn of(workspace: &Workspace, buffer: &Buffer) -> PublishDiagnosticsPa
         problem.labels.first().is_some_and(|label| Arc::ptr_eq(&label.source, source))
     });
     let all = used_packs(workspace, source, &foreign).into_iter().chain(own).chain(in_graphs);
+    let mistakes = all.map(|problem| translate(workspace, &problem));
+    let remarks = buffer.remarks.iter().map(|remark| translate_remark(workspace, remark));
     PublishDiagnosticsParams {
         uri: buffer.uri.clone(),
         version: Some(buffer.version),
-        diagnostics: all.map(|problem| translate(workspace, &problem)).collect(),
+        diagnostics: mistakes.chain(remarks).collect(),
     }
 }
 
@@ -56,6 +60,20 @@ fn used_packs(
         Some(problem.label(&place.source, place.span.clone(), why))
     });
     summaries.collect()
+}
+
+fn translate_remark(workspace: &Workspace, (verdict, problem): &Remark) -> protocol::Diagnostic {
+    let mut problem = problem.clone();
+    // The editor has no place for the text of the first label, which says how the sides differ.
+    if let Some(label) = problem.labels.first().filter(|label| !label.text.is_empty()) {
+        problem.message = format!("{}: {}", problem.message, label.text);
+    }
+    let severity = match verdict {
+        RuleVerdict::Refuted(_) => DiagnosticSeverity::Error,
+        _ => DiagnosticSeverity::Information,
+    };
+    let code = Some(Code::String(verdict.name().to_owned()));
+    protocol::Diagnostic { code, severity: Some(severity), ..translate(workspace, &problem) }
 }
 
 fn translate(workspace: &Workspace, problem: &Diagnostic) -> protocol::Diagnostic {

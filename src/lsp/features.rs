@@ -1,13 +1,15 @@
 //! Answers the editor's requests. All but formatting start from the names valid at the cursor.
 
 use gen_lsp_types::{
-    CompletionItem, Contents, DocumentFormattingParams, Documentation, Hover, Location,
-    MarkupContent, MarkupKind, TextDocumentPositionParams as Cursor, TextEdit,
+    CompletionItem, CompletionItemKind, Contents, DocumentFormattingParams, Documentation, Hover,
+    Location, MarkupContent, MarkupKind, TextDocumentPositionParams as Cursor, TextEdit,
 };
+use itertools::Itertools;
 
 use super::context::Context;
 use super::names::{Entry, entries};
 use super::position;
+use super::verdicts::on_rule;
 use super::workspace::Workspace;
 use crate::diagnostic::Span;
 use crate::dsl;
@@ -28,10 +30,20 @@ pub(super) fn completion(workspace: &Workspace, at: Cursor) -> Answer<Vec<Comple
 }
 
 pub(super) fn hover(workspace: &Workspace, at: Cursor) -> Answer<Option<Hover>> {
-    let text = &workspace.buffer(&at.text_document.uri)?.source.text;
-    Ok(entry_at(workspace, &at)?.map(|(Entry { code, about, .. }, span)| Hover {
-        contents: Contents::MarkupContent(markdown(format!("```rules\n{code}\n```\n\n{about}"))),
-        range: Some(position::range(text, &span)),
+    let buffer = workspace.buffer(&at.text_document.uri)?;
+    let Some((Entry { label, kind, code, about, definition }, span)) = entry_at(workspace, &at)?
+    else {
+        return Ok(None);
+    };
+    let rule = definition.filter(|_| kind == CompletionItemKind::Reference);
+    let verdict =
+        rule.and_then(|(source, _)| on_rule(&workspace.analyze(buffer).0, &source, &label));
+    let paragraphs = [format!("```rules\n{code}\n```"), about].into_iter().chain(verdict);
+    Ok(Some(Hover {
+        contents: Contents::MarkupContent(markdown(
+            paragraphs.filter(|x| !x.is_empty()).join("\n\n"),
+        )),
+        range: Some(position::range(&buffer.source.text, &span)),
     }))
 }
 

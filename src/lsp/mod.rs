@@ -1,50 +1,76 @@
-//! The language server for rule files. Knows their syntax and their checker, and nothing of
-//! saturation, costs or soundness, which take too long to run at each keystroke.
+//! The language server for rule files. Knows their syntax and their verdicts, and nothing of plans
+//! or costs.
 
 mod context;
 mod diagnostics;
 mod features;
 mod names;
 mod position;
+mod verdicts;
 mod workspace;
 
 use std::io::{self, BufRead, ErrorKind, Write};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
 
 use gen_lsp_types::{
     CompletionOptions, DefinitionProvider, DidChangeTextDocumentParams, DidCloseTextDocumentParams,
-    DidOpenTextDocumentParams, DocumentFormattingProvider, HoverProvider, InitializeResult,
-    PublishDiagnosticsParams, ServerCapabilities, ServerInfo, TextDocumentSync,
-    TextDocumentSyncKind, TextDocumentSyncOptions,
+    DidOpenTextDocumentParams, DidSaveTextDocumentParams, DocumentFormattingProvider,
+    HoverProvider, InitializeResult, PublishDiagnosticsParams, Save, ServerCapabilities,
+    ServerInfo, TextDocumentSync, TextDocumentSyncKind, TextDocumentSyncOptions, Uri,
 };
 use lsp_server::{ErrorCode, Message, Notification, Request, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
 
-use workspace::Workspace;
+use self::verdicts::Remark;
+use self::workspace::Workspace;
+use crate::diagnostic::{Severity, Source};
+use crate::dsl::RuleSet;
 
 /// Why a request has no answer.
 type Refusal = (ErrorCode, String);
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    #[default]
     Starting,
     Serving,
     ShutDown,
 }
 
-#[derive(Default)]
 struct Server {
     phase: Phase,
     workspace: Workspace,
+    /// Takes the files whose rules are to be proved and tested.
+    checker: Sender<RuleSet>,
+}
+
+enum Event {
+    Read(io::Result<Option<Message>>),
+    Checked(Arc<Source>, Vec<Remark>),
 }
 
 /// Serves one editor until it says `exit` or closes `input`.
-pub(crate) fn serve(input: &mut impl BufRead, output: &mut impl Write) -> io::Result<()> {
-    let mut server = Server::default();
+pub(crate) fn serve(
+    input: impl BufRead + Send + 'static,
+    output: &mut impl Write,
+) -> io::Result<()> {
+    let (sender, events) = channel();
+    listen(input, sender.clone())?;
+    let checker =
+        verdicts::start(move |source, remarks| drop(sender.send(Event::Checked(source, remarks))))?;
+    let mut server = Server { phase: Phase::Starting, workspace: Workspace::default(), checker };
     loop {
-        match Message::read(input) {
+        let message = match events.recv().map_err(io::Error::other)? {
+            Event::Read(message) => message,
+            Event::Checked(source, remarks) => {
+                publish(output, server.take_remarks(&source, remarks))?;
+                continue;
+            }
+        };
+        match message {
             Ok(None) => return Ok(()),
             Ok(Some(Message::Request(Request { id, method, params }))) => {
                 let response = match server.answer(&method, params) {
@@ -62,16 +88,39 @@ pub(crate) fn serve(input: &mut impl BufRead, output: &mut impl Write) -> io::Re
                     eprintln!("ignored a malformed `{method}`: {why}");
                     vec![]
                 });
-                for update in updates {
-                    let method = "textDocument/publishDiagnostics".to_owned();
-                    Message::from(Notification::new(method, update)).write(output)?;
-                }
+                publish(output, updates)?;
             }
             Ok(Some(Message::Response(_))) => {}
             Err(why) if why.kind() == ErrorKind::InvalidData => refuse_unreadable(output, &why)?,
             Err(why) => return Err(why),
         }
     }
+}
+
+/// Reads on a thread of its own, so that a verdict can be sent while the editor is silent.
+fn listen(mut input: impl BufRead + Send + 'static, events: Sender<Event>) -> io::Result<()> {
+    let read = move || {
+        loop {
+            let message = Message::read(&mut input);
+            let goes_on = message
+                .as_ref()
+                .map_or_else(|why| why.kind() == ErrorKind::InvalidData, Option::is_some);
+            if events.send(Event::Read(message)).is_err() || !goes_on {
+                return;
+            }
+        }
+    };
+    thread::Builder::new().spawn(read).map(drop)
+}
+
+fn publish(
+    output: &mut impl Write,
+    updates: impl IntoIterator<Item = PublishDiagnosticsParams>,
+) -> io::Result<()> {
+    updates.into_iter().try_for_each(|update| {
+        let method = "textDocument/publishDiagnostics".to_owned();
+        Message::from(Notification::new(method, update)).write(output)
+    })
 }
 
 /// Writes the error reply by hand, because its id is null, which [`Response`] cannot hold.
@@ -127,7 +176,14 @@ impl Server {
         match method {
             _ if self.phase != Phase::Serving => return Ok(updates),
             "textDocument/didOpen" => {
-                self.workspace.open(from_value::<DidOpenTextDocumentParams>(params)?.text_document);
+                let document = from_value::<DidOpenTextDocumentParams>(params)?.text_document;
+                let uri = document.uri.clone();
+                self.workspace.open(document);
+                self.ask_for_verdicts(&uri);
+            }
+            "textDocument/didSave" => {
+                let uri = from_value::<DidSaveTextDocumentParams>(params)?.text_document.uri;
+                self.ask_for_verdicts(&uri);
             }
             "textDocument/didChange" => {
                 self.workspace.change(from_value::<DidChangeTextDocumentParams>(params)?);
@@ -144,12 +200,37 @@ impl Server {
         updates.extend(buffers.map(|buffer| diagnostics::of(&self.workspace, buffer)));
         Ok(updates)
     }
+
+    /// A file with a mistake gets no verdicts, as in `rules check`.
+    fn ask_for_verdicts(&self, uri: &Uri) {
+        let Ok(buffer) = self.workspace.buffer(uri) else { return };
+        let (set, problems) = self.workspace.analyze(buffer);
+        if problems.iter().all(|problem| problem.severity != Severity::Error) {
+            // Without its thread the server still does all else.
+            let _ = self.checker.send(set);
+        }
+    }
+
+    /// Remarks on a text that has changed since are dropped.
+    fn take_remarks(
+        &mut self,
+        source: &Arc<Source>,
+        remarks: Vec<Remark>,
+    ) -> Option<PublishDiagnosticsParams> {
+        let buffers = &mut self.workspace.buffers;
+        let index = buffers.iter().position(|open| Arc::ptr_eq(&open.source, source))?;
+        let is_news = !(remarks.is_empty() && buffers[index].remarks.is_empty());
+        buffers[index].remarks = remarks;
+        let update = || diagnostics::of(&self.workspace, &self.workspace.buffers[index]);
+        (is_news && self.phase == Phase::Serving).then(update)
+    }
 }
 
 fn introduction() -> InitializeResult {
     let capabilities = ServerCapabilities {
         text_document_sync: Some(TextDocumentSync::Options(TextDocumentSyncOptions {
             open_close: Some(true),
+            save: Some(Save::Bool(true)),
             change: Some(TextDocumentSyncKind::Incremental),
             ..Default::default()
         })),

@@ -14,6 +14,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use tempfile::TempDir;
 
 use super::position;
+use super::verdicts::Remark;
 use crate::diagnostic::{Diagnostic, Error, Result, Source, Span};
 use crate::dsl::RuleSet;
 
@@ -25,6 +26,8 @@ pub(super) struct Buffer {
     pub version: i32,
     /// The source is named by its path, or by its URI if it has no path.
     pub source: Arc<Source>,
+    /// What the check of this very text found.
+    pub remarks: Vec<Remark>,
 }
 
 #[derive(Default)]
@@ -41,7 +44,7 @@ impl Workspace {
             Some(path) => percent_decode_str(path).decode_utf8_lossy().into_owned(),
             None => uri.0.clone(),
         };
-        self.buffers.push(Buffer { uri, version, source: source(name, text) });
+        self.buffers.push(Buffer { uri, version, source: source(name, text), remarks: vec![] });
     }
 
     pub fn change(&mut self, params: DidChangeTextDocumentParams) {
@@ -59,6 +62,7 @@ impl Workspace {
             }
         }
         buffer.source = source(buffer.source.name.clone(), text);
+        buffer.remarks.clear();
         buffer.version = params.text_document.version;
     }
 

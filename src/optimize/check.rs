@@ -1,13 +1,15 @@
-//! Checks rules: each must be sound, and must not make terms without end.
+//! Checks rules: each is proved if it can be, must pass the tester, and must not make terms without end.
 
 use itertools::Itertools;
 use rayon::prelude::*;
 
+use super::suspects::suspects;
 use crate::diagnostic::{Diagnostic, Error, Result};
 use crate::dsl::{Pack, Rule, RuleSet};
+use crate::prove::{Obstacle, prove};
 use crate::saturate::{Budget, Rewrites, saturate};
 use crate::threads::with_deep_stacks;
-use crate::verify::{Held, check_rule, left_sides};
+use crate::verify::{Held, check_proved_rule, check_rule, check_suspects, left_sides};
 
 /// Far more than one rule needs on its own left side, yet too few iterations for a size that
 /// doubles in each to reach the limit of a type.
@@ -20,6 +22,15 @@ pub(crate) enum Judgement {
     Unsound(Error),
     /// It is true, but a search with it would never end.
     Endless(Error),
+}
+
+impl Judgement {
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Sound(_) => None,
+            Self::Unsound(why) | Self::Endless(why) => Some(why),
+        }
+    }
 }
 
 /// Each rule of `packs`, which belong to `set`, in order and with its judgement. Uses all cores;
@@ -37,7 +48,11 @@ pub(crate) fn check_packs<'a>(
 }
 
 fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
-    match check_rule(set, pack, rule, seed) {
+    let tested = match (!rule.is_trusted()).then(|| prove(set, rule)) {
+        Some(Err(obstacle)) => check_unproved(set, pack, rule, &obstacle, seed),
+        Some(Ok(())) | None => check_proved_rule(set, pack, rule, seed),
+    };
+    match tested {
         Err(why) => Judgement::Unsound(why),
         Ok(_) if !rule.is_derived() && is_endless(set, pack, rule, seed) => Judgement::Endless(
             Diagnostic::error(format!("{} grows without bound", rule.title()))
@@ -47,6 +62,21 @@ fn judge(set: &RuleSet, pack: &Pack, rule: &Rule, seed: u64) -> Judgement {
         ),
         Ok(held) => Judgement::Sound(held),
     }
+}
+
+fn check_unproved(
+    set: &RuleSet,
+    pack: &Pack,
+    rule: &Rule,
+    obstacle: &Obstacle,
+    seed: u64,
+) -> Result<Held> {
+    let held = check_rule(set, pack, rule, seed)?;
+    let is_own = !pack.built_in && !rule.is_derived();
+    if let Some(suspects) = is_own.then(|| suspects(set, rule, obstacle)).flatten() {
+        check_suspects(set, rule, &suspects, seed)?;
+    }
+    Ok(Held { obstacle: Some(obstacle.to_string()), ..held })
 }
 
 /// Most instances must agree: a rule that folds constants loops on a rare one, such as a factor 0.

@@ -8,6 +8,7 @@ mod residuals;
 mod summary;
 mod table;
 mod trace;
+mod verdicts;
 
 pub(crate) use dot::dot;
 pub(crate) use explanation::{explanation, stays};
@@ -17,3 +18,4 @@ pub(crate) use residuals::residuals;
 pub(crate) use summary::{forgone, json, summary};
 pub(crate) use table::table;
 pub(crate) use trace::trace;
+pub(crate) use verdicts::{check_json, check_text, verdict_in_full};

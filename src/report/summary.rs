@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::table::{bytes, microseconds, table};
 use crate::dsl::Numerics;
-use crate::optimize::{Optimized, Options, Verification};
+use crate::optimize::{Optimized, Options, RuleVerdicts, Verification};
 
 const REPORT_VERSION: u64 = 1;
 const LINE_WIDTH: usize = 100;
@@ -13,6 +13,7 @@ const LINE_WIDTH: usize = 100;
 pub(crate) fn summary(
     optimized: &Optimized,
     options: &Options,
+    verdicts: &RuleVerdicts,
     verification: Option<Verification>,
 ) -> String {
     let Optimized { before, after, .. } = optimized;
@@ -48,6 +49,7 @@ pub(crate) fn summary(
     let mut text = table(rows, 1);
     text += &format!("\npredicted speedup on {}: {speedup}\n", options.cluster.name);
     text += &format!("rounding: {rounding}\n{}\n", wrapped("rules used:", &rules));
+    text += &super::verdicts::of_plan(verdicts);
     for guess in &optimized.given.guesses {
         text += &format!("guessed: {guess}\n");
     }
@@ -101,15 +103,20 @@ fn wrapped(heading: &str, items: &[String]) -> String {
 pub(crate) fn json(
     optimized: &Optimized,
     options: &Options,
+    verdicts: &RuleVerdicts,
     verification: Option<Verification>,
 ) -> Value {
     let guesses = &optimized.given.guesses;
+    let names = verdicts.iter().map(|(rule, verdict)| (rule, verdict.name()));
+    let reasons = verdicts.iter().filter_map(|(rule, verdict)| Some((rule, verdict.reason()?)));
     json!({
         "version": REPORT_VERSION,
         "cluster": options.cluster.name,
         "before": optimized.before,
         "after": optimized.after,
         "rules": optimized.rule_counts(),
+        "verdicts": Value::from_iter(names),
+        "unproved": Value::from_iter(reasons),
         "numerics": optimized.numerics().name(),
         "unfinished_regions": optimized.unfinished_regions,
         "assumptions": guesses.iter().chain(&optimized.assumptions).collect_vec(),

@@ -143,7 +143,7 @@ fn optimized(graph: &str, options: &[&str]) -> (Vec<String>, String) {
 #[test]
 fn the_rules_of_these_tests_are_sound() {
     let verdicts = commsat(["rules", "check", FEATURES, CORE]).succeeded();
-    assert!(verdicts.ends_with("16 passed, 0 failed\n"), "{verdicts}");
+    assert!(verdicts.ends_with(" tested, 0 trusted, 0 refuted\n"), "{verdicts}");
 }
 
 #[test]

@@ -48,20 +48,30 @@ impl Editor {
             .unwrap();
     }
 
+    fn message(&mut self) -> Value {
+        let mut header = String::new();
+        self.replies.read_line(&mut header).unwrap();
+        let length = header.strip_prefix("Content-Length: ").expect("the server has ended");
+        let mut body = vec![0; "\r\n".len() + length.trim().parse::<usize>().unwrap()];
+        self.replies.read_exact(&mut body).unwrap();
+        serde_json::from_slice(&body).unwrap()
+    }
+
     fn reply(&mut self) -> Value {
         self.notices.clear();
         loop {
-            let mut header = String::new();
-            self.replies.read_line(&mut header).unwrap();
-            let length = header.strip_prefix("Content-Length: ").expect("the server has ended");
-            let mut body = vec![0; "\r\n".len() + length.trim().parse::<usize>().unwrap()];
-            self.replies.read_exact(&mut body).unwrap();
-            let message: Value = serde_json::from_slice(&body).unwrap();
+            let message = self.message();
             if message.get("id").is_some() {
                 return message;
             }
             self.notices.push(message["params"].clone());
         }
+    }
+
+    /// Waits for the next diagnostics that are not empty.
+    fn verdicts(&mut self) -> Vec<Value> {
+        let published = std::iter::repeat_with(|| self.message()["params"]["diagnostics"].take());
+        published.map(|all| all.as_array().unwrap().clone()).find(|all| !all.is_empty()).unwrap()
     }
 
     fn notify(&mut self, method: &str, params: Value) {
@@ -92,7 +102,9 @@ impl Editor {
             let message = diagnostic["message"].as_str().unwrap();
             format!("{} {level}: {message}{}", range(diagnostic), related.format(""))
         };
-        latest["diagnostics"].as_array().unwrap().iter().map(line).collect()
+        // Verdicts have a code, and come whenever they are ready.
+        let all = latest["diagnostics"].as_array().unwrap().iter();
+        all.filter(|diagnostic| diagnostic["code"].is_null()).map(line).collect()
     }
 
     fn ask(&mut self, feature: &str, text: &str) -> Value {
@@ -180,10 +192,34 @@ fn an_open_buffer_takes_the_place_of_a_used_file() {
 }
 
 #[test]
+fn verdicts_come_after_opening_and_saving() {
+    let mut editor = Editor::new();
+    let masked = "rule masked { remainder(x, 8) => and(x, 7) where dtype(x) == i64 }";
+    editor.open("a.rules", &format!("rule fine {{ neg(neg(x)) => x }}\n{masked}"));
+    let [tested] = &editor.verdicts()[..] else { panic!("only one rule has no proof") };
+    assert_eq!((range(tested), &tested["code"]), ("1:5-1:11".to_owned(), &json!("tested")));
+    assert!(tested["message"].as_str().unwrap().contains("but not proved: "), "{tested}");
+
+    let document = json!({"uri": editor.uri("a.rules"), "version": 2});
+    let changes = json!([{"text": "rule wrong { abs(x) => x }"}]);
+    editor.notify(
+        "textDocument/didChange",
+        json!({"textDocument": document, "contentChanges": changes}),
+    );
+    editor.notify("textDocument/didSave", json!({"textDocument": document}));
+    let [refuted] = &editor.verdicts()[..] else { panic!("the old verdict is gone") };
+    assert_eq!((&refuted["code"], &refuted["severity"]), (&json!("refuted"), &json!(1)));
+    assert!(refuted["message"].as_str().unwrap().contains("x = -1, left = 1"), "{refuted}");
+}
+
+#[test]
 fn hover_describes_each_kind_of_name() {
     let cases = [
         ("/// Twice is never.\nrule r$r { neg(neg(x)) => x }", "=> x }\n```\n\nTwice is never."),
         ("use gather\ntest t { fires shard_of_$gather", "rule shard_of_gather {"),
+        ("rule r$r { neg(neg(x)) => x }", "Verdict: proved"),
+        ("rule r$r { relu(x) => x trusted }", "Verdict: trusted."),
+        ("rule r$r { relu(x) => x }", "Verdict: refuted; rule `rr` is unsound"),
         ("use gat$her", "Carries an all_gather"),
         ("rule r { p$ad(", "pad(x, dim=, before=0, after=0, value=0)"),
         ("rule r { all_reduce(x, o$p=op, ", "An attribute of `all_reduce`: one of \"sum\""),

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use serde_json::{Value, json};
+
 use crate::jobs::Job;
 use crate::support::{cases, commsat, commsat_cached, commsat_in, snapshot, stem};
 
@@ -14,7 +16,7 @@ output shard(relu(all_gather(x, dim=0, group=world)), dim=0, group=world)
 #[test]
 fn the_built_in_rules_are_sound() {
     let printed = commsat(["rules", "check"]).succeeded();
-    assert!(printed.contains("rule gram::contract_gathered ... ok"), "{printed}");
+    assert!(printed.contains("rule gram::contract_gathered ... proved"), "{printed}");
 }
 
 #[test]
@@ -22,7 +24,8 @@ fn sound_rules_raise_no_false_alarm() {
     let printed = commsat(["rules", "check", "tests/cases/sound.rules"]).succeeded();
     let verdicts = printed.lines().filter_map(|line| {
         let (name, verdict) = line.split_once(" ... ")?;
-        Some(format!("{name}: {}\n", verdict.split_once("; ")?.1))
+        let confined = verdict.split("; ").find(|part| part.starts_with("aggressive"))?;
+        Some(format!("{name}: {confined}\n"))
     });
     snapshot("soundness", "confined", &verdicts.collect::<String>());
 }
@@ -31,8 +34,9 @@ fn sound_rules_raise_no_false_alarm() {
 fn unsound_rules_are_rejected_with_a_counterexample() {
     for case in cases("tests/cases/unsound") {
         let ran = commsat([Path::new("rules"), Path::new("check"), &case]);
-        let mut verdicts = ran.stdout.lines().filter(|line| !line.contains("_definition"));
-        assert!(verdicts.all(|line| !line.contains("... ok")), "{}", ran.stdout);
+        let rules = ran.stdout.lines().filter(|line| line.starts_with("rule "));
+        let mut written = rules.filter(|line| !line.contains("_definition"));
+        assert!(written.all(|line| line.ends_with("... refuted")), "{}", ran.stdout);
         snapshot("unsound", stem(&case), &ran.failed(1));
     }
 }
@@ -54,6 +58,80 @@ fn workplace(graph: &str, rule: &str) -> tempfile::TempDir {
 fn write_rule(folder: &Path, rule: &str) {
     fs::write(folder.join("own.rules"), format!("commsat rules 1\nrule own {{ {rule} }}\n"))
         .unwrap();
+}
+
+/// A rule for each verdict but `refuted`. The prover knows nothing of the bits of an integer.
+const PASSING: &str = r#"
+    rule negated { neg(neg(x)) => x }
+    rule masked {
+        broadcast(sub(remainder(x, 8), and(x, 7)), root=_, group=_) => mul(x, 0)
+        where dtype(x) == i64
+    }
+    rule counts { relu(x) => x trusted }"#;
+
+fn with_passing_rules(more: &str) -> tempfile::TempDir {
+    let graph = "input x: i64[64]
+        output broadcast(sub(remainder(relu(neg(neg(x))), 8), and(x, 7)), root=0, group=world)";
+    let folder = workplace(graph, "");
+    fs::write(folder.path().join("own.rules"), format!("{PASSING}\n{more}")).unwrap();
+    folder
+}
+
+#[test]
+fn the_check_gives_one_of_four_verdicts() {
+    let folder = with_passing_rules("rule wrong { abs(x) => x }");
+    let run = |command: &str| commsat_in(folder.path(), command.split(' '));
+    let text = run("rules check own.rules").stdout;
+    assert!(text.ends_with("... refuted\n1 proved, 1 tested, 1 trusted, 1 refuted\n"), "{text}");
+
+    let ran = run("rules check own.rules --json");
+    let json: Value = ran.stdout.parse().unwrap();
+    assert!(ran.failed(1).contains("rule `wrong` is unsound"));
+    let field =
+        |name| Value::from_iter(json["rules"].as_array().unwrap().iter().map(|x| x[name].clone()));
+    assert_eq!(field("name"), json!(["negated", "masked", "counts", "wrong"]));
+    assert_eq!(field("verdict"), json!(["proved", "tested", "trusted", "refuted"]));
+    let obstacle = json["rules"][1]["reason"].as_str().unwrap();
+    assert!(text.contains(&format!("instances; not proved: {obstacle}\n")), "{text}");
+
+    let reference = run("rules list own.rules --markdown").succeeded();
+    for told in ["`reassociate`, proved.*", &format!("Not proved: {obstacle}."), "Refuted: rule"] {
+        assert!(reference.contains(told), "{reference}");
+    }
+}
+
+#[test]
+fn a_plan_reports_the_verdicts_on_the_rules_that_it_uses() {
+    let folder = with_passing_rules("rule idle { abs(abs(x)) => abs(x) }");
+    let optimize = |options: &str| {
+        let command = "optimize job.graph --rules own.rules --no-default-rules \
+            --report report.json --html page.html";
+        let words = command.split(' ').chain(options.split_whitespace());
+        let printed = commsat_in(folder.path(), words).succeeded();
+        let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+        (printed, read("report.json").parse::<Value>().unwrap(), read("page.html"))
+    };
+    let (printed, report, page) = optimize("");
+    let verdicts = json!({"counts": "trusted", "masked": "tested", "negated": "proved"});
+    assert_eq!(report["verdicts"], verdicts);
+    let tested = format!("masked is tested: {}", report["unproved"]["masked"].as_str().unwrap());
+    for told in ["verdicts: 1 proved, 1 tested, 1 trusted", &tested] {
+        assert!(printed.contains(told) && page.contains(told), "{printed}");
+    }
+    let (_, unchecked, _) = optimize("--no-check-rules");
+    assert_eq!(unchecked["verdicts"]["masked"], "trusted");
+}
+
+#[test]
+fn a_file_with_an_estimate_under_where_opens_and_fails_only_its_check() {
+    let folder = workplace(GATHERED_RELU, "neg(neg(x)) => x where rounds(x) == 0");
+    let run = |command: &str| commsat_in(folder.path(), command.split(' '));
+    run("rules list own.rules").succeeded();
+    run("optimize job.graph --rules own.rules --no-check-rules").succeeded();
+    let why = run("optimize job.graph --rules own.rules").failed(1);
+    assert!(why.contains("move this guard from `where` to `limit`"), "{why}");
+    write_rule(folder.path(), "neg(neg(x)) => x limit rounds(x) == 0");
+    run("optimize job.graph --rules own.rules").succeeded();
 }
 
 #[test]
@@ -159,7 +237,7 @@ fn verify_reports_both_errors_of_a_bf16_plan() {
     let printed = commsat_in(folder.path(), command.split(' ')).succeeded();
     assert!(printed.contains("results up to rounding"), "{printed}");
     let report = fs::read(folder.path().join("report.json")).unwrap();
-    let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+    let report: Value = serde_json::from_slice(&report).unwrap();
     for side in ["original_error", "plan_error"] {
         let error = report["verification"][side].as_f64().unwrap();
         assert!((1e-4..1e-2).contains(&error), "{side} is {error}");

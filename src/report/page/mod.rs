@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use super::summary;
 use crate::cost::Cluster;
 use crate::ir::{Class, Graph, NodeId, Op};
-use crate::optimize::{Optimized, Options};
+use crate::optimize::{Optimized, Options, RuleVerdicts};
 use crate::schedule::{Stream, timeline};
 
-pub(crate) fn html(optimized: &Optimized, options: &Options) -> String {
+pub(crate) fn html(optimized: &Optimized, options: &Options, verdicts: &RuleVerdicts) -> String {
     let sides = [("Before", &optimized.given), ("After", &optimized.plan)];
     let contents = json!({
-        "summary": summary(optimized, options, None),
+        "summary": summary(optimized, options, verdicts, None),
         "sides": sides.map(|(title, graph)| side(title, graph, &options.cluster)),
     });
     // The contents go in last, so that nothing in them is taken for a placeholder.
