@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     costs: StrPath
     rules: StrPath | Sequence[StrPath]
     default_rules: bool
+    without: Sequence[str]
     check_rules: bool
     objective: Literal["time", "bytes"]
     numerics: Literal["exact", "reassociate", "aggressive"]

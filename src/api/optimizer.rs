@@ -27,6 +27,7 @@ impl Optimizer {
             rules::vet(&mut rules)?;
         }
         let is_checked = options.check_rules;
+        rules.leave_out(&options.without)?;
         let options = optimize::Options {
             cluster,
             objective: options.objective,
@@ -57,7 +58,8 @@ impl Optimizer {
     /// can tell whether they would find the same plan.
     pub fn description(&self) -> String {
         let texts = Vec::from_iter(self.rules.packs.iter().map(|pack| &pack.source.text));
-        format!("{} {:?} {texts:?}", env!("CARGO_PKG_VERSION"), self.options)
+        let names = Vec::from_iter(self.rules.rules().map(|rule| &rule.name));
+        format!("{} {:?} {texts:?} {names:?}", env!("CARGO_PKG_VERSION"), self.options)
     }
 
     /// With `verify`, the input and the plan also run on CPU ranks, and their results must agree.

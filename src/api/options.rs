@@ -40,6 +40,10 @@ pub struct Options {
     /// Whether the built-in packs are used
     #[arg(long = "no-default-rules", action = SetFalse, help = "Leave out the built-in packs")]
     pub default_rules: bool,
+    /// Leave out these packs or rules, separated by commas; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(deserialize_with = "comma_separated")]
+    pub without: Vec<String>,
     /// Whether `rules` are checked for soundness
     #[arg(long = "no-check-rules", action = SetFalse)]
     #[arg(help = "Use the rules of --rules without checking them for soundness")]
@@ -73,6 +77,7 @@ impl Default for Options {
             numerics: Numerics::default(),
             rules: vec![],
             default_rules: true,
+            without: vec![],
             check_rules: true,
             passes: None,
             pins: vec![],

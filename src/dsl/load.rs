@@ -118,6 +118,21 @@ impl RuleSet {
         self.packs.iter().flat_map(|pack| &pack.operators)
     }
 
+    /// Removes each rule that has one of `names`, or whose pack has. Classes and operators stay.
+    pub fn leave_out(&mut self, names: &[String]) -> Result<()> {
+        let packs = self.packs.iter().map(|pack| pack.name.as_str());
+        let known = packs.chain(self.rules().map(|rule| rule.name.as_str())).collect_vec();
+        if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
+            let problem =
+                Diagnostic::error(format!("there is no pack or rule `{name}` to leave out"));
+            return Err(problem.suggest(name, known).into());
+        }
+        for Pack { name, rules, .. } in &mut self.packs {
+            rules.retain(|rule| !names.contains(name) && !names.contains(&rule.name));
+        }
+        Ok(())
+    }
+
     /// The pack at `index` with those that it uses, and no others.
     pub fn closure(&self, index: usize) -> Self {
         let members = self.packs[index].uses.iter().copied().chain([index]).collect_vec();
