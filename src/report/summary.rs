@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::table::{bytes, microseconds, table};
 use crate::dsl::Numerics;
+use crate::ir::{Graph, Op};
 use crate::optimize::{Optimized, Options, RuleVerdicts, Verification};
 
 const REPORT_VERSION: u64 = 1;
@@ -50,6 +51,10 @@ pub(crate) fn summary(
     text += &format!("\npredicted speedup on {}: {speedup}\n", options.cluster.name);
     text += &format!("rounding: {rounding}\n{}\n", wrapped("rules used:", &rules));
     text += &super::verdicts::of_plan(verdicts);
+    let permutes = |graph: &Graph| graph.nodes().filter(|(_, x)| x.op() == Op::Permute).count();
+    if permutes(&optimized.plan) > permutes(&optimized.given) {
+        text += "note: attention runs as a ring, whose permutes count as all_to_all\n";
+    }
     for guess in &optimized.given.guesses {
         text += &format!("guessed: {guess}\n");
     }

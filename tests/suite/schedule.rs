@@ -284,4 +284,5 @@ fn keys_that_many_heads_share_go_around_a_ring() {
     let plan = Plan::of("ring", &[]);
     assert!(plan.text.contains("permute(") && !plan.text.contains("all_gather("));
     assert!(plan.speedup() > 1.03, "{}", plan.speedup());
+    assert!(optimize("ring", &[]).succeeded().contains("attention runs as a ring"));
 }
