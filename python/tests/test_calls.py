@@ -102,7 +102,7 @@ def test_emitted_python_gives_the_bits_of_what_no_rule_touched(rank, tmp_path):
     arguments = (random(8, 8), random(8, 8) * 3, torch.tensor([7, 0, 2, 2]), *random(2, 8))
     run, calls = planned(step, arguments, tmp_path)
     same_bits(run(*arguments)[:-1], step(*arguments)[:-1])
-    wanted = "add embedding gelu native_layer_norm scaled_dot_product_attention softmax topk var"
+    wanted = "add embedding gelu native_layer_norm softmax topk var"
     assert sorted(calls) == wanted.split()
 
 
@@ -205,7 +205,7 @@ def test_attention_from_a_cpu_runs_on_other_devices():
         is_cpu = False
 
     helpers = {}
-    exec((ROOT / "src/emit/torch/helpers.py").read_text(), helpers)
+    exec((ROOT / "src/emit/torch/attention.py").read_text(), helpers)
     attention, q, kv = (
         helpers["_attention_for_cpu"],
         random(1, 4, 3, 8, seed=0),

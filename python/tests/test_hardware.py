@@ -80,11 +80,11 @@ def test_a_known_cluster_serves_only_while_the_wire_is_the_same(rank, tmp_path):
 
     def priced_for(time_us, preset=None):
         """`time_us` stands in for the clock, and gives a collective's time by its size."""
-        machine = {"processor": "any", "library": "gloo", "tf32": False, "preset": preset}
+        machine = {"processor": "any", "library": "gloo", "tf32": False, "kernels": False}
         with (
             as_a_new_job(),
             mock.patch.dict(os.environ, COMMSAT_CACHE=str(tmp_path)),
-            mock.patch.object(hardware, "machine", lambda *_: machine),
+            mock.patch.object(hardware, "machine", lambda *_: {**machine, "preset": preset}),
             mock.patch.object(Stopwatch, "_times_us", lambda *_: [1000.0]),
             mock.patch.object(
                 Stopwatch, "collective_us", lambda _, kind, n, group: [time_us(n)] * 2
@@ -150,7 +150,7 @@ def test_nodes_are_as_large_as_every_run_of_a_host_allows():
 def test_tf32_and_gloo_change_the_prices():
     def time_us(statement, cluster=None, tf32=False):
         text = f"commsat graph 1\nworld 8\ninput x: f32[4096, 4096]\noutput {statement}"
-        optimizer = _native.Optimizer(_native.Options("{}")).for_job(cluster, tf32, False)
+        optimizer = _native.Optimizer(_native.Options("{}")).for_job(cluster, tf32, False, False)
         report = optimizer.optimize(_native.Program.parse(text), False).report()
         return json.loads(report)["before"]["time_us"]
 
