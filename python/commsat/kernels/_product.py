@@ -49,7 +49,7 @@ def _product(a: Tensor, b: Tensor, c: Tensor | None, *settings: Any) -> Tensor:
     call = _load(kinds, tuple(layouts), *settings)
     out = a.new_empty_strided(call.shape, call.strides)
     arena = a.new_empty(call.arena_bytes, dtype=torch.uint8) if call.arena_bytes else out
-    launch(call.loaded, call.number, call.index, [arena.data_ptr()], [*distinct, out.data_ptr()])
+    launch(call.loaded, call.number, call.device, [arena.data_ptr()], [*distinct, out.data_ptr()])
     return out
 
 
@@ -58,7 +58,7 @@ class _Call(NamedTuple):
 
     loaded: Operators
     number: int
-    index: int
+    device: int
     arena_bytes: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]

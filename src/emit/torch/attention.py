@@ -63,7 +63,7 @@ def _attention_backward(
         own = gradient[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows]
         parts.append(_attend_backward(own, log_sum[:, :, rows], bias, causal, scale, kernel))
     if len(parts) == 1 and (parts[0][0].shape, parts[0][1].shape) == (q.shape, k.shape):
-        return parts[0]
+        return tuple(parts[0])
     sums = [torch.zeros_like(x, dtype=log_sum.dtype) for x in (q, k, v)]
     for (rows, keys, _), part in zip(blocks, parts, strict=True):
         for total, places, term in zip(sums, (rows, keys, keys), part, strict=True):
