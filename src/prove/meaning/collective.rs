@@ -22,9 +22,9 @@ impl Case<'_> {
         let axis_of = |name| call.number(name).map_or(ZERO, |dim| x.axis(dim));
         let (axis, ranks) = (axis_of("dim"), Term::ranks(group, RANK));
         let size = x.shape.at_axis(axis);
-        let sizes = match call.attr("sizes") {
-            &Value::Number(sizes) if op == Op::AllGather && sizes == size => Some(sizes),
-            &Value::Number(sizes) => self.uneven(sizes, group)?,
+        let sizes = match *call.attr("sizes") {
+            Value::Number(sizes) if op == Op::AllGather && sizes == size => Some(sizes),
+            Value::Number(sizes) => self.uneven(sizes, group)?,
             _ => None,
         };
         let rows = x.shape.len - ONE;

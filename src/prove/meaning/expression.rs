@@ -10,6 +10,9 @@ use crate::ir::{Attr, AttrKind, Int, Op};
 use crate::prove::term::{AXIS, Kind, ONE, Term, ZERO};
 use crate::prove::theory::{NODES, WORLD};
 
+/// Takes an expression, and for how many tensors it stands if that can be any number.
+type Work<'w, C> = &'w mut dyn FnMut(&mut C, &Expression, Option<Term>) -> Meant<()>;
+
 impl Case<'_> {
     pub(super) fn value(&mut self, expression: &Expression) -> Meant<Value> {
         self.check_work()?;
@@ -80,11 +83,7 @@ impl Case<'_> {
     }
 
     /// Does `work` on `expression`, or for each tensor if it is a `...`.
-    pub(super) fn for_each(
-        &mut self,
-        expression: &Expression,
-        work: &mut dyn FnMut(&mut Self, &Expression, Option<Term>) -> Meant<()>,
-    ) -> Meant<()> {
+    pub(super) fn for_each(&mut self, expression: &Expression, work: Work<Self>) -> Meant<()> {
         let Expression::Each(slot, each) = expression else { return work(self, expression, None) };
         let Value::Tensors(operands) = self.variable_in(*slot)? else {
             return self.for_each_again(*slot, each, work);
@@ -96,12 +95,7 @@ impl Case<'_> {
     }
 
     /// A `...` within another over the same variable.
-    fn for_each_again(
-        &mut self,
-        slot: Slot,
-        each: &Expression,
-        work: &mut dyn FnMut(&mut Self, &Expression, Option<Term>) -> Meant<()>,
-    ) -> Meant<()> {
+    fn for_each_again(&mut self, slot: Slot, each: &Expression, work: Work<Self>) -> Meant<()> {
         let outer = self.unpacking.iter().find(|outer| outer.0 == slot).ok_or(Halt::Impossible)?;
         self.for_each_of(slot, &outer.1.clone(), each, work)
     }
@@ -111,7 +105,7 @@ impl Case<'_> {
         slot: Slot,
         operands: &[Operand],
         each: &Expression,
-        work: &mut dyn FnMut(&mut Self, &Expression, Option<Term>) -> Meant<()>,
+        work: Work<Self>,
     ) -> Meant<()> {
         for &Operand { tensor, count } in operands {
             if self.is_in_family && count.is_some() {
