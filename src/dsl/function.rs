@@ -210,9 +210,9 @@ functions! {
     };
     /// Whether no size of `x` is symbolic.
     "is_static" "is_static(x)" (x: Facts) -> Condition = shape(x)?.iter().all(Int::is_static);
-    /// How many collectives in a row `x` waits for. An estimate, meant for `limit`.
+    /// How many collectives in a row `x` waits for. An estimate, allowed only under `limit`.
     "rounds" "rounds(x)" (x: Facts) -> Number = x.rounds;
-    /// Whether `x` comes from a narrower tensor by a cast, views and scales. An estimate, meant for `limit`.
+    /// Whether `x` comes from a narrower tensor by a cast, views and scales. An estimate, allowed only under `limit`.
     "widened" "widened(x)" (x: Facts) -> Condition = x.least_width < x.ty.tensor()?.dtype.bytes();
     /// Whether `x` is proved to be `y`, or to come from it by a few pointwise operators, views, reductions and collectives.
     "computed_from" "computed_from(x, y)" (_x: Facts, _y: Facts) -> Condition = None::<bool>?;

@@ -13,7 +13,7 @@ impl Values for Graph {
         Group::world(self.world_size())
     }
 
-    /// A rule must hold on any cluster, and the checker's few ranks span several such nodes.
+    /// A plain graph has no cluster. The checker puts machines of each size in the place of `nodes`.
     fn nodes(&self) -> Group {
         Group::runs(self.world_size(), 2)
     }

@@ -10,7 +10,7 @@ use crate::api::rules::{load, rule_files};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Look for counterexamples to rules
+    /// Prove rules, and look for counterexamples to them
     Check(check::Arguments),
     /// Run the tests in rule files and compare their plans with snapshots
     Test(test::Arguments),

@@ -1,7 +1,8 @@
-//! The rule checker: builds hostile instances of a rule, evaluates both sides and compares them.
+//! The tester of rules: builds hostile instances of a rule, evaluates both sides and compares them.
 //!
 //! It matches and instantiates with the code that the engine uses, but must not know the e-graph.
 
+mod apply;
 mod conditions;
 mod coverage;
 mod draft;
@@ -9,6 +10,7 @@ mod explain;
 mod instance;
 mod lossy;
 mod probes;
+mod reals;
 mod remedy;
 mod sampler;
 mod search;

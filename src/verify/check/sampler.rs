@@ -22,7 +22,7 @@ pub(super) const SCALES: [Scale; 5] = [
 /// element that a probe adds.
 const WEIGHT_PER_OPERATOR: Work = 5000;
 const WEIGHT_PER_ELEMENT: Work = 10;
-const HEAVIEST: Work = 60_000_000;
+const HEAVIEST: Work = 40_000_000;
 
 pub(super) struct Sampler<'a> {
     set: &'a RuleSet,

@@ -2,8 +2,7 @@
 
 use super::*;
 
-/// The first is enough for all but the guard against an empty matrix in the 16-bit norm rules, whose
-/// instances are hard to draw.
+/// The first is enough for nearly all guards.
 const SEEDS: u64 = 8;
 
 /// Their guards on dtypes matter only on a mesh with long axes, which the checker does not draw.
