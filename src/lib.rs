@@ -18,6 +18,7 @@ mod api;
 mod cli;
 mod cost;
 mod diagnostic;
+mod discover;
 mod dsl;
 mod emit;
 mod execute;

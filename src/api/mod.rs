@@ -4,6 +4,7 @@
 //! parts below it do neither.
 
 pub mod declared;
+mod discover;
 pub(crate) mod files;
 pub mod live;
 mod on_cuda;

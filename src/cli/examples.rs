@@ -36,7 +36,8 @@ Examples:
 pub(super) const RULES: &str = "\
 Examples:
   commsat rules check mine.rules
-  commsat rules fmt --check rules/";
+  commsat rules fmt --check rules/
+  commsat rules discover job/ -o found.rules";
 
 pub(super) const COST: &str = "\
 Examples:

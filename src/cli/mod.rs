@@ -48,7 +48,7 @@ enum Command {
     /// Time a job's optimized plan against the job itself
     #[command(after_help = examples::BENCH)]
     Bench(bench::Arguments),
-    /// Check, test, list and format rule files
+    /// Check, test, list, format and discover rules
     #[command(subcommand, after_help = examples::RULES)]
     Rules(rules::Command),
     /// Estimate the time of one collective

@@ -11,6 +11,8 @@ use crate::schedule::Estimate;
 /// This labels the proof step that is built into the optimizer and is not a rule.
 const INJECTIVITY: &str = "(equal gathers have equal operands)";
 
+const DISCOVER: &str = "\n`commsat rules discover INPUT -o FILE` searches for the missing rules.\n";
+
 pub(crate) fn explanation(optimized: &Optimized, reasons: &[(NodeId, Reason)]) -> String {
     let plan = &optimized.plan;
     let entry = |(id, why): (NodeId, String)| format!("{}\n{}", mention(plan, id), indented(&why));
@@ -18,7 +20,14 @@ pub(crate) fn explanation(optimized: &Optimized, reasons: &[(NodeId, Reason)]) -
         none if none.is_empty() => "No collective stays.\n".to_owned(),
         stays => format!("Collectives that stay:\n{}", indented(&stays)),
     };
-    format!("{}\n{stays}", chain(optimized))
+    let is_stopped = |(_, reason): &(NodeId, Reason)| match reason {
+        Reason::Stopped(obstacles) => {
+            obstacles.iter().any(|x| matches!(x.cause, Cause::Operator(_)))
+        }
+        Reason::Cheaper { .. } => false,
+    };
+    let advice = if reasons.iter().any(is_stopped) { DISCOVER } else { "" };
+    format!("{}\n{stays}{advice}", chain(optimized))
 }
 
 /// Each node of `plan` that communicates, with the reason in one line or more.

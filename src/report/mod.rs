@@ -1,5 +1,6 @@
 //! Results as tables, JSON and pictures. Returns strings, and knows nothing of how they were reached.
 
+mod discovery;
 mod dot;
 mod explanation;
 mod page;
@@ -10,6 +11,7 @@ mod table;
 mod trace;
 mod verdicts;
 
+pub(crate) use discovery::{discovery, gain};
 pub(crate) use dot::dot;
 pub(crate) use explanation::{explanation, stays};
 pub(crate) use page::html;

@@ -4,6 +4,7 @@ mod choices;
 mod frontier;
 mod language;
 mod proof;
+mod query;
 mod restart;
 mod rewrite;
 mod symmetry;

@@ -15,7 +15,7 @@ mod tensor;
 
 #[cfg(test)]
 pub(crate) use check::draft;
-pub(crate) use check::{Held, check_proved_rule, check_rule, check_suspects, left_sides};
+pub(crate) use check::{Held, check_proved_rule, check_rule, check_suspects, left_sides, survives};
 pub(crate) use compare::{Distance, Reference};
 pub(crate) use evaluate::{Inputs, Value, evaluate};
 pub(crate) use generator::{Generator, Probe, Recipe, Scale};

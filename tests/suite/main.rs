@@ -3,6 +3,7 @@
 mod api;
 mod costs;
 mod declared;
+mod discover;
 mod effects;
 mod explain;
 mod field;

@@ -1,6 +1,7 @@
 //! `commsat rules`.
 
 mod check;
+mod discover;
 mod fmt;
 mod list;
 mod test;
@@ -18,6 +19,8 @@ pub(super) enum Command {
     List(list::Arguments),
     /// Put rule files in the canonical layout
     Fmt(fmt::Arguments),
+    /// Search for new rules, prove them and write them as a pack
+    Discover(Box<discover::Arguments>),
 }
 
 pub(super) fn run(command: &Command) -> Outcome {
@@ -26,5 +29,6 @@ pub(super) fn run(command: &Command) -> Outcome {
         Command::Test(arguments) => test::run(arguments),
         Command::List(arguments) => list::run(arguments),
         Command::Fmt(arguments) => fmt::run(arguments),
+        Command::Discover(arguments) => discover::run(arguments),
     }
 }

@@ -10,8 +10,9 @@ use similar::TextDiff;
 use crate::api::files::{self, Staged};
 use crate::cli::{Failure, Outcome};
 use crate::diagnostic::{Diagnostic, Error, Result};
-use crate::dsl::Pack;
 use crate::optimize::run_test;
+
+const SNAPSHOTS: &str = "snapshots";
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -42,7 +43,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
 
     let (mut problems, mut verdicts) = (vec![], vec![]);
     for (pack, tested) in results {
-        let beside = || Path::new(&pack.source.name).with_file_name("snapshots");
+        let beside = || Path::new(&pack.source.name).with_file_name(SNAPSHOTS);
         let folder = arguments.snapshots.clone().unwrap_or_else(beside).join(&pack.name);
         for (test, mut result) in pack.tests.iter().zip(tested) {
             let path = folder.join(format!("{}.snap", test.name));
@@ -51,7 +52,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
                 _ if !result.failures.is_empty() => "FAILED",
                 None => "ok",
                 Some(_) if arguments.bless => {
-                    bless(&path, pack, &result.snapshot).map(|()| "blessed")?
+                    bless(&path, &pack.name, &result.snapshot).map(|()| "blessed")?
                 }
                 Some(change) => {
                     result.failures.push(change.at(&pack.source, test.span.clone()));
@@ -62,7 +63,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
             problems.extend(result.failures);
             verdicts.push(verdict);
         }
-        problems.extend(clear_stale(&folder, pack, arguments.bless)?);
+        let tests = pack.tests.iter().map(|test| &test.name).collect_vec();
+        problems.extend(clear_stale(&folder, &tests, arguments.bless)?);
     }
     let failed = verdicts.iter().filter(|&&verdict| verdict == "FAILED").count();
     files::print(&format!("{} passed, {failed} failed\n", verdicts.len() - failed))?;
@@ -70,6 +72,16 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         problems.push(Diagnostic::error("these files have no `test`"));
     }
     if problems.is_empty() { Ok(()) } else { Err(Failure::Check(Error(problems))) }
+}
+
+/// Gives the pack at `path` these snapshots, each after the name of its test, and no others.
+pub(super) fn replace_snapshots(path: &Path, snapshots: &[(String, String)]) -> Result<()> {
+    let pack = path.file_stem().unwrap_or_default().to_string_lossy();
+    let folder = path.with_file_name(SNAPSHOTS).join(&*pack);
+    for (test, snapshot) in snapshots {
+        bless(&folder.join(format!("{test}.snap")), &pack, snapshot)?;
+    }
+    clear_stale(&folder, &snapshots.iter().map(|(test, _)| test).collect_vec(), true).map(drop)
 }
 
 /// How `snapshot` differs from the one at `path`, if it does.
@@ -93,20 +105,20 @@ fn difference(path: &Path, snapshot: &str) -> Result<Option<Diagnostic>> {
 }
 
 /// Writes a snapshot in insta's format, so that a Rust project can review it with insta too.
-fn bless(path: &Path, pack: &Pack, snapshot: &str) -> Result<()> {
+fn bless(path: &Path, pack: &str, snapshot: &str) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder).map_err(|why| files::failed("create", folder, &why))?;
     let mut staged = Staged::default();
-    staged.add(path, format!("---\nsource: {}.rules\n---\n{snapshot}", pack.name).as_bytes())?;
+    staged.add(path, format!("---\nsource: {pack}.rules\n---\n{snapshot}").as_bytes())?;
     staged.commit()
 }
 
 /// Removes the snapshots that belong to no test, or else objects to them.
-fn clear_stale(folder: &Path, pack: &Pack, may_remove: bool) -> Result<Vec<Diagnostic>> {
+fn clear_stale(folder: &Path, tests: &[&String], may_remove: bool) -> Result<Vec<Diagnostic>> {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_stale = |path: &PathBuf| {
         path.extension() == Some("snap".as_ref())
-            && pack.tests.iter().all(|test| path.file_stem() != Some(test.name.as_ref()))
+            && tests.iter().all(|test| path.file_stem() != Some(test.as_ref()))
     };
     let mut problems = vec![];
     for path in paths.filter(is_stale).sorted() {

@@ -13,6 +13,7 @@ mod probes;
 mod reals;
 mod remedy;
 mod sampler;
+mod screen;
 mod search;
 mod shrink;
 #[cfg(test)]
@@ -23,6 +24,7 @@ mod work;
 #[cfg(test)]
 pub(crate) use self::draft::draft;
 use self::sampler::SCALES;
+pub(crate) use self::screen::survives;
 use self::search::{Counterexample, Finding, Search};
 use self::work::{Effort, Work};
 use super::Recipe;
