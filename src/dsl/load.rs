@@ -35,6 +35,7 @@ static BUILT_IN: &[(&str, &str)] = embedded!(
     "sequence",
     "context",
     "quantizing",
+    "payloads",
     "offsets",
     "norms",
     "recovery",
