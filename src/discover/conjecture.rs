@@ -16,12 +16,12 @@ use crate::dsl::{Numerics, Rule, RuleSet, Term};
 use crate::ir::{Attr, AttrKind, Op, ReduceOp};
 use crate::prove::prove;
 
-/// On how many examples right sides are enumerated, and how many from each are tried.
+/// On how many examples right sides are enumerated. Between these bounds, each case gets one.
 const LEAST_PROBES: usize = 8;
 const MOST_PROBES: usize = 32;
+/// How many of the right sides of one example are tried.
 const TRIES: usize = 2;
 
-#[derive(Default)]
 pub(super) struct Conjectures {
     /// The most widely applicable first. Their numerics are not yet known.
     pub proved: Vec<Rule>,
@@ -31,6 +31,7 @@ pub(super) struct Conjectures {
     pub unproved: usize,
 }
 
+/// The rules with the left side of `pattern`. Proofs are slow, so only what `is_new` gets one.
 pub(super) fn conjectures(
     pattern: &Rule,
     cluster: &Cluster,
@@ -100,9 +101,8 @@ impl Study<'_> {
             let conditions = self.conditions.iter().zip(&self.truths[example]);
             conditions.filter(|(_, holds)| **holds).map(|(condition, _)| condition)
         };
-        let is_about_ranks = |condition: &&Condition| matches!(&condition.term, Term::Function(f, _) if ["replicated", "uniform"].contains(&f.name));
         let promise = move |&example: &usize| {
-            let alike = held(example).filter(is_about_ranks).count();
+            let alike = held(example).filter(|condition| condition.asks_ranks_to_agree()).count();
             Reverse((alike, self.examples[example].richness()))
         };
         let case = move |&example: &usize| {

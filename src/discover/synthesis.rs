@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::examples::{Example, Traffic};
 use super::terms::{applications, apply, call, communicates, is_local, named_op, variables};
@@ -59,7 +60,7 @@ struct Enumeration<'a> {
     graph: Graph,
     forms: Vec<Form>,
     /// For each attribute, the terms that have a value on the example.
-    values: Vec<(Arc<str>, Vec<(Term, Attr)>)>,
+    values: FxHashMap<Arc<str>, Vec<(Term, Attr)>>,
 }
 
 /// The terms that equal the left side of `pattern` on `example`, the most promising first.
@@ -70,8 +71,8 @@ pub(super) fn right_sides(
     cluster: &Cluster,
 ) -> Vec<Term> {
     let left = &example.instance.graph;
-    let mut search =
-        Enumeration { example, vocabulary, graph: left.clone(), forms: vec![], values: vec![] };
+    let (forms, values) = Default::default();
+    let mut search = Enumeration { example, vocabulary, graph: left.clone(), forms, values };
     search.enumerate(pattern);
 
     let Enumeration { graph, forms, .. } = search;
@@ -248,13 +249,12 @@ impl Enumeration<'_> {
 
     /// The plainest term for each value that the attribute can have, on an operand of `ndim`.
     fn choices(&mut self, name: &Arc<str>, ndim: usize) -> Vec<(Term, Attr)> {
-        let known = self.values.iter().position(|(own, _)| own == name).unwrap_or_else(|| {
+        let values = self.values.entry(name.clone()).or_insert_with(|| {
             let with_value = |term| self.example.instance.value(&term).map(|value| (term, value));
             let values = self.vocabulary.values(name).into_iter().filter_map(with_value);
-            self.values.push((name.clone(), distinct(values, |(_, value)| value.clone())));
-            self.values.len() - 1
+            distinct(values, |(_, value)| value.clone())
         });
-        let (kind, values) = (kind(name), self.values[known].1.iter().cloned());
+        let (kind, values) = (kind(name), values.iter().cloned());
         distinct(values, |(_, value)| kind.canonical(name, value.clone(), ndim, None).ok())
     }
 }

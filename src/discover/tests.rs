@@ -21,7 +21,7 @@ fn rule(body: &str) -> Arc<Rule> {
 /// The rules that are proved for this left side, each on one line.
 fn found(left: &str) -> Vec<String> {
     let proved = conjectures(&rule(&format!("{left} => x")), &Cluster::default(), |_| true).proved;
-    let line = |text: String| text.lines().skip(1).dropping_back(1).join(" ");
+    let line = |text: String| text.lines().skip(1).join(" ");
     proved.iter().map(spell).map(line).collect()
 }
 

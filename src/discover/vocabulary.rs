@@ -14,6 +14,12 @@ pub(super) struct Condition {
     pub splits_cases: bool,
 }
 
+impl Condition {
+    pub fn asks_ranks_to_agree(&self) -> bool {
+        matches!(&self.term, Term::Function(f, _) if ["replicated", "uniform"].contains(&f.name))
+    }
+}
+
 /// An attribute of a left side.
 struct Written<'a> {
     name: &'a str,

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::numerics::Checked;
 use super::spell::class;
-use super::terms::{self, applications, communicates, named_op};
+use super::terms::{applications, communicates, named_op};
 use crate::dsl::{Application, Floats, Head, Rule, Term};
 
 /// A name such as `slice_of_reduce_scatter`, which is not yet `is_taken`.

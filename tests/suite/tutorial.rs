@@ -59,13 +59,15 @@ fn the_tutorial_shows_what_its_reader_will_see() {
     // The story must hold, whatever the figures come to.
     let page = page.join(FENCE);
     assert_eq!(failed, ["commsat rules check flags.rules"; 2], "{page}");
-    for told in ["The plan needs no rule", "x = nan", "rules used: compare_first (1)"] {
+    let proved = "halo::slice_of_permute ... proved";
+    for told in ["The plan needs no rule", "x = nan", "rules used: compare_first (1)", proved] {
         assert!(page.contains(told), "the tutorial relies on `{told}`\n{page}");
     }
     keep_current("docs/tutorial.md", &page);
     let snapshots =
         ["one_cutoff", "a_cutoff_on_each_rank"].map(|test| format!("snapshots/flags/{test}.snap"));
-    for name in snapshots.iter().map(String::as_str).chain(["evict.graph", "flags.rules"]) {
+    let written = ["evict.graph", "flags.rules", "halo.graph"];
+    for name in snapshots.iter().map(String::as_str).chain(written) {
         let text = fs::read_to_string(folder.join(name)).unwrap();
         keep_current(&format!("examples/tutorial/{name}"), &text);
     }
