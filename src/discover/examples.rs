@@ -108,7 +108,8 @@ impl Example {
 /// What a graph's output takes, in the order in which that matters to the search.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Traffic {
-    pub bytes: u64,
+    /// In twelfths of a byte, so that a share of 2, 3 or 4 ranks is whole.
+    pub sent: u64,
     pub collectives: usize,
     pub operators: usize,
 }
@@ -121,8 +122,8 @@ impl Traffic {
             traffic.operators += 1;
             if node.op().is(Class::Collective) {
                 let sent = &graph[node.operands[0]].ty;
-                traffic.bytes +=
-                    cluster.price(&node.operator, &[sent], &node.ty).wire_bytes.round() as u64;
+                let bytes = cluster.price(&node.operator, &[sent], &node.ty).wire_bytes;
+                traffic.sent += (12.0 * bytes).round() as u64;
                 traffic.collectives += 1;
             }
         }

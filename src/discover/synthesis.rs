@@ -95,7 +95,7 @@ pub(super) fn right_sides(
         alone.new.outputs = vec![alone.value(node)];
         let (right, after) = (&alone.new, Traffic::of(&alone.new, cluster));
         let is_other = !is_same(&graph, node, left.outputs[0]);
-        let is_lean = after.collectives <= before.collectives || after.bytes < before.bytes;
+        let is_lean = after.collectives <= before.collectives || after.sent < before.sent;
         if is_other && is_lean && (!uses.keeps || after < before) && example.is_computed_by(right) {
             // A step that leaves the collectives alone holds whatever they compute.
             found.push(((!uses.keeps, after), term));

@@ -59,7 +59,7 @@ fn rules_that_were_taken_away_are_found_again_for_a_graph() {
 #[test]
 fn a_general_search_keeps_its_budget_and_repeats() {
     let folder = Folder::with_graph(RELU);
-    let search = "rules discover --without collectives,broadcast_operands --budget 2 -o";
+    let search = "rules discover --without reduce_replica --budget 2 -o";
     let summary = folder.run(&format!("{search} new.rules")).succeeded();
     assert!(summary.contains("left sides examined: 2\n"), "{summary}");
     let pack = folder.read("new.rules");
