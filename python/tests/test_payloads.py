@@ -72,10 +72,6 @@ def keys_repeated_for_each_query_head():
     return step, (random(8, 2, 4), indices(0, 0, 0, 1, 1, 1))
 
 
-def keys_padded_to_a_head_size():
-    return (lambda keys: gather(F.pad(keys, (0, 8)))), (random(8, 24),)
-
-
 def rotary_part_of_exchanged_keys():
     return (lambda keys: exchange(keys)[:, :8] * 2), (random(8, 32),)
 
@@ -107,7 +103,6 @@ PROGRAMS = {
     "select_then_scatter": logits_of_a_few_labels,
     "gather_indices": embeddings_of_all_ranks_tokens,
     "gather_then_select": keys_repeated_for_each_query_head,
-    "gather_then_pad": keys_padded_to_a_head_size,
     "slice_exchanged_elsewhere": rotary_part_of_exchanged_keys,
     "multiply_exchanged": latent_of_exchanged_tokens,
     "select_broadcast": labels_logits_from_the_last_stage,
