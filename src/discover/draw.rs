@@ -6,7 +6,7 @@
 use fastrand::Rng;
 use itertools::Itertools;
 
-use super::terms::variables;
+use super::terms::{members, variables};
 use crate::dsl::{Application, Bound, Head, Match, Rule, Sort, Term};
 use crate::ir::{
     Attr, AttrKind, AttrSpec, Class, DType, Graph, Group, Int, NodeId, Op, Operator, TensorType,
@@ -129,7 +129,10 @@ impl<'a> Draft<'a> {
 
     fn application(&mut self, application: &Application, ty: TensorType) -> Option<NodeId> {
         let terms = &application.operands;
-        let op = self.op(&application.head, terms.len())?;
+        let ops = members(self.rule, application).iter().copied();
+        let op = self
+            .random
+            .choice(ops.filter(|op| op.info().arity.allows(terms.len())).collect_vec())?;
         // One operand leads, and the attributes and the other operands are drawn to fit it.
         let usual = usize::from(op == Op::Where || op == Op::Addmm);
         let lead = terms.iter().position(|term| term.application().is_some()).unwrap_or(usual);
@@ -164,16 +167,6 @@ impl<'a> Draft<'a> {
             }
         }
         Some(id)
-    }
-
-    fn op(&mut self, head: &Head, arity: usize) -> Option<Op> {
-        let members = match head {
-            Head::Op(op) => return Some(*op),
-            Head::Variable(slot) => &self.rule.variables[*slot].members,
-            Head::Declared(_) => return None,
-        };
-        let fitting = members.iter().copied().filter(|op| op.info().arity.allows(arity));
-        self.random.choice(fitting.collect_vec())
     }
 
     fn dtype_at(&self, op: Op, position: usize) -> DType {
@@ -239,6 +232,10 @@ impl<'a> Draft<'a> {
         let least = *extent.values()?.iter().min()?;
         Some(match (spec.name, spec.kind) {
             ("sizes", _) if op == Op::AllGather => extent.clone().into(),
+            // The shares are 2, 3 and so on, as in an uneven gather, if those add up.
+            ("sizes", _) if 2 * least == ranks * (ranks + 3) => {
+                (&group.positions() + &Int::Const(2)).into()
+            }
             ("sizes", _) if least > ranks && self.chance(0.25) => {
                 let share = |rank| if group.position(rank) == 0 { least - ranks + 1 } else { 1 };
                 Int::per_rank((0..group.world_size()).map(share)).into()

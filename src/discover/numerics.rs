@@ -7,11 +7,14 @@ use itertools::Itertools;
 
 use super::conjecture::is_proved;
 use super::spell::spell;
-use super::terms::{self, apply, call, communicates, constant, guard, named_op, variables};
+use super::terms::{
+    self, applications, apply, call, communicates, constant, guard, is_local, members, named_op,
+    variables,
+};
 use super::{Phase, Request};
 use crate::diagnostic::Result;
 use crate::dsl::{Floats, Numerics, Pack, Rule, Sort, Term, Validity};
-use crate::ir::{DType, Op};
+use crate::ir::{DType, Exactness, Op};
 use crate::optimize::{Judgement, check_packs};
 use crate::verify::survives;
 
@@ -25,7 +28,11 @@ pub(super) fn classified(rule: &Rule) -> Vec<Rule> {
     if survives(&exact, Floats::All) {
         return vec![exact];
     }
-    let wide = in_wide_parts(&bounded).filter(|_| !survives(&bounded, Floats::All));
+    // Parts that cancel are rare among few instances, so a sum or a product is widened in any case.
+    let mut locals = applications(&rule.left[0]).into_iter().filter(|call| is_local(call));
+    let accumulates = |op: &Op| op.info().exactness == Exactness::Accumulates;
+    let adds = locals.any(|call| members(rule, call).iter().all(accumulates));
+    let wide = in_wide_parts(&bounded).filter(|_| adds || !survives(&bounded, Floats::All));
     if let Some(wide) = wide.filter(|wide| survives(wide, Floats::All) && is_proved(wide)) {
         return vec![wide];
     }

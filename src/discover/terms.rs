@@ -44,6 +44,15 @@ pub(super) fn named_op(application: &Application) -> Option<Op> {
     if let Head::Op(op) = application.head { Some(op) } else { None }
 }
 
+/// The built-in operators that `application`, which is a part of `rule`, can be.
+pub(super) fn members<'a>(rule: &'a Rule, application: &'a Application) -> &'a [Op] {
+    match &application.head {
+        Head::Op(op) => std::slice::from_ref(op),
+        Head::Variable(slot) => &rule.variables[*slot].members,
+        Head::Declared(_) => &[],
+    }
+}
+
 pub(super) fn communicates(application: &Application) -> bool {
     named_op(application).is_some_and(|op| op.is(Class::Collective))
 }

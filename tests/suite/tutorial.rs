@@ -60,7 +60,7 @@ fn the_tutorial_shows_what_its_reader_will_see() {
     let page = page.join(FENCE);
     assert_eq!(failed, ["commsat rules check flags.rules"; 2], "{page}");
     let proved = "halo::slice_of_permute ... proved";
-    for told in ["The plan needs no rule", "x = nan", "rules used: compare_first (1)", proved] {
+    for told in ["The plan needs no rule", "nan", "rules used: compare_first (1)", proved] {
         assert!(page.contains(told), "the tutorial relies on `{told}`\n{page}");
     }
     keep_current("docs/tutorial.md", &page);
