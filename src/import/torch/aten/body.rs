@@ -81,10 +81,10 @@ impl Translator<'_> {
     }
 
     fn note_reads(&mut self, body: &Body) {
-        let mut counts = HashMap::<&Arc<str>, isize>::new();
-        let mut count = |argument, step| {
-            if let &Argument::Variable(ref name) = argument {
-                *counts.entry(name).or_default() += step;
+        let mut counts = HashMap::<Arc<str>, isize>::new();
+        let mut count = |argument: &Argument, step| {
+            if let Argument::Variable(name) = argument {
+                *counts.entry(name.clone()).or_default() += step;
             }
         };
         body.outputs.iter().for_each(|output| output.walk(&mut |x| count(x, 1)));
@@ -92,7 +92,7 @@ impl Translator<'_> {
             statement.walk(&mut |x| count(x, 1));
             attention::unread(statement).for_each(|x| count(x, -1));
         }
-        self.read.extend(counts.into_iter().filter(|(_, count)| *count > 0).map(|x| x.0.clone()));
+        self.read.extend(counts.into_iter().filter(|(_, count)| *count > 0).map(|(name, _)| name));
     }
 
     pub(super) fn read_later(&self, variable: &str) -> bool {
