@@ -59,6 +59,14 @@ fn a_collective_moves_ahead_only_where_it_sends_less() {
 }
 
 #[test]
+fn either_operand_below_a_collective_can_be_the_one_that_is_sent() {
+    let rules = found("all_gather(index_select(x, y, dim=e), dim=d, group=g)").join("\n");
+    for wanted in ["index_select(all_gather(x, ", "index_select(x, all_gather(y, dim=0, "] {
+        assert!(rules.contains(wanted), "{rules}");
+    }
+}
+
+#[test]
 fn nothing_is_found_where_nothing_is_true() {
     assert_eq!(found(r#"sin(all_reduce(x, op="sum", group=g))"#), [""; 0]);
 }

@@ -174,9 +174,11 @@ impl<'a> Vocabulary<'a> {
         let (mut cases, mut others) = (self.of_attributes(), vec![]);
         let tensors = variables(self.pattern, Sort::Tensor);
         let (zero, dtype) = (constant(0i64), call("dtype", [&tensors[0]]));
-        for x in &tensors {
-            others.extend(self.groups.iter().map(|g| call("replicated", [x, g])));
-        }
+        // Below a collective not all operands are replicated, and it matters which are.
+        let is_sent = self.pattern.left[0].application().is_some_and(communicates);
+        let replicated = iproduct!(&tensors, &self.groups).map(|(x, g)| call("replicated", [x, g]));
+        let is_choice = is_sent && tensors.len() > 1;
+        if is_choice { &mut cases } else { &mut others }.extend(replicated);
         for y in tensors.iter().filter(|x| tensors.len() > 1 && !self.is_sent(x)) {
             let value = call("value", [y]);
             cases.extend([call("==", [&call("ndim", [y]), &zero]), call("==", [&value, &zero])]);
@@ -255,8 +257,10 @@ impl<'a> Vocabulary<'a> {
     /// Conditions under which a collective has less to send before the operator below it.
     pub fn limits(&self) -> Vec<Term> {
         let Some(root) = self.pattern.left[0].application() else { return vec![] };
-        let measures: [fn(&Term) -> Term; 2] =
-            [|x| call("numel", [x]), |x| call("width", [&call("dtype", [x])])];
+        let numel = |x: &Term| call("numel", [x]);
+        let width = |x: &Term| call("width", [&call("dtype", [x])]);
+        let bytes = |x: &Term| call("*", [&numel(x), &width(x)]);
+        let measures: [&dyn Fn(&Term) -> Term; 3] = [&numel, &width, &bytes];
         let tensors = variables(self.pattern, Sort::Tensor);
         let smaller = iproduct!(measures, &tensors);
         smaller.map(|(of, x)| call("<", [&of(x), &of(&root.operands[0])])).collect()
