@@ -166,6 +166,10 @@ impl Draft<'_> {
             let drawn = self.generator.attr(op, (name, kind), &types, &attrs);
             let value = match (application.attr(name), slot.map(|slot| &self.bound[slot])) {
                 (Some(term), _) => self.attr(term, drawn),
+                // What another call of the variable writes out need not bind this one.
+                (None, Some(_)) if self.is_written(slot, name) && self.generator.chance(0.5) => {
+                    drawn
+                }
                 (None, Some(Some(Bound::Operator(earlier)))) => earlier.attr(name).clone(),
                 (None, Some(_)) => drawn,
                 (None, None) => continue,
@@ -184,6 +188,15 @@ impl Draft<'_> {
             self.bound[slot].get_or_insert(Bound::Operator(operator));
         }
         Ok(id)
+    }
+
+    /// Whether the pattern gives the attribute `name` to some call of the variable in `slot`.
+    fn is_written(&self, slot: Option<Slot>, name: &str) -> bool {
+        let calls = self.rule.left.iter().flat_map(Term::subterms).filter_map(Term::application);
+        calls.filter(|call| call.attr(name).is_some()).any(|call| match call.head {
+            Head::Variable(own) => Some(own) == slot,
+            Head::Op(_) | Head::Declared(_) => false,
+        })
     }
 
     /// The operands of attention, each drawn to fit those before it.
