@@ -36,6 +36,9 @@ use crate::threads::with_deep_stacks;
 use search::Search;
 use targeted::Target;
 
+/// The doc comment of each pack that a search writes.
+pub(crate) const ABOUT: &str = "Rules that `commsat rules discover` found and proved.";
+
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub known: &'a RuleSet,
@@ -95,7 +98,6 @@ impl Discovery {
     pub fn written(&self, describe: impl Fn(&Gain) -> String) -> Result<Written> {
         let remark = |gain: &Option<Gain>| gain.as_ref().map(&describe).unwrap_or_default();
         let rules = Vec::from_iter(self.rules.iter().map(|(rule, x)| (rule.clone(), remark(x))));
-        let about = "Rules that `commsat rules discover` found and proved.";
-        with_deep_stacks(|| pack::write(about, &rules))?
+        with_deep_stacks(|| pack::write(ABOUT, &rules))?
     }
 }

@@ -57,6 +57,26 @@ fn rules_that_were_taken_away_are_found_again_for_a_graph() {
 }
 
 #[test]
+fn a_search_replaces_only_what_an_earlier_one_wrote() {
+    let folder = Folder::with_graph(RELU);
+    let search = "rules discover job.graph --no-default-rules";
+    let mine = "rule twice { abs(abs(x)) => abs(x) }";
+    fs::write(folder.0.path().join("mine.rules"), mine).unwrap();
+    fs::create_dir_all(folder.0.path().join("snapshots/new")).unwrap();
+    fs::write(folder.0.path().join("snapshots/new/other.snap"), "kept").unwrap();
+    folder.run(&format!("{search} -o new.rules")).succeeded();
+    assert_eq!(folder.read("snapshots/new/other.snap"), "kept");
+
+    let cases = [("mine.rules", ""), ("job.graph", ""), ("new.rules", " --rules ./new.rules")];
+    for (file, known) in cases {
+        let before = folder.read(file);
+        let refusal = folder.run(&format!("{search}{known} -o {file}")).failed(2);
+        assert!(refusal.contains(&format!("will not replace {file}")), "{refusal}");
+        assert_eq!(folder.read(file), before);
+    }
+}
+
+#[test]
 fn a_general_search_keeps_its_budget_and_repeats() {
     let folder = Folder::with_graph(RELU);
     let search = "rules discover --without reduce_replica --budget 2 -o";

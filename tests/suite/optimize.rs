@@ -127,7 +127,7 @@ fn frozen_samples_still_open_whole() {
         &commsat(["show", &format!("{folder}/v1.job.json")]).succeeded(),
     );
     let checked = commsat(["rules", "check", &format!("{folder}/v1.rules")]).succeeded();
-    assert!(checked.contains("0 failed"), "{checked}");
+    assert!(checked.contains("0 refuted"), "{checked}");
 
     let (_, report) = optimize("tests/cases/explain/gram.graph", &[]);
     // Whoever reads old reports must find every field in new ones.

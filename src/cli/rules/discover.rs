@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::test::replace_snapshots;
+use super::test::write_snapshots;
 use crate::api::files::{self, Staged};
 use crate::api::{ImportOptions, Optimizer, Options, Program};
 use crate::cli::Outcome;
@@ -29,6 +29,10 @@ pub(super) fn run(Arguments { input, output, budget, import, options }: &Argumen
     let optimizer = Optimizer::new(options, Target::default())?;
     let input = (!input.is_empty()).then(|| Program::read(input, import)).transpose()?;
     let is_file = !files::is_dash(output) && (output.is_file() || !output.exists());
+    let replaces = is_file && output.exists();
+    if replaces {
+        optimizer.may_replace_pack(output)?;
+    }
     if is_file || output.is_dir() {
         // A path that cannot be written should fail now, and not after the search.
         Staged::default().add(output, b"")?;
@@ -38,7 +42,7 @@ pub(super) fn run(Arguments { input, output, budget, import, options }: &Argumen
     let mut staged = Staged::default();
     staged.add(output, pack.text.as_bytes())?;
     if is_file {
-        replace_snapshots(output, &pack.snapshots)?;
+        write_snapshots(output, &pack.snapshots, replaces)?;
     }
     staged.commit()?;
     if files::is_dash(output) {

@@ -74,14 +74,19 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     if problems.is_empty() { Ok(()) } else { Err(Failure::Check(Error(problems))) }
 }
 
-/// Gives the pack at `path` these snapshots, each after the name of its test, and no others.
-pub(super) fn replace_snapshots(path: &Path, snapshots: &[(String, String)]) -> Result<()> {
+/// Gives the pack at `path` these snapshots, each after the name of its test. If it `replaces` an
+/// older pack, the snapshots of that one go.
+pub(super) fn write_snapshots(
+    path: &Path,
+    snapshots: &[(String, String)],
+    replaces: bool,
+) -> Result<()> {
     let pack = path.file_stem().unwrap_or_default().to_string_lossy();
     let folder = path.with_file_name(SNAPSHOTS).join(&*pack);
     for (test, snapshot) in snapshots {
         bless(&folder.join(format!("{test}.snap")), &pack, snapshot)?;
     }
-    clear_stale(&folder, &snapshots.iter().map(|(test, _)| test).collect_vec(), true).map(drop)
+    clear_stale(&folder, &snapshots.iter().map(|(test, _)| test).collect_vec(), replaces).map(drop)
 }
 
 /// How `snapshot` differs from the one at `path`, if it does.
