@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use itertools::{Either, Itertools};
+
 use super::{Failure, Options, Program, progress, rules};
 use crate::cost::{CostModel, Target};
 use crate::diagnostic::Result;
@@ -138,7 +140,7 @@ impl Optimization {
         report::trace(&self.optimized, &self.options).to_string()
     }
 
-    /// Only the rules that the plan uses are proved, and only when a report asks.
+    /// Only the user's rules that the plan uses are proved, and only when a report asks.
     fn verdicts(&self) -> &RuleVerdicts {
         self.verdicts.get_or_init(|| {
             let built_in = self.rules.packs.iter().filter(|pack| pack.built_in);
@@ -148,7 +150,14 @@ impl Optimization {
             let has_passed =
                 |rule: &Rule| !rule.is_derived() && (self.is_checked || is_built_in(rule));
             let used = self.optimized.steps.iter().filter_map(|step| step.rule.as_ref());
-            optimize::by_proof(&self.rules, used, has_passed)
+            let (recorded, others): (Vec<_>, Vec<_>) = used.partition_map(|rule| {
+                match optimize::on_record(&rule.name).filter(|_| is_built_in(rule)) {
+                    Some(verdict) => Either::Left((rule.name.clone(), verdict)),
+                    None => Either::Right(rule),
+                }
+            });
+            let proved = optimize::by_proof(&self.rules, others.into_iter(), has_passed);
+            recorded.into_iter().chain(proved).collect()
         })
     }
 }

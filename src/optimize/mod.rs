@@ -22,7 +22,7 @@ pub(crate) use check::{Judgement, check_packs};
 pub(crate) use explain::{Cause, Obstacle, Reason, explain};
 pub(crate) use rule_tests::run_test;
 pub(crate) use search::{Optimized, Options, Progress, optimize, rewrite};
-pub(crate) use verdict::{RuleReport, RuleVerdict, RuleVerdicts, by_proof, report_on};
+pub(crate) use verdict::{RuleReport, RuleVerdict, RuleVerdicts, by_proof, on_record, report_on};
 pub(crate) use verify::{Verdict, Verification};
 
 pub use crate::schedule::Pass;

@@ -1,7 +1,7 @@
 //! What is known of a rule's truth, in the four words that every command uses.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -47,6 +47,15 @@ impl RuleVerdict {
             Self::Proved | Self::Trusted => None,
         }
     }
+}
+
+/// The verdict that `rules check` gives on the built-in rule of this name. A test keeps the record
+/// current, which spares each report the proofs.
+pub(crate) fn on_record(name: &str) -> Option<RuleVerdict> {
+    static OBSTACLES: LazyLock<BTreeMap<String, Option<String>>> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("../../rules/proofs.json")).expect("a test writes it")
+    });
+    Some(OBSTACLES.get(name)?.clone().map_or(RuleVerdict::Proved, RuleVerdict::Tested))
 }
 
 /// The verdicts on `rules`, from the prover alone. A rule with no proof counts as tested if

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::jobs::Job;
-use crate::support::{cases, commsat, commsat_cached, commsat_in, snapshot, stem};
+use crate::support::{cases, commsat, commsat_cached, commsat_in, keep_current, snapshot, stem};
 
 const HEADER: &str = "commsat graph 1\nworld 4\n";
 const GATHERED_RELU: &str = r#"input x: f32[8, 8]
@@ -15,8 +15,14 @@ output shard(relu(all_gather(x, dim=0, group=world)), dim=0, group=world)
 
 #[test]
 fn the_built_in_rules_are_sound() {
-    let printed = commsat(["rules", "check"]).succeeded();
-    assert!(printed.contains("rule gram::contract_gathered ... proved"), "{printed}");
+    let printed = commsat(["rules", "check", "--json"]).succeeded();
+    let checked: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    let rules = checked["rules"].as_array().unwrap();
+    assert!(rules.iter().all(|rule| rule["verdict"] != "trusted"), "{printed}");
+    let obstacles = rules.iter().map(|x| (x["name"].as_str().unwrap(), x["reason"].clone()));
+    let obstacles = serde_json::Value::from_iter(obstacles);
+    assert_eq!(obstacles.get("contract_gathered"), Some(&serde_json::Value::Null));
+    keep_current("rules/proofs.json", &format!("{obstacles:#}\n"));
 }
 
 #[test]
