@@ -31,7 +31,9 @@ pub(super) fn is_worth_recovering(region: &Graph) -> bool {
         follows_collective.push(follows || communicates);
     }
     let has_owners = has(&[Op::AllToAll, Op::Broadcast, Op::ByRank, Op::Concat]);
-    is_sharded && !has(&[Op::Call]) && (has_owners || region.inputs().count() <= MOST_INPUTS)
+    // No rule of this stage leads back through these.
+    let is_blocked = has(&[Op::Call, Op::Attention, Op::AttentionBackward]);
+    is_sharded && !is_blocked && (has_owners || region.inputs().count() <= MOST_INPUTS)
 }
 
 pub(super) fn recover(region: &Graph, rules: &Rewrites, options: &Options) -> Solution {
